@@ -1,0 +1,125 @@
+"""Sees the caller's arrays as numpy arrays, and walks through them in bounded pieces.
+
+Elements are always numbered in C order, whatever the strides, so that they pair up across ranks by
+index and not by address.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def as_array(value: Any, *, writable: bool = False) -> Array:
+    """A numpy view of an array, a PyTorch tensor, or any DLPack or buffer object. Never a copy.
+
+    Raises `TypeError` for anything else and for dtypes that are not numbers or bool, and
+    `ValueError` if the array has to be `writable` and is not.
+    """
+    array = value if type(value) is np.ndarray else _view(value)
+    dtype = array.dtype
+    if dtype.kind not in "fiubc" and dtype.type is not ml_dtypes.bfloat16:
+        raise TypeError(f"arrays of dtype {dtype} are not supported: only numbers and bool are")
+    if writable:
+        flags = array.flags
+        if not flags.writeable:
+            raise ValueError("a read-only array cannot take a result: pass a writable one")
+        if not flags.c_contiguous and any(
+            stride == 0 and extent > 1
+            for stride, extent in zip(array.strides, array.shape, strict=True)
+        ):
+            raise ValueError("a broadcast or expanded view cannot take a result: pass a copy")
+    return array
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_tensor(array: Array) -> Any:
+    """A PyTorch tensor on the memory of `array`; or `array`, where PyTorch is not installed."""
+    try:
+        import torch
+    except ImportError:
+        return array
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _view(value: Any) -> Array:
+    if is_tensor(value):
+        return _view_tensor(value)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass .filled() or .data")
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"this {type(value).__name__} cannot be viewed: {error}") from error
+    if not isinstance(value, np.generic):
+        try:
+            return np.asarray(memoryview(value))
+        except TypeError:
+            pass
+    raise TypeError(
+        f"expected an array, a tensor, or a DLPack or buffer object, not {type(value).__name__}"
+    )
+
+
+def _view_tensor(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    try:
+        tensor = tensor.detach()
+        if tensor.dtype is torch.bfloat16:
+            array = tensor.view(torch.int16).numpy().view(BFLOAT16)
+        else:
+            array = tensor.numpy()
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"only dense CPU tensors are supported: {error}") from error
+    return np.asarray(array)
+
+
+def describe_array(array: Array) -> str:
+    """Such as ``float32(2, 3)``. Byte order and strides are left out: ranks may differ in them."""
+    return f"{array.dtype.name}{array.shape}"
+
+
+def read_elements(array: Array, start: int, out: Array) -> None:
+    """Fill the flat array `out` with the elements of `array` from number `start` on."""
+    for box, flat in _boxes(array, start, out):
+        np.copyto(flat, box, casting="unsafe")
+
+
+def write_elements(array: Array, start: int, values: Array) -> None:
+    """Store the flat array `values` in the elements of `array` from number `start` on."""
+    for box, flat in _boxes(array, start, values):
+        np.copyto(box, flat, casting="unsafe")
+
+
+def _boxes(array: Array, start: int, flat: Array) -> Iterator[tuple[Array, Array]]:
+    """Cut a run of elements into a few rectangular views, each with its share of `flat`."""
+    if array.ndim <= 1 or array.flags.c_contiguous:
+        yield array.reshape(-1)[start : start + flat.size], flat
+        return
+    row_size = array.size // len(array)
+    while flat.size:
+        row, offset = divmod(start, row_size)
+        if offset or flat.size < row_size:
+            count = min(row_size - offset, flat.size)
+            yield from _boxes(array[row], offset, flat[:count])
+        else:
+            rows = array[row : row + flat.size // row_size]
+            count = rows.size
+            yield rows, flat[:count].reshape(rows.shape)
+        start, flat = start + count, flat[count:]

@@ -1,0 +1,119 @@
+"""The interfaces that programs and collectives are written against."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import attrs
+
+from ._arrays import Array
+from ._member import Member
+
+
+@attrs.frozen
+class PeerStats:
+    """The traffic with one peer, over all communicators. Frame heads are not counted."""
+
+    transport: str
+    bytes_sent: int
+    bytes_received: int
+
+
+class Call(Protocol):
+    """This rank's end of one collective call. It moves chunks: flat, contiguous arrays of at most
+    `MAX_PAYLOAD` bytes, which arrive in the order in which their rank sent them.
+
+    An algorithm may count on two chunks to each rank being under way without blocking it. In
+    return it lets no rank finish before that rank has heard, directly or not, from all the others.
+    That is what makes a mismatch anywhere an error everywhere.
+    """
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    async def begin(self, signature: str) -> None:
+        """Say what this call is, in words on which all ranks must agree. It comes first."""
+
+    async def send(self, dest: int, chunk: Array) -> None:
+        """Send a chunk. The caller may change it as soon as this returns."""
+
+    async def recv(self, source: int, like: Array) -> Array:
+        """Receive a chunk with the dtype and length of `like`.
+
+        The result is lent: read it before the next `send` or `recv`, and do not write to it.
+        """
+
+
+class Communicator(Protocol):
+    """An ordered group of ranks that exchange messages and make collective calls.
+
+    A message is an array, bytes, or plain data: None, numbers, str, and lists, tuples and dicts of
+    these. Messages from one sender with one tag arrive in order.
+    """
+
+    @property
+    def rank(self) -> int:
+        """This rank's place in `members`."""
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the members on its host."""
+
+    @property
+    def members(self) -> Sequence[Member]:
+        """The members, by rank."""
+
+    async def send(self, value: Any, dest: int, *, tag: int = 0) -> None:
+        """Send a message. Waits for its receive only if it does not fit the peer's `max_unread`.
+
+        If this raises `trio.Cancelled`, nothing is delivered.
+        """
+
+    async def recv(self, source: int, *, tag: int = 0) -> Any:
+        """Receive the next message from `source`. If this is cancelled, no message is lost."""
+
+    async def recv_any(self, *, tag: int = 0) -> tuple[int, Any]:
+        """Receive the next message from any rank, and return that rank and the message."""
+
+    async def recv_into(self, buffer: Any, source: int, *, tag: int = 0) -> None:
+        """Receive an array, or a list of arrays, straight into `buffer`.
+
+        A message of another shape or dtype raises `ValueError`, and stays to be received. If this
+        is cancelled no message is lost, but the contents of `buffer` are undefined.
+        """
+
+    async def sendrecv(
+        self, value: Any, dest: int | None, source: int | None, *, tag: int = 0, out: Any = None
+    ) -> Any:
+        """Send and receive at once, so that ranks in a ring cannot deadlock.
+
+        None stands for no neighbour; without a `source` the result is None. With `out`, the message
+        is received as by `recv_into`, and `out` is returned. If this is cancelled no incoming
+        message is lost, but the outgoing one may have been delivered.
+        """
+
+    def subgroup(self, ranks: Sequence[int], *, name: str = "") -> "Communicator":
+        """The communicator of `ranks`, in that order. Only they call this, and it sends nothing.
+
+        Equal arguments give the same communicator. It shares its parent's links, not its messages.
+        """
+
+    def close(self) -> None:
+        """Discard this communicator's messages. Using it then raises `trio.ClosedResourceError`."""
+
+    def stats(self) -> Mapping[int, PeerStats]:
+        """The traffic with each of the other ranks."""
+
+    def open_call(self, tag: int) -> AbstractAsyncContextManager[Call]:
+        """Take the next number on `tag`, for the authors of collectives. Enter the result at once.
+
+        An exception that leaves the block makes the call fail on the other ranks too, so arguments
+        are checked inside it.
+        """

@@ -1,0 +1,1 @@
+"""The message engine: everything between a communicator and the links. See docs/architecture.md."""

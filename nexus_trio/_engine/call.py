@@ -1,0 +1,251 @@
+"""Runs this rank's end of one collective call in the caller's task: the `Call` protocol."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+import trio
+
+from .._arrays import Array
+from .._errors import summarize
+from .._transport import MAX_PAYLOAD
+from . import frames
+from .calls import WINDOW, WINDOW_STEP, Lane
+from .causes import Cause, clip
+from .frames import HEAD, Kind
+from .peer import Peer
+
+if TYPE_CHECKING:
+    from .group import Group
+
+_TRIES = 400
+_BYTES_PER_CHECKPOINT = 8 * 2**20
+_CHUNK_COST = 256  # What a chunk takes of the window, on top of its bytes.
+_MAX_SIGNATURE = 1024
+_INQUIRY_TIME = 1.0
+_CHUNK = int(Kind.CHUNK)
+_BYTE = np.dtype(np.uint8)
+
+
+class CollectiveCall:
+    __slots__ = (
+        "_group",
+        "_head",
+        "_lane",
+        "_lender",
+        "_moved",
+        "_overdue",
+        "_read",
+        "_sent",
+        "_state",
+        "rank",
+        "size",
+    )
+
+    def __init__(self, group: "Group", tag: int) -> None:
+        calls = group.engine.calls
+        lane = calls.lanes.get((group.context, tag))
+        if lane is None:
+            lane = calls.lanes[group.context, tag] = Lane()
+        self.rank = group.rank
+        self.size = group.size
+        self._group = group
+        self._lane = lane
+        self._state = calls.open(lane, group.context, tag, group.peers)
+        self._head = b""
+        self._lender: Peer | None = None
+        self._sent: dict[Peer, int] = {}
+        self._read: dict[Peer, int] = {}
+        self._moved = 0  # Bytes since the last checkpoint.
+        self._overdue = False
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> "CollectiveCall":
+        if self._lane.busy:
+            error = trio.BusyResourceError(
+                f"another collective is running on this communicator with tag {self._state.key[1]}"
+                ": give concurrent calls different tags"
+            )
+            self._group.engine.calls.close(self._state, self._cause_for(error))
+            raise error
+        self._lane.busy = True
+        return self
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        engine = self._group.engine
+        try:
+            self._give_back()
+            if error is None and engine.waiting.clogged:
+                await self._flush()
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            self._lane.busy = False
+            engine.calls.close(self._state, None if error is None else self._cause_for(error))
+
+    @trio.lowlevel.enable_ki_protection
+    async def begin(self, signature: str) -> None:
+        engine, state = self._group.engine, self._state
+        encoded = signature.encode()
+        if len(encoded) > _MAX_SIGNATURE:
+            raise ValueError(f"a call's signature has at most {_MAX_SIGNATURE} bytes")
+        self._head = HEAD.pack(_CHUNK, *state.key) + encoded
+        engine.last_call = signature
+        engine.calls.sign(state, encoded)
+        if engine.anyone_gone:
+            # A rank that left cannot have finished this call, since it never heard from this one.
+            for peer in self._group.peers:
+                if peer.cause is not None:
+                    engine.calls.fail(state, peer.cause)
+        await trio.lowlevel.checkpoint()
+        if state.cause is not None:
+            self._raise(state.cause)
+
+    @trio.lowlevel.enable_ki_protection
+    async def send(self, dest: int, chunk: Array) -> None:
+        peer, state = self._group.peers[dest], self._state
+        payload = chunk.view(_BYTE).data
+        if len(payload) > MAX_PAYLOAD or chunk.ndim != 1:
+            raise ValueError(f"a chunk is a flat array of at most {MAX_PAYLOAD} bytes")
+        if self._lender is not None:
+            self._give_back()
+        sent = self._sent[peer] = self._sent.get(peer, 0) + len(payload) + _CHUNK_COST
+        self._moved += len(payload)
+        if self._moved > _BYTES_PER_CHECKPOINT:
+            await self._checkpoint()
+        if sent > WINDOW and sent > WINDOW + state.granted.get(peer, 0):
+            await self._wait(peer, lambda: sent <= WINDOW + state.granted.get(peer, 0))
+        while not peer.try_send(self._head, payload):
+            await self._wait(peer, peer.flush, reading=False)
+
+    @trio.lowlevel.enable_ki_protection
+    async def recv(self, source: int, like: Array) -> Array:
+        peer, head, queued = self._group.peers[source], self._head, self._state.queued
+        if self._lender is not None:
+            self._give_back()
+        self._moved += like.nbytes
+        if self._moved > _BYTES_PER_CHECKPOINT:
+            await self._checkpoint()
+
+        payload: bytes | memoryview | None
+        while True:
+            if queued and queued.get(peer):
+                payload = queued[peer].popleft()
+                break
+            if (payload := peer.borrow(head)) is not None:
+                self._lender = peer
+                break
+            peer.wanted.add(head)
+            try:
+                await self._wait(peer, lambda: peer.has_next(head) or queued.get(peer))
+            except BaseException:
+                peer.resume_reader()  # It may have stopped at the chunk.
+                raise
+            finally:
+                peer.wanted.remove(head)
+
+        if len(payload) != like.nbytes:
+            raise ValueError(f"{peer.name} sent a chunk of {len(payload)} bytes, not {like.nbytes}")
+        read = self._read.get(peer, 0) + len(payload) + _CHUNK_COST
+        if read >= WINDOW_STEP:
+            read -= WINDOW_STEP
+            peer.post(frames.head(Kind.WINDOW, *self._state.key))
+        self._read[peer] = read
+        return np.frombuffer(payload, like.dtype)
+
+    def _give_back(self) -> None:
+        if self._lender is not None:
+            self._lender.give_back()
+            self._lender = None
+
+    # Waiting
+
+    async def _checkpoint(self) -> None:
+        self._moved = 0
+        await trio.lowlevel.checkpoint()
+        if self._state.cause is not None:
+            self._raise(self._state.cause)
+
+    async def _flush(self) -> None:
+        """The others must not have to wait for this rank's next visit to the event loop."""
+        for peer in self._sent:
+            if peer.backlog:
+                await self._wait(peer, lambda peer=peer: not peer.backlog, reading=False)  # type: ignore[misc]
+
+    async def _wait(self, peer: Peer, ready: Callable[[], object], *, reading: bool = True) -> None:
+        """Wait for `ready()`. Unless `reading`, polling leaves the peer's chunks in the link."""
+        state, waiting = self._state, self._group.engine.waiting
+        if state.cause is None and not waiting.poll(ready, (peer,), _TRIES, reading=reading):
+            if peer not in self._sent and peer not in self._read:
+                peer.post(frames.head(Kind.PROBE, *state.key) + self._head[HEAD.size :])
+            await waiting.sleep(
+                lambda: state.cause or ready(),
+                (peer,),
+                lambda: f"{self._name()}, for {peer.name}",
+                self._is_overdue,
+            )
+            self._moved = 0
+            if self._overdue and state.cause is None and not ready():
+                await self._time_out(peer)
+        if state.cause is not None:
+            self._raise(state.cause)
+
+    def _is_overdue(self, age: float) -> bool:
+        self._overdue = age >= self._group.engine.config.timeout
+        return self._overdue
+
+    # Failing
+
+    async def _time_out(self, awaited: Peer) -> None:
+        """Ask every rank where it is: the one that this rank waits for may be waiting too."""
+        engine, state = self._group.engine, self._state
+        others = [peer for peer in self._group.peers if peer is not engine.me]
+        for peer in others:
+            peer.post(frames.head(Kind.INQUIRE, *state.key))
+        with trio.move_on_after(_INQUIRY_TIME):
+            await engine.waiting.sleep(
+                lambda: state.cause or len(state.reports) == len(others), others, self._name
+            )
+        missing = {}
+        for peer in others:
+            if peer not in state.reports:
+                missing[peer] = (
+                    "does not answer: it is computing, or stopped. "
+                    f"At its last heartbeat it was {peer.doing}"
+                )
+            elif not state.reports[peer][0]:
+                missing[peer] = f"has not made the call: it is {state.reports[peer][1]}"
+        lines = [f"  {peer.name} {why}" for peer, why in missing.items()]
+        text = "\n".join(
+            [
+                f"it made no progress for {engine.config.timeout:g} s.",
+                *(lines or [f"  Every rank is in the call, but {awaited.name} has sent nothing"]),
+                "Every rank must make the same calls. If they are only slow, raise "
+                "NEXUS_TRIO_TIMEOUT.",
+            ]
+        )
+        ids = tuple(peer.member.id for peer in missing)
+        engine.calls.fail(state, Cause("timeout", ids, clip(text)))
+
+    def _name(self) -> str:
+        _, tag, number = self._state.key
+        signature = (self._state.signature or b"a collective").decode()
+        return f"{signature} (call {number} with tag {tag})"
+
+    def _raise(self, cause: Cause) -> NoReturn:
+        self._group.check_open()
+        raise self._group.error(cause, self._name())
+
+    def _cause_for(self, error: BaseException) -> Cause:
+        """What to tell the others about a call that ends in `error`."""
+        engine = self._group.engine
+        if (cause := self._state.cause or engine.doom) is not None:
+            return cause
+        how = "it was cancelled" if isinstance(error, trio.Cancelled) else summarize(error)
+        text = f"{engine.me.name} gave up the call: {how}"
+        return Cause("aborted", (engine.me.member.id,), clip(text))

@@ -1,0 +1,36 @@
+"""What start-up hands to the engine for each peer, and the last words that end it."""
+
+import attrs
+import msgspec
+import trio
+
+from .._channel import Channel
+from .._member import Member
+from .._transport import Link
+from .causes import Cause
+
+
+@attrs.frozen
+class Profile:
+    """What the engine needs to know about a rank."""
+
+    member: Member
+    machine: str  # Equal for ranks that can share memory and local sockets.
+    max_unread: int
+    stall_timeout: float
+
+
+@attrs.frozen
+class Connection:
+    profile: Profile
+    transport: str
+    link: Link
+    lifeline: Channel
+    released: trio.Event  # The engine sets this to have both closed.
+
+
+class Farewell(msgspec.Struct):
+    """The only message on a lifeline. With neither field, the world has ended well."""
+
+    raised: Cause | None = None  # The exception that left the sender's block.
+    because: Cause | None = None  # The failure elsewhere that led to it, or to giving the peer up.

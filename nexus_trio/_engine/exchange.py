@@ -1,0 +1,204 @@
+"""Runs one point-to-point call, which is a send, a receive or both, in the caller's task."""
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import trio
+
+from .._errors import NexusError, ProtocolError
+from .._values import Packed, pack, pack_buffer
+from .inbox import Receive
+from .outbound import Send
+from .peer import Peer
+
+if TYPE_CHECKING:
+    from .group import Group
+
+# Another task of this process may be the one that the peer waits for, so polling is kept brief.
+_TRIES = 50
+_POLLS_PER_CHECKPOINT = 8
+
+# How long a send on credit waits for a full link before it copies the rest and returns.
+_PATIENCE = 0.05
+
+# How long two ranks wait to send to each other before that is called a deadlock.
+_DEADLOCK_WARNING = 2.0
+
+logger = logging.getLogger("nexus_trio")
+
+
+class Exchange:
+    def __init__(
+        self, group: "Group", tag: int, dest: Peer | None, sources: Sequence[Peer] = ()
+    ) -> None:
+        self._group = group
+        self._engine = group.engine
+        self._tag = tag
+        self._dest = dest
+        self._sources = sources
+        self._peers = sources if dest is None or dest in sources else (dest, *sources)
+        self._send: Send | None = None
+        self._receive: Receive | None = None
+        self._sent = dest is None
+        self._received = not sources
+        self._polls = 0
+        self._deadlocked_since: float | None = None
+        self._deadlock_logged = False
+        self._deadlock_expired = False
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self, value: Any = None, buffer: Any = None) -> tuple[Peer | None, Any]:
+        """Send `value`, and return the sender and the value of what was received."""
+        group, engine, dest = self._group, self._engine, self._dest
+        group.check_open()
+        outgoing = None if dest is None else pack(value)
+        target = None if buffer is None else pack_buffer(buffer)
+        if outgoing is not None and target is not None and _overlap(outgoing, target):
+            target = None  # The message must wait outside the buffer until the send is over.
+        await trio.lowlevel.checkpoint()
+
+        key = (group.context, self._tag)
+        engine.last_call = (self._tag, dest, self._sources)
+        self._check()
+        had_backlog = dest is not None and dest.backlog
+        try:
+            if self._sources:
+                self._receive = Receive(engine.inbox, key, self._sources, target)
+            if dest is not None and outgoing is not None:
+                self._send = Send(engine.outbound, dest, key, group.generation, outgoing)
+            while not self._advance():
+                self._check()
+                await self._wait()
+            if dest is not None and dest.backlog and not had_backlog:
+                await self._linger(dest)
+                group.check_open()
+            return (None, None) if self._receive is None else self._take(self._receive, buffer)
+        except BaseException:
+            if self._send is not None:
+                self._send.abandon()
+            if self._receive is not None:
+                self._receive.abandon()
+            raise
+
+    def _advance(self) -> bool:
+        if self._receive is not None:
+            self._received = self._receive.advance()
+        if self._send is not None:
+            self._sent = self._send.advance()
+        return self._sent and self._received
+
+    def _take(self, receive: Receive, buffer: Any) -> tuple[Peer, Any]:
+        try:
+            return receive.take(buffer)
+        except ValueError as error:
+            raise ValueError(
+                f"{self._operation()} failed: {error}. The message stays to be received."
+            ) from None
+        except ProtocolError as error:
+            raise NexusError(f"{self._operation()} failed: {error}") from error
+
+    # Waiting
+
+    def _ready(self) -> bool:
+        return (
+            (not self._sent and self._send is not None and self._send.ready())
+            or (not self._received and self._receive is not None and self._receive.ready())
+            or self._group.closed
+            or self._lost_peer() is not None
+        )
+
+    async def _wait(self) -> None:
+        waiting, send = self._engine.waiting, self._send
+        crowded = len(self._peers[0].sleepers) > 2
+        if waiting.poll(self._ready, self._peers, 0 if crowded else _TRIES):
+            self._polls += 1
+            if self._polls % _POLLS_PER_CHECKPOINT == 0:
+                await trio.lowlevel.checkpoint()
+            return
+        if send is not None and send.on_credit and not send.done:
+            with trio.move_on_after(_PATIENCE) as patience:
+                await waiting.sleep(self._ready, self._peers, self._describe)
+            if patience.cancelled_caught and not send.peer.failed:
+                send.spill()
+        else:
+            await waiting.sleep(self._ready, self._peers, self._describe, self._overdue)
+
+    async def _linger(self, dest: Peer) -> None:
+        """Give the last frame a moment to leave the process, since the caller may now compute.
+
+        The message is past withdrawing, so this must not raise `trio.Cancelled`.
+        """
+        with trio.move_on_after(_PATIENCE, shield=True):
+            await self._engine.waiting.sleep(lambda: not dest.backlog, (dest,), self._describe)
+
+    # Failing
+
+    def _check(self) -> None:
+        self._group.check_open()
+        if (peer := self._lost_peer()) is not None:
+            assert peer.cause is not None
+            raise self._group.error(peer.cause, self._name())
+        if self._deadlock_expired:
+            raise NexusError(f"{self._operation()} failed: {self._deadlock()}")
+
+    def _lost_peer(self) -> Peer | None:
+        """A peer without which this cannot finish. What it sent before it went is still good."""
+        dest, send = self._dest, self._send
+        unwanted = send is not None and send.offered
+        if dest is not None and not self._sent and (dest.failed or (dest.cause and unwanted)):
+            return dest
+        if self._received or self._receive is None:
+            return None
+        others = [peer for peer in self._sources if peer is not self._engine.me]
+        if others and all(peer.cause for peer in others) and self._receive.starved():
+            return next((peer for peer in others if peer.failed), others[0])
+        return None
+
+    def _overdue(self, age: float) -> bool:
+        send = self._send
+        if send is None or not send.offered or not self._engine.inbox.has_offer(send.peer):
+            self._deadlocked_since = None
+            return False
+        if self._deadlocked_since is None:
+            self._deadlocked_since = age
+        age -= self._deadlocked_since
+        self._deadlock_expired = age >= self._engine.config.timeout
+        if age >= _DEADLOCK_WARNING and not self._deadlock_logged:
+            self._deadlock_logged = True
+            logger.warning("%s is stuck: %s", self._operation(), self._deadlock())
+        return self._deadlock_expired
+
+    def _deadlock(self) -> str:
+        assert self._send is not None
+        return (
+            f"deadlock. It waits for a receive on {self._send.peer.name}, which waits in a send "
+            f"for a receive here: the messages ({self._send.size} bytes from this side) do not fit "
+            "max_unread. Use sendrecv, or receive in another task."
+        )
+
+    def _name(self) -> str:
+        return name_exchange(self._tag, self._dest, self._sources)
+
+    def _operation(self) -> str:
+        return f"{self._name()} on {self._engine.me.name}"
+
+    def _describe(self) -> str:
+        if self._send is not None and self._send.offered:
+            return (
+                f"{self._name()}: {self._send.size} bytes do not fit max_unread, and no receive is "
+                "posted. If that rank is itself sending, this is a deadlock: use sendrecv"
+            )
+        return self._name()
+
+
+def name_exchange(tag: int, dest: Peer | None, sources: Sequence[Peer]) -> str:
+    parts = [] if dest is None else [f"send to {dest.name}"]
+    if sources:
+        parts.append(f"recv from {sources[0].name if len(sources) == 1 else 'any rank'}")
+    return f"{' and '.join(parts)} with tag {tag}"
+
+
+def _overlap(outgoing: Packed, target: Packed) -> bool:
+    return any(np.may_share_memory(a, b) for a in outgoing.arrays for b in target.arrays)

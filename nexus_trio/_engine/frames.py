@@ -1,0 +1,43 @@
+"""The heads of the frames that engines exchange.
+
+Every head starts with the same fields: a kind, the context (which communicator), a tag and a
+number. What follows them depends on the kind.
+"""
+
+import enum
+import struct
+
+HEAD = struct.Struct("<BQqQ")
+
+# Follows the head of a MESSAGE or OFFER: how often the sender has closed the communicator, the
+# sizes of the arrays and of the envelope, and the layout's fit.
+OUTLINE = struct.Struct("<IQQ16s")
+
+NO_PAYLOAD = memoryview(b"")
+
+
+class Kind(enum.IntEnum):
+    # Messages. The number is the message's id, which is unique for its sender.
+    MESSAGE = 1  # One begins, on credit. The payload is its whole body, or else empty.
+    OFFER = 2  # One begins, but its body waits for a receive or for credit.
+    ACCEPT = 3  # To the sender of an offer: a receive is posted.
+    CHARGE = 4  # From the sender of an offer: credit has come, and the body follows on it.
+    BODY = 5  # The next piece of one.
+    WITHDRAW = 6  # Its send was cancelled.
+    CREDIT = 7  # This many bytes (the number) have been read.
+
+    # Collectives. The number is the call's count on its context and tag.
+    CHUNK = 8  # Data. The call's signature follows the head.
+    PROBE = 9  # "I am waiting for you in this call." The signature follows the head.
+    WINDOW = 10  # One step of the call's window has been read.
+    ABORT = 11  # The call has failed. The payload is the cause.
+    INQUIRE = 12  # "Have you entered this call?"
+    REPORT = 13  # The answer: one byte for yes or no, then what the rank is doing.
+
+    # The world.
+    HEARTBEAT = 14  # What the rank is doing follows the head.
+    LEAVE = 15  # The rank has left its block.
+
+
+def head(kind: Kind, context: int = 0, tag: int = 0, number: int = 0) -> bytes:
+    return HEAD.pack(kind, context, tag, number)

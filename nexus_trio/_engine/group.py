@@ -1,0 +1,146 @@
+"""The engine's `Communicator`: an ordered list of peers, and a context that keeps it apart."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+
+from .._communicator import PeerStats
+from .._errors import NexusError
+from .call import CollectiveCall
+from .causes import Cause
+from .engine import Engine
+from .exchange import Exchange
+from .peer import Peer
+
+_TAGS = range(-(2**63), 2**63)
+
+
+class Group:
+    """See `Communicator` for what the methods promise."""
+
+    def __init__(
+        self, engine: Engine, peers: Sequence[Peer], context: int = 0, generation: int = 0
+    ) -> None:
+        self.engine = engine
+        self.peers = tuple(peers)
+        self.context = context
+        self.generation = generation  # How often an equal communicator has been closed here.
+        self.rank = self.peers.index(engine.me)
+        self.size = len(self.peers)
+        self.members = tuple(peer.member for peer in peers)
+        self.local_rank = sum(peer.machine == engine.me.machine for peer in peers[: self.rank])
+        self._ranks = {peer: rank for rank, peer in enumerate(peers)}
+        self._closed = False
+
+    def __repr__(self) -> str:
+        return f"<nexus_trio communicator: rank {self.rank} of {self.size}>"
+
+    # Messages
+
+    async def send(self, value: Any, dest: int, *, tag: int = 0) -> None:
+        await Exchange(self, _tag(tag), self._peer(dest, "dest")).run(value)
+
+    async def recv(self, source: int, *, tag: int = 0) -> Any:
+        return (await Exchange(self, _tag(tag), None, (self._peer(source, "source"),)).run())[1]
+
+    async def recv_any(self, *, tag: int = 0) -> tuple[int, Any]:
+        sender, value = await Exchange(self, _tag(tag), None, self.peers).run()
+        assert sender is not None
+        return self._ranks[sender], value
+
+    async def recv_into(self, buffer: Any, source: int, *, tag: int = 0) -> None:
+        if buffer is None:
+            raise TypeError("buffer must be an array or a list of arrays, not None")
+        await Exchange(self, _tag(tag), None, (self._peer(source, "source"),)).run(None, buffer)
+
+    async def sendrecv(
+        self, value: Any, dest: int | None, source: int | None, *, tag: int = 0, out: Any = None
+    ) -> Any:
+        to = None if dest is None else self._peer(dest, "dest")
+        sources = () if source is None else (self._peer(source, "source"),)
+        return (await Exchange(self, _tag(tag), to, sources).run(value, out))[1]
+
+    # Collectives
+
+    def open_call(self, tag: int) -> CollectiveCall:
+        if self.closed:
+            self.check_open()
+        return CollectiveCall(self, _tag(tag))
+
+    # Groups
+
+    def subgroup(self, ranks: Sequence[int], *, name: str = "") -> "Group":
+        self.check_open()
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {type(name).__name__}")
+        if isinstance(ranks, set | frozenset):
+            raise TypeError("the order of a subgroup's ranks matters: pass a list, not a set")
+        peers = [self._peer(rank, "a subgroup's rank") for rank in ranks]
+        if len(set(peers)) < len(peers):
+            raise ValueError(f"a rank can be in a subgroup only once, but got {list(ranks)}")
+        if self.engine.me not in peers:
+            raise ValueError(
+                f"only its members make a subgroup, and rank {self.rank} is not in {list(ranks)}"
+            )
+        identity = repr((self.context, [peer.member.id for peer in peers], name))
+        context = int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=8).digest())
+        group = self.engine.groups.get(context)
+        if group is None or group.closed:
+            generation = 0 if group is None else group.generation + 1
+            group = self.engine.groups[context] = Group(self.engine, peers, context, generation)
+            self.engine.inbox.open_context(context)
+        return group
+
+    def close(self) -> None:
+        if not self.closed:
+            self._closed = True
+            me = self.engine.me
+            text = f"{me.name} closed the communicator during the call"
+            self.engine.calls.fail_all(Cause("aborted", (me.member.id,), text), self.context)
+            self.engine.inbox.close_context(self.context, self.generation)
+            self.engine.waiting.notify_all()
+
+    def stats(self) -> dict[int, PeerStats]:
+        return {
+            rank: PeerStats(peer.transport, peer.bytes_sent, peer.bytes_received)
+            for rank, peer in enumerate(self.peers)
+            if rank != self.rank
+        }
+
+    # For the engine
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or self.engine.closed
+
+    def check_open(self) -> None:
+        self.engine.check_open()
+        if self._closed:
+            raise trio.ClosedResourceError("this communicator has been closed")
+
+    def error(self, cause: Cause, operation: str) -> NexusError:
+        return cause.as_error(f"{operation} on {self.engine.me.name}", self.members, self.rank)
+
+    def _peer(self, rank: int, what: str) -> Peer:
+        if type(rank) is not int:
+            rank = _integer(rank, what)
+        if not 0 <= rank < self.size:
+            raise ValueError(f"{what} must be from 0 to {self.size - 1}, but is {rank}")
+        return self.peers[rank]
+
+
+def _tag(tag: int) -> int:
+    if type(tag) is not int:
+        tag = _integer(tag, "tag")
+    if tag not in _TAGS:
+        raise ValueError(f"a tag must fit in 64 bits, and {tag} does not")
+    return tag
+
+
+def _integer(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an int, not {type(value).__name__}")
+    return operator.index(value)

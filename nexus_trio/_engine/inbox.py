@@ -1,0 +1,284 @@
+"""The receiving half of point-to-point messages: matching, and the return of credit.
+
+Readers always drain their links, so that nothing is ever stuck behind an unread message. What keeps
+memory bounded is credit. Each peer starts with `max_unread` bytes of it, a MESSAGE spends some, and
+receiving the message gives it back. A sender without enough credit makes an OFFER, and keeps the
+body until a receive ACCEPTs it or enough credit has returned.
+
+Messages queue by context, tag and sender, in the order in which they began. A receive looks only
+at the first of a queue, and removes it only in the step in which it returns. So a cancelled receive
+leaves the queue as it was. Nothing here waits or does I/O.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from .._errors import ProtocolError
+from .._values import Packed, copy_into
+from . import frames
+from .body import Body
+from .frames import Kind
+from .peer import Peer
+
+MAX_MESSAGE = 2**40
+
+
+def cost(data_size: int, envelope_size: int) -> int:
+    """The credit that a message takes.
+
+    An array costs its own size, so that `max_unread` bytes of arrays fit. Nothing is free.
+    """
+    return max(data_size, envelope_size, 64)
+
+
+@attrs.define(eq=False)
+class Message:
+    peer: Peer
+    key: tuple[int, int]  # Context and tag.
+    id: int
+    generation: int
+    fit: bytes
+    cost: int
+    body: Body
+    arrival: int
+    offered: bool = False  # Its body is not on the way yet.
+    charged: bool = False
+    complete: bool = False
+    claimed: bool = False  # A receive is waiting for this one.
+    removed: bool = False
+
+
+@attrs.define
+class _Account:
+    unread: int = 0  # The credit that the peer has spent and not got back.
+    owed: int = 0  # The part of it that has been read.
+    offers: int = 0
+    incomplete: dict[int, Message] = attrs.Factory(dict)
+
+
+class Inbox:
+    def __init__(self, max_unread: int) -> None:
+        self._max_unread = max_unread
+        self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
+        self._accounts: dict[Peer, _Account] = {}
+        self._closed: dict[int, int] = {}  # The generation at which each closed context ended.
+        self._arrivals = itertools.count()
+
+    def add_peer(self, peer: Peer) -> None:
+        self._accounts[peer] = _Account()
+
+    # Frames
+
+    def on_begin(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        kind, context, tag, message_id = frames.HEAD.unpack_from(head)
+        generation, *sizes, fit = frames.OUTLINE.unpack_from(head, frames.HEAD.size)
+        if sum(sizes) > MAX_MESSAGE:
+            raise ProtocolError(f"a message of {sum(sizes)} bytes is over the limit")
+        key = (context, tag)
+        message = Message(
+            peer, key, message_id, generation, fit, cost(*sizes), Body(*sizes), next(self._arrivals)
+        )
+        account = self._accounts[peer]
+        account.incomplete[message_id] = message
+        self._queues.setdefault(key, {}).setdefault(peer, deque()).append(message)
+        if kind == Kind.OFFER:
+            message.offered = True
+            account.offers += 1
+            self._repay(peer, 0)
+        else:
+            self._charge(message)
+            if len(payload) == message.body.size:
+                self._extend(message, payload)
+        if generation <= self._closed.get(context, -1):
+            self.remove(message)
+
+    def on_charge(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        message = self._incomplete(peer, head)
+        self._end_offer(message)
+        self._charge(message)
+        if message.removed:
+            self._repay(peer, message.cost)
+
+    def on_body(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        message = self._incomplete(peer, head)
+        if message.offered or message.body.received + len(payload) > message.body.size:
+            raise ProtocolError("a message's body came uninvited, or is longer than announced")
+        self._extend(message, payload)
+
+    def on_withdraw(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        self._drop(self._incomplete(peer, head))
+
+    def _incomplete(self, peer: Peer, head: bytes) -> Message:
+        message = self._accounts[peer].incomplete.get(frames.HEAD.unpack_from(head)[3])
+        if message is None:
+            raise ProtocolError("a frame belongs to no message")
+        return message
+
+    def _extend(self, message: Message, piece: memoryview) -> None:
+        body = message.body
+        if message.removed:
+            body.received += len(piece)
+        else:
+            body.write(piece)
+        if body.received == body.size:
+            message.complete = True
+            del self._accounts[message.peer].incomplete[message.id]
+
+    def _drop(self, message: Message) -> None:
+        """Forget a message that will never be complete."""
+        del self._accounts[message.peer].incomplete[message.id]
+        self._end_offer(message)
+        self.remove(message)
+
+    # Credit
+
+    def _charge(self, message: Message) -> None:
+        account = self._accounts[message.peer]
+        message.charged = True
+        account.unread += message.cost
+        if account.unread > self._max_unread:
+            raise ProtocolError("a message was sent without credit")
+
+    def _repay(self, peer: Peer, amount: int) -> None:
+        """Credit goes back in batches, unless the peer is known to be short of it."""
+        account = self._accounts[peer]
+        account.owed += amount
+        if account.owed and (account.offers or account.owed >= self._max_unread // 16):
+            peer.post(frames.head(Kind.CREDIT, number=account.owed))
+            account.unread -= account.owed
+            account.owed = 0
+
+    def _end_offer(self, message: Message) -> None:
+        if message.offered:
+            message.offered = False
+            self._accounts[message.peer].offers -= 1
+
+    def has_offer(self, peer: Peer) -> bool:
+        """Whether `peer` is waiting for this rank to receive."""
+        return self._accounts[peer].offers > 0
+
+    # Receives
+
+    def firsts(self, key: tuple[int, int], sources: Sequence[Peer]) -> list[Message]:
+        """The first message from each of `sources` that has sent any, oldest first."""
+        queues = self._queues.get(key)
+        if queues is None:
+            return []
+        if len(sources) == 1:
+            queue = queues.get(sources[0])
+            return [queue[0]] if queue else []
+        return sorted((queue[0] for queue in queues.values()), key=lambda first: first.arrival)
+
+    def accept(self, message: Message) -> None:
+        if message.offered:
+            self._end_offer(message)
+            message.peer.post(frames.head(Kind.ACCEPT, number=message.id))
+
+    def remove(self, message: Message) -> None:
+        """Take a message off its queue. If more of it comes, that is thrown away."""
+        if message.removed:
+            return
+        message.removed = True
+        peer, queues = message.peer, self._queues[message.key]
+        queues[peer].remove(message)
+        if not queues[peer]:
+            del queues[peer]
+            if not queues:
+                del self._queues[message.key]
+        self.accept(message)
+        if message.charged:
+            self._repay(peer, message.cost)
+
+    # Endings
+
+    def messages(self) -> list[Message]:
+        return [each for queues in self._queues.values() for q in queues.values() for each in q]
+
+    def drop_incomplete(self, peer: Peer) -> None:
+        for message in list(self._accounts[peer].incomplete.values()):
+            self._drop(message)
+
+    def close_context(self, context: int, generation: int) -> None:
+        """Discard what was and will be sent on a context, except by a peer that has reopened it."""
+        self._closed[context] = generation
+        for message in self.messages():
+            if message.key[0] == context and message.generation <= generation:
+                self.remove(message)
+
+    def open_context(self, context: int) -> None:
+        self._closed.pop(context, None)
+
+
+class Receive:
+    """One receive, from one peer or from any. `advance` it whenever it is `ready`."""
+
+    def __init__(
+        self, inbox: Inbox, key: tuple[int, int], sources: Sequence[Peer], target: Packed | None
+    ) -> None:
+        self._inbox = inbox
+        self._key = key
+        self._sources = sources
+        self._target = target
+        self._message: Message | None = None
+
+    def ready(self) -> bool:
+        if self._message is not None:
+            return self._message.complete or self._message.removed
+        free = self._unclaimed()
+        if self._target is not None:
+            return bool(free)
+        return bool(free) and (free[0].offered or any(each.complete for each in free))
+
+    def starved(self) -> bool:
+        """Whether nothing that this could take has even begun to arrive."""
+        return not self._inbox.firsts(self._key, self._sources)
+
+    def advance(self) -> bool:
+        """Return whether a message is there to `take`."""
+        if self._message is None or self._message.removed:
+            self._message = None
+            self._choose()
+        return self._message is not None and self._message.complete
+
+    def _unclaimed(self) -> list[Message]:
+        return [each for each in self._inbox.firsts(self._key, self._sources) if not each.claimed]
+
+    def _choose(self) -> None:
+        if not (free := self._unclaimed()):
+            return
+        oldest = free[0]
+        if self._target is not None and self._target.fit == oldest.fit:
+            oldest.body.divert(self._target)
+        elif oldest.offered:
+            oldest.body.allocate()  # If memory is short, the caller should hear of it.
+        self._inbox.accept(oldest)
+        # Without a buffer to fill there is no reason to wait for one slow sender among many.
+        self._message = oldest if self._target else next((m for m in free if m.complete), None)
+        if self._message is not None:
+            self._message.claimed = True
+
+    def take(self, buffer: Any) -> tuple[Peer, Any]:
+        """Return the sender and the value, which is `buffer` if there is one."""
+        message = self._message
+        assert message is not None
+        value = buffer
+        if buffer is None:
+            value = message.body.value()
+        elif message.body.target is None:
+            copy_into(buffer, message.body.value())
+        self._inbox.remove(message)
+        message.peer.notify()
+        return message.peer, value
+
+    def abandon(self) -> None:
+        """Leave the message to the next receive, and the caller's buffer alone."""
+        message = self._message
+        if message is not None and not message.removed:
+            message.claimed = False
+            if message.body.target is not None:
+                message.body.reclaim()
+            message.peer.notify()

@@ -1,0 +1,93 @@
+"""Watches over one peer from start to end, and gives the verdict on it.
+
+The lifeline is a second, idle stream that the peer's kernel answers. It closes when the process
+ends, however that happens, and stays open while the process only computes. A rank that has the
+chance writes a `Farewell` on it first, which no backlog of data can hold up.
+"""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._channel import CHANNEL_ERRORS, Channel
+from .._errors import summarize
+from .causes import Cause
+from .connection import Connection, Farewell
+from .peer import Peer
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+# The link and the lifeline end at about the same time, in either order. The first waits this long
+# for the second: the link may hold last messages, and the lifeline the reason.
+_GRACE = 0.1
+
+
+@trio.lowlevel.enable_ki_protection
+async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
+    """Run until the peer has failed or the engine has closed."""
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(peer.run_reader)
+            nursery.start_soon(peer.run_writer)
+            nursery.start_soon(_judge, engine, peer, connection.lifeline)
+            await peer.parting.wait()
+            with trio.move_on_after(5 * _GRACE):
+                await engine.waiting.sleep(lambda: not peer.backlog, (peer,), lambda: "closing")
+            with trio.move_on_after(2 * _GRACE), suppress(*CHANNEL_ERRORS):
+                await connection.lifeline.send(engine.farewell or Farewell(because=peer.cause))
+            nursery.cancel_scope.cancel()
+    finally:
+        peer.disconnect()
+        connection.released.set()
+
+
+@trio.lowlevel.enable_ki_protection
+async def _judge(engine: "Engine", peer: Peer, lifeline: Channel) -> None:
+    ending: Farewell | Exception | None = None
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_cancel_after_link, peer, nursery.cancel_scope)
+        try:
+            ending = await lifeline.receive(Farewell)
+        except CHANNEL_ERRORS as error:
+            ending = error
+        nursery.cancel_scope.cancel()
+    peer.resume_reader()
+    with trio.move_on_after(_GRACE):
+        await peer.link_ended.wait()
+    while peer.step():
+        pass
+    if engine.needs(peer):
+        engine.peer_went(peer, _verdict(engine, peer, ending))
+    peer.disconnect()
+
+
+async def _cancel_after_link(peer: Peer, scope: trio.CancelScope) -> None:
+    await peer.link_ended.wait()
+    for _ in range(10):  # In steps, so that time in which our own loop was blocked counts once.
+        await trio.sleep(_GRACE)
+    scope.cancel()
+
+
+def _verdict(engine: "Engine", peer: Peer, ending: Farewell | Exception | None) -> Cause:
+    ids = (peer.member.id,)
+    if isinstance(ending, Farewell):
+        # When all fall together, each should name the first to fall.
+        if ending.because is not None and (engine.aborts or ending.raised is None):
+            return ending.because
+        return ending.raised or left(peer)
+    if isinstance(ending, EOFError):
+        return Cause("exited", ids, f"{peer.name} has exited: it was killed, or it crashed")
+    what, error = ("lifeline", ending) if ending else (f"{peer.transport} link", peer.link_error)
+    assert error is not None
+    reason = summarize(error.__cause__ or error)
+    return Cause("unreachable", ids, f"{peer.name} is unreachable: its {what} broke ({reason})")
+
+
+def left(peer: Peer) -> Cause:
+    return Cause(
+        "left",
+        (peer.member.id,),
+        f"{peer.name} has left its open_world block. It must stay for as long as others need it.",
+    )

@@ -1,0 +1,104 @@
+"""The sending half of point-to-point messages. `inbox` explains credit and offers.
+
+Nothing here waits or does I/O.
+"""
+
+import itertools
+
+from .._values import Packed
+from . import frames
+from .frames import Kind
+from .inbox import cost
+from .peer import Peer
+
+
+class Outbound:
+    def __init__(self) -> None:
+        self.credit: dict[Peer, int] = {}
+        self.offers: dict[int, Send] = {}
+        self.ids = itertools.count()
+
+    def add_peer(self, peer: Peer, max_unread: int) -> None:
+        self.credit[peer] = max_unread
+
+    def on_credit(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        self.credit[peer] += frames.HEAD.unpack_from(head)[3]
+
+    def on_accept(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        # The offer may have been withdrawn, or have gone ahead on credit, in the meantime.
+        self.offers.pop(frames.HEAD.unpack_from(head)[3], None)
+
+
+class Send:
+    """One send, which begins when it is made. `advance` it whenever it is `ready`."""
+
+    def __init__(
+        self, outbound: Outbound, peer: Peer, key: tuple[int, int], generation: int, value: Packed
+    ) -> None:
+        self.peer = peer
+        self.size = value.size
+        self.on_credit = False
+        self._outbound = outbound
+        self._id = next(outbound.ids)
+        self._cost = cost(value.data_size, len(value.envelope))
+        self._pieces = value.pieces()
+        first = next(self._pieces)
+        self._piece: memoryview | None = first
+
+        kind = Kind.MESSAGE if self._spend() else Kind.OFFER
+        head = frames.head(kind, *key, self._id)
+        head += frames.OUTLINE.pack(generation, value.data_size, len(value.envelope), value.fit)
+        if not self.on_credit:
+            outbound.offers[self._id] = self
+        if self.on_credit and len(first) == self.size:
+            self._piece = None
+            peer.post(head, first)
+        else:
+            # The body comes apart, so that a waiting receive can first say where it goes.
+            peer.post(head)
+
+    @property
+    def done(self) -> bool:
+        return self._piece is None
+
+    @property
+    def offered(self) -> bool:
+        """Whether it waits for a receive or for credit."""
+        return self._id in self._outbound.offers
+
+    def ready(self) -> bool:
+        if self.offered:
+            return self._outbound.credit[self.peer] >= self._cost
+        return not self.done and self.peer.flush()
+
+    def advance(self, pieces: int = 4) -> bool:
+        """Send up to that many pieces, as far as the link takes them. Return whether it is done."""
+        if self.offered:
+            if not self._spend():
+                return False
+            del self._outbound.offers[self._id]
+            self.peer.post(frames.head(Kind.CHARGE, number=self._id))
+        while pieces and self._piece is not None:
+            if not self.peer.try_send(frames.head(Kind.BODY, number=self._id), self._piece):
+                break
+            self._piece = next(self._pieces, None)
+            pieces -= 1
+        return self.done
+
+    def spill(self) -> None:
+        """Finish a send that is on credit, by copying what the link has not taken."""
+        while self._piece is not None:
+            self.peer.post(frames.head(Kind.BODY, number=self._id), self._piece)
+            self._piece = next(self._pieces, None)
+
+    def abandon(self) -> None:
+        """Unless it is done, have the receiver forget it."""
+        if not self.done:
+            self._outbound.offers.pop(self._id, None)
+            self.peer.post(frames.head(Kind.WITHDRAW, number=self._id))
+
+    def _spend(self) -> bool:
+        if self._outbound.credit[self.peer] >= self._cost:
+            self._outbound.credit[self.peer] -= self._cost
+            self.on_credit = True
+        return self.on_credit

@@ -1,0 +1,234 @@
+"""One peer's link, and the two tasks that move its frames when nobody else does."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._member import Member, name_rank
+from .._transport import Link
+from .causes import Cause
+from .frames import NO_PAYLOAD
+
+if TYPE_CHECKING:
+    from .waiting import Wait, Waiting
+
+_BATCH = 32  # Frames that the reader handles before it lets other tasks run.
+
+
+class Peer:
+    """Any task may send and receive here; nothing blocks.
+
+    The *reader* handles incoming frames, and the *writer* sends what the link had no room for.
+    While a task polls the link the reader would only get in its way, so then it rests.
+
+    A link's errors end here. Whoever waits for the peer is told by the verdict in `cause`, which
+    the lifeline brings.
+    """
+
+    def __init__(
+        self,
+        member: Member,
+        machine: str,
+        transport: str,
+        link: Link,
+        *,
+        pollable: bool,
+        waiting: "Waiting",
+        dispatch: Callable[["Peer", bytes, memoryview], None],
+    ) -> None:
+        self.member = member
+        self.machine = machine
+        self.name = name_rank(member.id, member.host, member.pid)
+        self.transport = transport
+        self.pollable = pollable
+        self.bytes_sent = 0
+        self.bytes_received = 0
+
+        self.cause: Cause | None = None  # Set once it has left or failed.
+        self.heard = False  # Since the watchdog last looked.
+        self.polled = False  # Since the reader's rest was last reviewed.
+        self.doing = "starting"  # According to its last heartbeat.
+        self.sleepers: dict[Wait, None] = {}
+        self.wanted: set[bytes] = set()  # The heads of the chunks that tasks wait for.
+        self.parting = trio.Event()  # It is time to say farewell and close.
+        self.link_ended = trio.Event()
+        self.link_error: Exception | None = None
+
+        self._link = link
+        self._waiting = waiting
+        self._dispatch = dispatch
+        self._outbox: deque[tuple[bytes, memoryview]] = deque()
+        self._reading = True
+        self._writing = True
+        self._frame: tuple[bytes, memoryview] | None = None  # What the link last showed.
+        self._lent = False
+        self._reader_rest = trio.lowlevel.ParkingLot()
+        self._writer_rest = trio.lowlevel.ParkingLot()
+
+    @property
+    def failed(self) -> bool:
+        return self.cause is not None and self.cause.is_fatal
+
+    def notify(self) -> None:
+        """Wake the sleepers whose wait is over. Follows every change that could end one."""
+        for wait in self.sleepers:
+            wait.review()
+
+    def disconnect(self) -> None:
+        """Never touch the link again."""
+        self._reading = False
+        self._frame = None
+        self._stop_writing()
+
+    # Sending
+
+    @property
+    def backlog(self) -> bool:
+        """Whether frames are stuck in this process, and would stay so if it began to compute."""
+        return self._writing and (bool(self._outbox) or self._link.backlog)
+
+    def try_send(self, head: bytes, payload: memoryview) -> bool:
+        """Send a frame, if the link has room for it now."""
+        if not self._writing or (self._outbox and not self.flush()):
+            return False
+        try:
+            sent = self._link.send(head, payload)
+        except Exception as error:
+            self._stop_writing(error)
+            return False
+        if sent:
+            self.bytes_sent += len(payload)
+        if not sent or self._link.backlog:
+            self._clog()
+        return sent
+
+    def post(self, head: bytes, payload: memoryview = NO_PAYLOAD) -> None:
+        """Send a frame now, or a copy of it later. The caller bounds how much it posts."""
+        if not self.try_send(head, payload) and self._writing:
+            self._outbox.append((head, memoryview(bytes(payload))))
+            self.bytes_sent += len(payload)
+
+    def flush(self) -> bool:
+        """Move the backlog along. Return whether `try_send` would succeed."""
+        if not self._writing:
+            return False
+        link = self._link
+        try:
+            while (room := link.writable()) and self._outbox:
+                if link.send(*self._outbox[0]):
+                    self._outbox.popleft()
+        except Exception as error:
+            self._stop_writing(error)
+            return False
+        if not room or link.backlog:
+            self._clog()
+        elif self in self._waiting.clogged:
+            del self._waiting.clogged[self]
+            self.notify()
+        return room
+
+    def _clog(self) -> None:
+        self._waiting.clogged[self] = None
+        self._writer_rest.unpark()
+
+    def _stop_writing(self, error: Exception | None = None) -> None:
+        # Reading goes on: what the peer sent before it closed the link is still good.
+        self._writing = False
+        self._outbox.clear()
+        self._waiting.clogged.pop(self, None)
+        self.link_error = self.link_error or error
+        self.resume_reader()
+        self.notify()
+
+    @trio.lowlevel.enable_ki_protection
+    async def run_writer(self) -> None:
+        while self._writing:
+            self.flush()
+            self.notify()
+            if self not in self._waiting.clogged:
+                await self._writer_rest.park()
+                continue
+            try:
+                await self._link.wait_writable()
+            except Exception as error:
+                self._stop_writing(error)
+
+    # Receiving
+
+    def borrow(self, head: bytes) -> memoryview | None:
+        """If the next frame has this head, lend its payload until `give_back`."""
+        frame = self._peek()
+        if frame is None or frame[0] != head:
+            return None
+        self._frame = None
+        self._lent = self.heard = True
+        self.bytes_received += len(frame[1])
+        return frame[1]
+
+    def give_back(self) -> None:
+        self._lent = False
+        if self._reading:
+            self._link.release()
+        if self.sleepers or not self.pollable:
+            self.resume_reader()
+
+    def step(self) -> bool | None:
+        """Handle the next frame. Return None if there is none, and False if it is a wanted chunk,
+        which stays in the link for its call to borrow."""
+        frame = self._peek()
+        if frame is None:
+            return None
+        head, payload = frame
+        if head in self.wanted:
+            return False
+        self._frame = None
+        self.heard = True
+        self.bytes_received += len(payload)
+        try:
+            self._dispatch(self, head, payload)
+            if self._reading:
+                self._link.release()
+        except Exception as error:
+            self._stop_reading(error)
+        return True
+
+    def has_next(self, head: bytes) -> bool:
+        frame = self._peek()
+        return frame is not None and frame[0] == head
+
+    def _peek(self) -> tuple[bytes, memoryview] | None:
+        if self._frame is None and self._reading and not self._lent:
+            try:
+                self._frame = self._link.peek()
+            except Exception as error:
+                self._stop_reading(error)
+        return self._frame
+
+    def _stop_reading(self, error: Exception) -> None:
+        self._reading = False
+        self._frame = None
+        self.link_error = error
+        self.link_ended.set()
+
+    def resume_reader(self) -> None:
+        if self in self._waiting.resting:
+            del self._waiting.resting[self]
+            self._reader_rest.unpark()
+
+    @trio.lowlevel.enable_ki_protection
+    async def run_reader(self) -> None:
+        while self._reading:
+            for _ in range(_BATCH):
+                if not (handled := self.step()):
+                    break
+            self.notify()
+            if handled is False or self._lent or (self.polled and not self.sleepers):
+                self._waiting.rest(self)
+                await self._reader_rest.park()
+            elif self._reading:
+                try:
+                    await self._link.wait_readable()
+                except Exception as error:
+                    self._stop_reading(error)

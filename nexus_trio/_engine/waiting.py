@@ -1,0 +1,128 @@
+"""How tasks wait: they poll for a moment, and then they sleep.
+
+A task switch costs more than a frame takes to cross shared memory. So the task that waits drives
+the links itself for a short, bounded time, and yields the processor between tries in case the peer
+needs it. If that is not enough it sleeps, and the peers' readers take over.
+
+A wait is a condition and the peers that it depends on. After anything has happened on a peer, the
+conditions of its sleepers are tested again; no other list of waiters exists.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+
+import attrs
+import trio
+
+from .peer import Peer
+
+MAX_POLLING_TIME = 0.005  # The longest that a poll keeps the event loop from other tasks.
+_REST = 0.005  # How long after the last poll of its link a reader goes back to work.
+
+yield_processor: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+@attrs.define(eq=False)
+class Wait:
+    """One sleep of one task."""
+
+    ready: Callable[[], object]
+    describe: Callable[[], str]
+    # The watchdog calls this with the age of the wait, and wakes the task if it returns True.
+    overdue: Callable[[float], bool] | None
+    since: float = attrs.Factory(trio.current_time)  # When `age` was last brought up to date.
+    age: float = 0.0
+    warned_at: float = 0.0
+    over: trio.Event = attrs.Factory(trio.Event)
+
+    def review(self) -> None:
+        if not self.over.is_set() and self.ready():
+            self.over.set()
+
+
+class Waiting:
+    """The waits of one rank. Its dicts are sets with an order, which keeps runs repeatable."""
+
+    def __init__(self) -> None:
+        self.asleep: dict[Wait, None] = {}
+        self.clogged: dict[Peer, None] = {}  # Those whose writer has work.
+        self.resting: dict[Peer, None] = {}  # Those whose reader rests.
+        self._rest_began = trio.lowlevel.ParkingLot()
+
+    def poll(
+        self, ready: Callable[[], object], peers: Sequence[Peer], tries: int, reading: bool = True
+    ) -> bool:
+        """Handle frames from `peers` until `ready()`, or until `tries` in a row have found none."""
+        if not any(peer.pollable for peer in peers):
+            tries = 0
+        deadline = time.perf_counter() + MAX_POLLING_TIME if tries else math.inf
+        left = tries
+        while not ready():
+            moved = False
+            for peer in peers:
+                peer.polled = peer.pollable
+                if reading and peer.step():
+                    moved = True
+                    peer.notify()
+            if moved and tries:
+                left = tries
+            elif left:
+                left -= 1
+                self.pause()
+            else:
+                return bool(ready())
+            if time.perf_counter() > deadline:
+                return bool(ready())
+        return True
+
+    def pause(self) -> None:
+        """What a polling task does between two tries."""
+        if self.clogged:
+            for peer in list(self.clogged):
+                peer.flush()
+        yield_processor()
+
+    async def sleep(
+        self,
+        ready: Callable[[], object],
+        peers: Sequence[Peer],
+        describe: Callable[[], str],
+        overdue: Callable[[float], bool] | None = None,
+    ) -> None:
+        """Sleep until `ready()` has been true. It may be false again when this returns."""
+        wait = Wait(ready, describe, overdue)
+        wait.review()
+        self.asleep[wait] = None
+        for peer in peers:
+            peer.sleepers[wait] = None
+        for peer in list(self.resting):
+            peer.resume_reader()
+        try:
+            await wait.over.wait()
+        finally:
+            del self.asleep[wait]
+            for peer in peers:
+                del peer.sleepers[wait]
+
+    def notify_all(self) -> None:
+        """For the rare events that may end any wait."""
+        for wait in self.asleep:
+            wait.review()
+
+    def rest(self, peer: Peer) -> None:
+        self.resting[peer] = None
+        self._rest_began.unpark()
+
+    @trio.lowlevel.enable_ki_protection
+    async def review_rests(self) -> None:
+        """Send readers back to work when their links are no longer polled."""
+        while True:
+            if not self.resting:
+                await self._rest_began.park()
+            await trio.sleep(_REST)
+            for peer in list(self.resting):
+                if not peer.polled:
+                    peer.resume_reader()
+                peer.polled = False

@@ -1,0 +1,116 @@
+"""The errors that users catch, and one that they never see."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ._member import Member
+
+if TYPE_CHECKING:
+    from ._engine.causes import Cause
+
+
+class NexusError(Exception):
+    """The base of all of nexus-trio's errors. A wrong argument is a `TypeError` or `ValueError`."""
+
+    # Set when the error is this rank's view of something that went wrong elsewhere.
+    _cause: "Cause | None" = None
+
+
+class ConfigError(NexusError):
+    """A setting is wrong, or disagrees with another rank's."""
+
+
+class AuthError(NexusError):
+    """The other end does not hold the cluster key, or speaks another version of the protocol."""
+
+
+class TransportUnavailable(NexusError):
+    """A transport cannot run here, or no transport connects two ranks."""
+
+
+class PeerFailed(NexusError):
+    """A rank that this one needs is gone.
+
+    `kind` is ``"exited"``, ``"unreachable"`` or ``"stalled"``; or ``"left"``, if the rank is alive
+    but has left its `open_world` block. `ranks` are numbered as in the communicator that was used.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        ranks: Iterable[int] = (),
+        members: Iterable[Member] = (),
+        kind: str = "exited",
+    ) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+        self.members = tuple(members)
+        self.kind = kind
+
+
+class RemoteError(NexusError):
+    """Rank `rank` raised an exception. The text holds its traceback."""
+
+    def __init__(self, message: str, *, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class CollectiveMismatch(NexusError):
+    """Two ranks made different calls where they had to make the same. The text shows both."""
+
+
+class CollectiveAborted(NexusError):
+    """Another rank gave up this call: it was cancelled there, or its arguments were refused."""
+
+
+class CollectiveTimeout(NexusError):
+    """A collective, or start-up, made no progress in time. The ranks in `missing` never came."""
+
+    def __init__(self, message: str, *, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = tuple(missing)
+
+
+class QuorumLost(NexusError):
+    """Too few members remain for the world to go on."""
+
+
+class Evicted(NexusError):
+    """The other ranks have given this one up."""
+
+
+class ProtocolError(Exception):
+    """A peer sent bytes that make no sense. That is never the caller's fault: the peer fails."""
+
+
+def summarize(error: BaseException) -> str:
+    """An exception in one phrase, for use inside another message."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """Take an exception out of the groups that our own nurseries put around it.
+
+    Several `NexusError`s at once are views of one failure, so the first stands for all.
+    """
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        first, *others = leaves = list(_leaves(group))
+        if others and not all(isinstance(leaf, NexusError) for leaf in leaves):
+            raise
+        raise first from first.__cause__
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error

@@ -1,0 +1,70 @@
+"""Keeps a forked child out of its parent's world.
+
+A child inherits every socket. If it kept them, peers would not see its parent die, and if it used
+them it would corrupt its parent's traffic. A fork concerns the whole process, so this is the one
+place with process-wide state.
+"""
+
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
+
+import trio
+
+T = TypeVar("T")
+
+_actions: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+
+
+def on_fork(target: T, action: Callable[[T], None]) -> None:
+    """Call ``action(target)`` in every forked child, for as long as `target` lives."""
+    _actions[target] = action
+
+
+def close_on_fork(resource: object) -> None:
+    """Have forked children close a socket, or the socket under a trio stream or listener.
+
+    The core does this for the streams and listeners that a transport gives it.
+    """
+    sock = getattr(resource, "socket", resource)
+    if isinstance(sock, socket.socket | trio.socket.SocketType):
+        on_fork(sock, _close)
+
+
+def end_child(error: BaseException | None) -> NoReturn:
+    """End a forked child that is leaving its parent's block, as the interpreter would have.
+
+    Unwinding any further would run the child's copy of the event loop, which shares its epoll
+    instance with the parent and would steal the parent's events.
+    """
+    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        code = 1
+    elif error is not None and not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(code or 0)
+
+
+def _close(sock: socket.socket | trio.socket.SocketType) -> None:
+    # trio's own close would change the epoll instance that parent and child share.
+    if (descriptor := sock.detach()) >= 0:
+        os.close(descriptor)
+
+
+def _run_actions() -> None:
+    for target, action in list(_actions.items()):
+        action(target)
+    _actions.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_run_actions)

@@ -1,0 +1,200 @@
+"""Runs the ranks of one job on this host, and says why it failed if it did."""
+
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import AsyncIterator
+
+import attrs
+import trio
+
+from .._config import PREFIX, Config
+from .._errors import ConfigError, summarize
+from .._member import name_rank
+from .._startup.key import cluster_key
+from .._startup.rendezvous import Rendezvous, listen_on_loopback, open_rendezvous
+from .output import STDERR, STDOUT, Console, Relay
+from .processes import describe_exit, kill_group, open_process_group, thread_pool_sizes
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+@attrs.define(eq=False)
+class _Rank:
+    number: int
+    process: trio.Process
+    stdout: Relay
+    stderr: Relay
+    stopped_by_us: bool = False
+
+
+class Job:
+    def __init__(
+        self, command: list[str], config: Config, *, minimum: int, grace: float, prefix: bool
+    ) -> None:
+        assert config.size is not None
+        self._command = command
+        self._config = config
+        self._size = config.size
+        self._minimum = minimum
+        self._grace = grace
+        self._prefix = prefix
+        self._console = Console()
+        self._ranks: list[_Rank] = []
+        self._failed: list[_Rank] = []  # In the order of their deaths.
+        self._signal: int | None = None
+        self._ending = trio.Event()
+        self._patience = trio.CancelScope()  # For output that is still to be written.
+
+    async def run(self) -> int:
+        """Return the exit code."""
+        key = cluster_key(self._config)
+        with (
+            trio.open_signal_receiver(*_wanted_signals()) as signals,
+            open_process_group() as group,
+        ):
+            async with (
+                open_rendezvous(await listen_on_loopback(), self._size, key) as rendezvous,
+                trio.open_nursery() as chores,
+            ):
+                chores.start_soon(self._forward_signals, signals)
+                chores.start_soon(self._end_stragglers, group)
+                with self._patience:
+                    await self._run_ranks(rendezvous, key, group)
+                    code = await self._conclude(rendezvous)
+                chores.cancel_scope.cancel()
+        return code if self._signal is None else 128 + self._signal
+
+    async def _run_ranks(self, rendezvous: Rendezvous, key: str, group: int) -> None:
+        environment = os.environ | thread_pool_sizes(self._size)
+        environment.setdefault("PYTHONUNBUFFERED", "1")
+        environment[f"{PREFIX}RENDEZVOUS"] = rendezvous.address
+        environment[f"{PREFIX}SIZE"] = str(self._size)
+        environment[f"{PREFIX}KEY"] = key
+        environment[f"{PREFIX}TRANSPORTS"] = ",".join(map(str, self._config.transports))
+        async with trio.open_nursery() as relays:
+            async with trio.open_nursery() as watchers:
+                for number in range(self._size):
+                    if self._ending.is_set():
+                        break
+                    rank = await self._start(number, environment, group, relays)
+                    watchers.start_soon(self._watch, rank, rendezvous)
+            kill_group(group)  # What the ranks have left running may hold their pipes open.
+            for rank in self._ranks:
+                rank.stdout.finish()
+                rank.stderr.finish()
+
+    async def _start(
+        self, number: int, environment: dict[str, str], group: int, relays: trio.Nursery
+    ) -> _Rank:
+        # Ranks are not in the terminal's foreground, where a read from it would stop them.
+        inherits_input = number == 0 and not os.isatty(0)
+        try:
+            process = await trio.lowlevel.open_process(
+                self._command,
+                env=environment | {f"{PREFIX}RANK": str(number)},
+                stdin=None if inherits_input else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=group,
+            )
+        except OSError as error:
+            raise ConfigError(f"rank {number} cannot be started: {summarize(error)}") from error
+        assert process.stdout is not None
+        assert process.stderr is not None
+        prefix = f"[{number}] ".encode() if self._prefix else b""
+        rank = _Rank(
+            number,
+            process,
+            Relay(process.stdout, self._console, STDOUT, prefix),
+            Relay(process.stderr, self._console, STDERR, prefix),
+        )
+        relays.start_soon(rank.stdout.run)
+        relays.start_soon(rank.stderr.run)
+        self._ranks.append(rank)
+        return rank
+
+    async def _watch(self, rank: _Rank, rendezvous: Rendezvous) -> None:
+        code = await rank.process.wait()
+        rendezvous.rank_exited(rank.number, describe_exit(code))
+        if code == 0:
+            return
+        self._failed.append(rank)
+        remaining = self._size - len(self._failed)
+        if remaining < self._minimum:
+            self._ending.set()
+        elif self._signal is None:
+            await self._say(f"{_name(rank)} {describe_exit(code)}. {remaining} go on.")
+
+    # Ending
+
+    async def _forward_signals(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            self._send(number)
+            if number in _ENDING_SIGNALS and self._signal is None:
+                self._signal = number
+                self._ending.set()
+                self._patience.deadline = trio.current_time() + self._grace + 1
+
+    async def _end_stragglers(self, group: int) -> None:
+        """Ranks first get time to end by themselves, and so to say what they saw."""
+        await self._ending.wait()
+        await trio.sleep(self._grace / 2)
+        for rank in self._ranks:
+            rank.stopped_by_us = rank.process.returncode is None
+        if self._signal is None:
+            self._send(signal.SIGTERM)
+        await trio.sleep(self._grace / 2)
+        kill_group(group)
+        self._send(signal.SIGKILL)  # A rank may have moved to another group.
+
+    def _send(self, number: int) -> None:
+        for rank in self._ranks:
+            rank.process.send_signal(number)
+
+    async def _conclude(self, rendezvous: Rendezvous) -> int:
+        if self._signal is not None:
+            await self._say(f"the job was ended by {signal.Signals(self._signal).name}")
+            return 128 + self._signal
+        if not self._ending.is_set():
+            return 0
+        with trio.move_on_after(1):
+            await rendezvous.wait_empty()
+        rank = self._first_cause(rendezvous.blames)
+        code = rank.process.returncode
+        assert code is not None
+        how = "did not end by itself" if rank.stopped_by_us else describe_exit(code)
+        await self._say(f"the job failed. First cause: {_name(rank)} {how}")
+        lines = list(rank.stderr.tail)
+        starts = [index for index, line in enumerate(lines) if b"Traceback (most recent" in line]
+        if code > 0 or rank.stopped_by_us:
+            # A group's traceback holds others, which are indented.
+            outermost = [index for index in starts if lines[index][:4] in (b"Trac", b"  + ")]
+            last_words = lines[outermost[-1] :] if outermost else lines[-10:]
+            await self._console.write(STDERR, f"[{rank.number}] ".encode(), last_words)
+        return 1 if rank.stopped_by_us else code if code > 0 else 128 - code
+
+    def _first_cause(self, blames: dict[int, int]) -> _Rank:
+        """The first rank to exit may only have been the quickest to react: follow its blame."""
+        failed = {rank.number: rank for rank in self._failed}
+        rank = self._failed[0]
+        while (blamed := blames.pop(rank.number, None)) in failed:
+            rank = failed[blamed]
+        return rank
+
+    async def _say(self, text: str) -> None:
+        await self._console.write(STDERR, b"nexus-trio: ", [text.encode()])
+
+
+def _name(rank: _Rank) -> str:
+    return name_rank(rank.number, socket.gethostname(), rank.process.pid)
+
+
+def _wanted_signals() -> list[signal.Signals]:
+    """Under nohup, a hang-up is to be ignored."""
+    ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [
+        each for each in _ENDING_SIGNALS + _OTHER_SIGNALS if not (ignored and each == signal.SIGHUP)
+    ]

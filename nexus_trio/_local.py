@@ -1,0 +1,71 @@
+"""`run_local`: a whole world inside one process."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import attrs
+import trio
+
+from ._config import Config, resolve_config
+from ._engine.causes import cause_of
+from ._errors import ungrouped
+from ._startup.key import new_key
+from ._startup.rendezvous import listen_on_loopback, open_rendezvous
+from ._world import OnFailure, open_world
+
+T = TypeVar("T")
+
+_HOST = "127.0.0.1"
+
+
+async def run_local(
+    n: int,
+    async_fn: Callable[..., Awaitable[T]],
+    *args: Any,
+    config: Config | None = None,
+    on_failure: OnFailure = "abort",
+) -> list[T]:
+    """Run ``async_fn(comm, *args)`` on `n` ranks that are tasks of this process.
+
+    They use the real transports. Returns their results by rank. If ranks raise, this raises the
+    exception that began the trouble, as itself. Where `config` says how ranks meet, it is ignored.
+    """
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an int, not {type(n).__name__}")
+    if n < 1:
+        raise ValueError(f"a world has at least one rank, but n is {n}")
+    if not callable(async_fn):
+        raise TypeError(f"async_fn must be an async function, not {type(async_fn).__name__}")
+    base = resolve_config(config)
+    key = new_key()
+    results: dict[int, T] = {}
+    errors: list[Exception] = []
+
+    async def run_rank(rank: int, address: str, starting: trio.CancelScope) -> None:
+        config = attrs.evolve(
+            base, rendezvous=address, size=n, rank=rank, key=key, listen=_HOST, advertise=_HOST
+        )
+        started = False
+        try:
+            async with open_world(config, on_failure=on_failure) as comm:
+                started = True
+                try:
+                    results[rank] = await async_fn(comm, *args)
+                except Exception as error:
+                    errors.append(error)  # Now, so that they are in the order of their raising.
+                    raise
+        except Exception as error:
+            errors.append(error)
+            if not started:
+                starting.cancel()
+
+    with ungrouped():
+        async with (
+            open_rendezvous(await listen_on_loopback(), n, key) as rendezvous,
+            trio.open_nursery() as nursery,
+        ):
+            for rank in range(n):
+                nursery.start_soon(run_rank, rank, rendezvous.address, nursery.cancel_scope)
+    if errors:
+        raise min(errors, key=lambda error: cause_of(error) is not None)
+    return [results[rank] for rank in range(n)]

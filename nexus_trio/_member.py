@@ -1,0 +1,28 @@
+"""Who takes part in a world."""
+
+from collections.abc import Iterable
+
+import attrs
+
+
+@attrs.frozen
+class Member:
+    """One participant in a world. Its rank depends on the communicator; its `id` does not.
+
+    No id is used twice in the life of a world.
+    """
+
+    id: int
+    host: str
+    pid: int
+
+
+def name_rank(rank: int, host: str, pid: int) -> str:
+    """The words by which every message refers to a rank."""
+    return f"rank {rank} (host {host}, pid {pid})"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For ranks of which nothing is known but the number."""
+    numbers = [str(rank) for rank in ranks]
+    return f"rank{'' if len(numbers) == 1 else 's'} {', '.join(numbers)}"

@@ -1,0 +1,1 @@
+"""Start-up: ranks meet at the rendezvous, prove that they hold the key, and connect."""

@@ -1,0 +1,199 @@
+"""Connects a rank to each of its peers with a link and a lifeline. The higher rank dials.
+
+Transports give their streams as context managers, so each stream lives in a task of its own until
+the engine releases it.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+
+import attrs
+import trio
+
+from .._channel import Channel
+from .._config import Config
+from .._engine.connection import Connection, Profile
+from .._engine.links import StreamLink
+from .._errors import ProtocolError, TransportUnavailable, summarize, ungrouped
+from .._member import Member, name_rank
+from .._registry import load_transports, skip_transport
+from .._transport import Link, Transport
+from .auth import authenticate, serve_authenticated
+from .messages import Card, Hello, Roster
+
+
+def profile_of(rank: int, card: Card) -> Profile:
+    member = Member(rank, card.host, card.pid)
+    return Profile(member, card.machine, card.max_unread, card.stall_timeout)
+
+
+@attrs.define
+class _Pair:
+    """The streams to one peer, as they come."""
+
+    links: dict[str, Link] = attrs.Factory(dict)
+    lifeline: tuple[str, Channel] | None = None  # With the transport of the link that it is for.
+    complete: trio.Event = attrs.Factory(trio.Event)
+    released: trio.Event = attrs.Factory(trio.Event)
+
+
+class Mesh:
+    def __init__(self, nursery: trio.Nursery, config: Config, key: str) -> None:
+        self._nursery = nursery
+        self._config = config
+        self._key = key
+        self._transports = load_transports(config)
+        self._roster: Roster | None = None
+        self._introduced = trio.Event()
+        self._pairs: dict[int, _Pair] = {}
+        self._holding = 0
+        self._let_go = trio.lowlevel.ParkingLot()
+
+    async def listen(self, host: str) -> dict[str, str]:
+        """Start accepting peers. Return the address of each transport."""
+        addresses = {}
+        for name in list(self._transports):
+            try:
+                with ungrouped():
+                    addresses[name] = await self._nursery.start(self._accept_all, name, host)
+            except Exception as error:
+                skip_transport(self._config, name, error)
+                del self._transports[name]
+        return addresses
+
+    async def connect(self, roster: Roster) -> list[Connection]:
+        """Raises `TransportUnavailable` if there is a peer that this rank cannot dial."""
+        self._roster = roster
+        self._pairs = {rank: _Pair() for rank in range(len(roster.cards)) if rank != roster.rank}
+        self._introduced.set()
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                for rank in range(roster.rank):
+                    nursery.start_soon(self._dial_pair, roster, rank)
+        connections = []
+        for rank, pair in self._pairs.items():
+            await pair.complete.wait()
+            assert pair.lifeline is not None
+            name, lifeline = pair.lifeline
+            profile = profile_of(rank, roster.cards[rank])
+            connections.append(Connection(profile, name, pair.links[name], lifeline, pair.released))
+        return connections
+
+    async def wait_closed(self) -> None:
+        """Wait until the transports have closed the streams that the engine has released."""
+        while self._holding:
+            await self._let_go.park()
+
+    # Accepting
+
+    async def _accept_all(self, name: str, host: str, task_status: trio.TaskStatus[str]) -> None:
+        async with self._transports[name].listen(host) as (address, listener):
+            if not isinstance(address, str):
+                raise TransportUnavailable(f"its address is {address!r}, which is not a str")
+            task_status.started(address)
+            await serve_authenticated(listener, self._key, partial(self._accept, name))
+
+    async def _accept(self, name: str, channel: Channel) -> None:
+        hello: Hello = await channel.receive(Hello)
+        await self._introduced.wait()
+        assert self._roster is not None
+        pair = self._pairs.get(hello.dialer)
+        for_us = (hello.world, hello.acceptor) == (self._roster.world, self._roster.rank)
+        if not for_us or pair is None or pair.complete.is_set():
+            raise ProtocolError("a rank of another world has called")
+        await channel.send(hello)
+        try:
+            await self._hold(name, channel, hello, lambda: None)
+        except Exception as error:
+            # The dialer finds the stream closed, and tries its next transport.
+            raise ProtocolError(f"{name} gave no link: {summarize(error)}") from error
+
+    # Dialing
+
+    async def _dial_pair(self, roster: Roster, rank: int) -> None:
+        mine, theirs = roster.cards[roster.rank], roster.cards[rank]
+        usable, reasons = [], []
+        for name, transport in self._transports.items():
+            if name not in theirs.addresses:
+                reasons.append(f"{name}: that rank does not offer it")
+            elif transport.traits.same_host and theirs.machine != mine.machine:
+                reasons.append(f"{name}: it only connects ranks on one host")
+            else:
+                usable.append(name)
+
+        async def first_that_works(names: list[str], link_transport: str | None) -> str:
+            for name in names:
+                hello = Hello(
+                    roster.world, roster.rank, rank, link_transport or name, bool(link_transport)
+                )
+                try:
+                    with ungrouped():
+                        await self._nursery.start(self._dial, name, theirs.addresses[name], hello)
+                except Exception as error:
+                    reasons.append(f"{name} at {theirs.addresses[name]}: {summarize(error)}")
+                else:
+                    return name
+            raise TransportUnavailable(
+                f"no transport connects {name_rank(roster.rank, mine.host, mine.pid)} to "
+                f"{name_rank(rank, theirs.host, theirs.pid)}. " + "; ".join(reasons)
+            )
+
+        link = await first_that_works(usable, None)
+        lifelines = [name for name in usable[usable.index(link) :] if self._is_lifeline(name)]
+        await first_that_works(lifelines if link in lifelines else [*lifelines, link], link)
+
+    def _is_lifeline(self, name: str) -> bool:
+        return self._transports[name].traits.lifeline
+
+    @trio.lowlevel.enable_ki_protection
+    async def _dial(
+        self, name: str, address: str, hello: Hello, task_status: trio.TaskStatus[None]
+    ) -> None:
+        with trio.move_on_after(self._config.unreachable_timeout) as connecting:
+            async with self._transports[name].connect(address) as stream:
+                connecting.deadline = math.inf  # From here on a slow answer is a busy rank.
+                channel = await authenticate(stream, self._key, dialed=True)
+                await channel.send(hello)
+                await channel.receive(Hello)
+                await self._hold(name, channel, hello, task_status.started)
+        if connecting.cancelled_caught:
+            raise TimeoutError(f"no answer in {self._config.unreachable_timeout:g} s")
+
+    # Both
+
+    async def _hold(
+        self, name: str, channel: Channel, hello: Hello, started: Callable[[], None]
+    ) -> None:
+        assert self._roster is not None
+        dialed = hello.dialer == self._roster.rank
+        pair = self._pairs[hello.acceptor if dialed else hello.dialer]
+        self._holding += 1
+        try:
+            async with (
+                nullcontext()
+                if hello.lifeline
+                else _open_link(self._transports[name], channel.stream, dialed)
+            ) as link:
+                if link is None:
+                    pair.lifeline = (hello.link_transport, channel)
+                else:
+                    pair.links[name] = link
+                if pair.lifeline is not None and pair.lifeline[0] in pair.links:
+                    pair.complete.set()
+                started()
+                await pair.released.wait()
+            await channel.stream.aclose()
+        finally:
+            self._holding -= 1
+            self._let_go.unpark_all()
+
+
+def _open_link(
+    transport: Transport, stream: trio.abc.Stream, dialed: bool
+) -> AbstractAsyncContextManager[Link]:
+    if hasattr(transport, "open_link"):
+        opened: AbstractAsyncContextManager[Link] = transport.open_link(stream, dialed=dialed)
+        return opened
+    return nullcontext(StreamLink(stream))

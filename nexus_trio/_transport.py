@@ -1,0 +1,101 @@
+"""What a transport plugin implements."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import trio
+
+if TYPE_CHECKING:
+    from ._config import Config
+
+API_VERSION = 1
+
+MAX_HEAD = 2048
+"""The most bytes in a frame's head."""
+
+MAX_PAYLOAD = 256 * 1024
+"""The most bytes in a frame's payload, and so in one chunk of a collective."""
+
+
+@attrs.frozen(kw_only=True)
+class Traits:
+    """What the core may assume about a transport.
+
+    Attributes:
+        same_host: It only connects ranks on one host.
+        encrypted: It encrypts by itself.
+        lifeline: The peer's kernel keeps its streams alive and closes them, so an idle stream
+            tells a busy process from a dead one.
+        device: It moves device memory.
+    """
+
+    same_host: bool = False
+    encrypted: bool = False
+    lifeline: bool = False
+    device: bool = False
+
+
+class Transport(Protocol):
+    """A way to open byte streams between ranks.
+
+    The core authenticates each stream and frames its traffic. A transport that wants to avoid the
+    copies which that takes has one more method::
+
+        @asynccontextmanager
+        async def open_link(self, stream, *, dialed):
+            yield link
+
+    Both ends call it with a stream that has just been authenticated, and from then on the core uses
+    only the `Link`. `dialed` is true at the end that called `connect`.
+    """
+
+    api_version: int
+    traits: Traits
+
+    def __init__(self, config: "Config") -> None:
+        """Raises `TransportUnavailable`, with the reason, where the transport cannot run."""
+
+    def listen(self, host: str) -> AbstractAsyncContextManager[tuple[str, trio.abc.Listener[Any]]]:
+        """Listen on `host`, if that means anything here. Gives the address for peers too."""
+
+    def connect(self, address: str) -> AbstractAsyncContextManager[trio.abc.Stream]:
+        """Open a stream to an address that `listen` gave. Raises `OSError`."""
+
+
+class Link(Protocol):
+    """Carries frames to one peer and back, whole and in order. A frame is a head and a payload.
+
+    Only the two ``wait_`` methods block, so any task can move frames without a task switch, and a
+    cancellation cannot cut a frame in two. Each ``wait_`` method has one caller, which is cancelled
+    only when the link closes. They may return too early, but are always checkpoints.
+
+    After the peer has closed the link and its last frame has been released, `peek` or
+    `wait_readable` raises `EOFError`. Any other exception means that the link is broken.
+    """
+
+    @property
+    def polled(self) -> bool:
+        """Whether frames move while the event loop stands still, so that polling is of use."""
+
+    @property
+    def backlog(self) -> bool:
+        """Whether this process must still do something for a sent frame to reach the peer."""
+
+    def send(self, head: bytes, payload: memoryview) -> bool:
+        """Take the whole frame, or none of it and return False. Keeps no hold on `payload`."""
+
+    def writable(self) -> bool:
+        """Work off the backlog as far as possible. Return whether `send` would take any frame."""
+
+    async def wait_writable(self) -> None:
+        """Wait until the backlog has shrunk or there is room."""
+
+    def peek(self) -> tuple[bytes, memoryview] | None:
+        """Return the next frame, if it is here. Its payload is lent until `release`."""
+
+    def release(self) -> None:
+        """Go on to the frame after the one that `peek` returned."""
+
+    async def wait_readable(self) -> None:
+        """Wait until `peek` may have a frame."""

@@ -1,0 +1,233 @@
+"""Turns a message's value into bytes and back, without pickle and without copying its arrays.
+
+The body of a message is its arrays, each starting at a multiple of 16 bytes, and then an envelope:
+the value in MessagePack, with a reference in place of each array. A `bytes` value is its own body,
+and has no envelope.
+"""
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.msgpack import Ext
+
+from ._arrays import BFLOAT16, Array, as_array, describe_array, is_tensor, read_elements, to_tensor
+from ._errors import ProtocolError
+from ._transport import MAX_PAYLOAD
+
+MAX_NESTING = 100
+NO_FIT = bytes(16)
+
+_ALIGNMENT = 16
+_SMALL = 32 * 1024  # Pieces below this size are cheaper to copy together than to send one by one.
+_ARRAY, _TENSOR, _SCALAR, _TUPLE, _COMPLEX, _BIG_INT, _DICT = range(7)
+_NATIVE = frozenset({type(None), bool, float, str, bytes})
+_NATIVE_INTS = range(-(2**63), 2**64)
+
+_encode = msgspec.msgpack.encode
+_decode_reference = msgspec.msgpack.Decoder(tuple[int, str, tuple[int, ...]]).decode
+
+
+class Packed(NamedTuple):
+    """A value that is ready to be sent, or a buffer that is ready to be filled."""
+
+    arrays: list[Array]
+    offsets: list[int]
+    data_size: int
+    envelope: bytes
+    fit: bytes  # Equal for a message and a buffer that takes its bytes as they are.
+
+    @property
+    def size(self) -> int:
+        return self.data_size + len(self.envelope)
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The body in one or more pieces, each of whole elements and small enough for a frame."""
+        pending = bytearray()
+        position = 0
+        for array, offset in zip(self.arrays, self.offsets, strict=True):
+            pending += bytes(offset - position)
+            position = offset + array.nbytes
+            if array.nbytes < _SMALL:
+                pending += array.tobytes()
+            if pending and max(len(pending), array.nbytes) >= _SMALL:
+                yield memoryview(pending)
+                pending = bytearray()
+            if array.nbytes >= _SMALL:
+                yield from _cut(array)
+        pending += self.envelope
+        if pending or not position:
+            for start in range(0, len(pending) or 1, MAX_PAYLOAD):
+                yield memoryview(pending)[start : start + MAX_PAYLOAD]
+
+
+def _cut(array: Array) -> Iterator[memoryview]:
+    step = MAX_PAYLOAD // array.itemsize
+    for start in range(0, array.size, step):
+        if array.flags.c_contiguous:
+            piece = array.reshape(-1)[start : start + step]
+        else:
+            piece = np.empty(min(step, array.size - start), array.dtype)
+            read_elements(array, start, piece)
+        yield piece.view(np.uint8).data
+
+
+def pack(value: Any) -> Packed:
+    """Raises `TypeError` if `value` is not an array, bytes or plain data."""
+    packer = _Packer()
+    if isinstance(value, bytes | bytearray):
+        packer.place(np.frombuffer(value, np.uint8))
+        return packer.finish(b"", listed=False)
+    skeleton = packer.flatten(value, 0)
+    listed = isinstance(value, list | tuple)
+    only_arrays = all(map(_is_array, value)) if listed else _is_array(value)
+    return packer.finish(_encode(skeleton), listed=listed if only_arrays else None)
+
+
+def pack_buffer(buffer: Any) -> Packed:
+    """Lay out an array, or a list of arrays, as a message that fits it would be."""
+    packer = _Packer()
+    listed = isinstance(buffer, list | tuple)
+    for each in buffer if listed else [buffer]:
+        packer.place(as_array(each, writable=True))
+    return packer.finish(b"", listed=listed)
+
+
+def copy_into(buffer: Any, value: Any) -> None:
+    """Copy a received value to a buffer. Raises `ValueError` first if their layouts differ."""
+    expected, found = _describe(buffer), _describe(value)
+    if expected != found:
+        raise ValueError(f"the message is {found}, but the buffer is {expected}")
+    if not isinstance(buffer, list | tuple):
+        buffer, value = [buffer], [value]
+    for target, source in zip(buffer, value, strict=True):
+        np.copyto(as_array(target), as_array(source))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_describe, value))}]"
+    if _is_array(value) or isinstance(value, bytes | bytearray):
+        return describe_array(as_array(value))
+    return f"a {type(value).__name__}"
+
+
+def _is_array(value: object) -> bool:
+    """Whether a value can only be an array. `as_array` has the last word."""
+    plain = (type(None), int, float, complex, str, bytes, bytearray, list, tuple, dict, np.generic)
+    return not isinstance(value, plain)
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self._arrays: list[Array] = []
+        self._offsets: list[int] = []
+        self._size = 0
+
+    def place(self, array: Array) -> int:
+        offset = self._size + -self._size % _ALIGNMENT
+        self._arrays.append(array)
+        self._offsets.append(offset)
+        self._size = offset + array.nbytes
+        return offset
+
+    def finish(self, envelope: bytes, *, listed: bool | None) -> Packed:
+        layout = tuple((array.dtype, array.shape) for array in self._arrays)
+        fit = NO_FIT if listed is None else _fit(listed, layout)
+        return Packed(self._arrays, self._offsets, self._size, envelope, fit)
+
+    def flatten(self, value: Any, depth: int) -> Any:
+        """`value` in the types that MessagePack has."""
+        if type(value) in _NATIVE or (type(value) is int and value in _NATIVE_INTS):
+            return value
+        if depth > MAX_NESTING:
+            raise ValueError(f"a message nests at most {MAX_NESTING} deep, and cannot hold itself")
+        if _is_array(value):
+            return self._reference(_TENSOR if is_tensor(value) else _ARRAY, value)
+        if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+            return self._reference(_SCALAR, np.asarray(value))
+        if isinstance(value, list | tuple):
+            items = [self.flatten(item, depth + 1) for item in value]
+            return items if isinstance(value, list) else Ext(_TUPLE, _encode(items))
+        if isinstance(value, dict):
+            if any(map(_is_array, value)):
+                raise TypeError("the keys of a dict in a message must be plain data")
+            pairs = [[self.flatten(each, depth + 1) for each in pair] for pair in value.items()]
+            if any(isinstance(key, Ext) for key, _ in pairs):
+                return Ext(_DICT, _encode(pairs))
+            return dict(pairs)
+        return _flatten_scalar(value)
+
+    def _reference(self, code: int, value: Any) -> Ext:
+        try:
+            array = as_array(value)
+        except TypeError as error:
+            raise TypeError(
+                "a message is an array, bytes or plain data (None, numbers, str, lists, tuples, "
+                f"dicts), and nothing is pickled: {error}"
+            ) from None
+        return Ext(code, _encode((self.place(array), _dtype_name(array.dtype), array.shape)))
+
+
+def _flatten_scalar(value: Any) -> Any:
+    """Scalars that MessagePack lacks, and subclasses, which arrive as their base class."""
+    if isinstance(value, complex):
+        return Ext(_COMPLEX, _encode((value.real, value.imag)))
+    if isinstance(value, int):
+        return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+    if isinstance(value, str):
+        return str.__str__(value)
+    return float(value) if isinstance(value, float) else bytes(value)
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return f"{dtype.str[0]}bfloat16" if dtype.type is BFLOAT16.type else dtype.str
+
+
+_DTYPES = {
+    _dtype_name(dtype): dtype
+    for native in [BFLOAT16, *map(np.dtype, "?bBhHiIqQlLefdgFDG")]
+    for dtype in (native.newbyteorder(), native)
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _fit(listed: bool, layout: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]) -> bytes:
+    description = _encode((listed, [(_dtype_name(dtype), shape) for dtype, shape in layout]))
+    return hashlib.blake2b(description, digest_size=len(NO_FIT)).digest()
+
+
+def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
+    """The value in `envelope`. Its arrays are views of `data`."""
+
+    def decode(encoded: Any) -> Any:
+        return msgspec.msgpack.decode(encoded, ext_hook=expand)
+
+    def expand(code: int, encoded: memoryview) -> Any:
+        if code == _TUPLE:
+            return tuple(decode(encoded))
+        if code == _DICT:
+            return dict(decode(encoded))
+        if code == _COMPLEX:
+            return complex(*decode(encoded))
+        if code == _BIG_INT:
+            return int.from_bytes(encoded, "little", signed=True)
+        offset, name, shape = _decode_reference(encoded)
+        array = np.frombuffer(data, _DTYPES[name], math.prod(shape), offset).reshape(shape)
+        return array if code == _ARRAY else to_tensor(array) if code == _TENSOR else array[()]
+
+    try:
+        return decode(envelope)
+    except (
+        msgspec.DecodeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ProtocolError(f"a message cannot be decoded: {error}") from error
