@@ -1,0 +1,5 @@
+"""The ``shm`` transport: rings in shared memory between ranks on one host."""
+
+from ._transport import ShmTransport
+
+__all__ = ["ShmTransport"]

@@ -1,0 +1,148 @@
+"""The ``tcp`` transport."""
+
+import ipaddress
+import math
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from nexus_trio import Config, Traits, TransportUnavailable
+from nexus_trio.lowlevel import Framer, Link, close_on_fork, join_address, split_address
+
+__all__ = ["TcpTransport"]
+
+_MAX_KEEPALIVE_SECONDS = 32767
+
+
+class TcpTransport:
+    """Every stream starts out fit to be a lifeline; `open_link` turns one into a data link."""
+
+    api_version = 1
+    traits = Traits(lifeline=True)
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    @asynccontextmanager
+    async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
+        config = self._config
+        port = split_address(config.listen)[1] if config.listen else 0
+        try:
+            listener, *others = await trio.open_tcp_listeners(port, host=host)
+        except OSError as error:
+            raise TransportUnavailable(
+                f"it cannot listen on {join_address(host, port)}: {error.strerror or error}"
+            ) from error
+        for other in others:
+            other.socket.close()
+        with listener.socket as sock:
+            _expect_answers(sock, config.unreachable_timeout)  # Accepted sockets inherit this.
+            host, port = sock.getsockname()[:2]
+            if config.advertise:
+                host, advertised_port = split_address(config.advertise)
+                port = advertised_port or port
+            elif ipaddress.ip_address(host).is_unspecified:
+                host = await _route_to(config.rendezvous or "")
+            yield join_address(host, port), listener
+
+    @asynccontextmanager
+    async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
+        async with await trio.open_tcp_stream(*split_address(address)) as stream:
+            _expect_answers(stream.socket, self._config.unreachable_timeout)
+            yield stream
+
+    @asynccontextmanager
+    async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
+        # A peer that computes leaves its window full, and a user timeout would take that for death.
+        _expect_answers(stream.socket, math.inf)
+        # trio keeps the send buffer short for latency's sake, which here only costs wake-ups.
+        _set_options(stream.socket, TCP_NOTSENT_LOWAT=0)
+        with socket.socket(fileno=stream.socket.detach()) as sock:
+            sock.setblocking(False)
+            close_on_fork(sock)
+            yield _TcpLink(sock)
+
+
+async def _route_to(rendezvous: str) -> str:
+    """This host's address on the way to the rendezvous. Connecting a UDP socket sends nothing."""
+    host, port = split_address(rendezvous.split(",")[0])
+    family, kind, *_, address = (await trio.socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))[
+        0
+    ]
+    with trio.socket.socket(family, kind) as probe:
+        await probe.connect(address)
+        own: str = probe.getsockname()[0]
+        return own
+
+
+def _expect_answers(sock: trio.socket.SocketType, seconds: float) -> None:
+    """Have the kernel break an idle connection whose other end has been silent for that long."""
+    watched = seconds < _MAX_KEEPALIVE_SECONDS
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, watched)
+    _set_options(sock, TCP_USER_TIMEOUT=math.ceil(seconds * 1000) if watched else 0)
+    if watched:
+        interval = max(1, int(seconds / 10))
+        probes = math.ceil(seconds / interval)
+        _set_options(sock, TCP_KEEPIDLE=interval, TCP_KEEPINTVL=interval, TCP_KEEPCNT=probes)
+
+
+def _set_options(sock: trio.socket.SocketType, **options: int) -> None:
+    for name, value in options.items():
+        if hasattr(socket, name):  # Some are only on Linux.
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class _TcpLink:
+    """Sends from the caller's memory, and copies only what the kernel has no room for."""
+
+    polled = True
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._unsent = memoryview(b"")
+        self._framer = Framer()
+        self.release = self._framer.release
+        self.backlog = False
+
+    def send(self, head: bytes, payload: memoryview) -> bool:
+        if self.backlog and not self.writable():
+            return False
+        prefix = Framer.prefix(head, payload)
+        try:
+            sent = self._socket.sendmsg((prefix, payload))
+        except BlockingIOError:
+            sent = 0
+        if sent < len(prefix) + len(payload):
+            self._unsent = memoryview(prefix[sent:] + payload[max(sent - len(prefix), 0) :])
+            self.backlog = True
+        return True
+
+    def writable(self) -> bool:
+        if self.backlog:
+            try:
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            except BlockingIOError:
+                return False
+            self.backlog = bool(self._unsent)
+        return not self.backlog
+
+    async def wait_writable(self) -> None:
+        await trio.lowlevel.wait_writable(self._socket)
+
+    def peek(self) -> tuple[bytes, memoryview] | None:
+        framer = self._framer
+        while (frame := framer.peek()) is None:
+            try:
+                framer.fill(self._socket.recv_into(framer.space()))
+            except BlockingIOError:
+                break
+        return frame
+
+    async def wait_readable(self) -> None:
+        if self._framer.peek() is None:
+            await trio.lowlevel.wait_readable(self._socket)
+        else:
+            await trio.lowlevel.checkpoint()
