@@ -4,17 +4,23 @@ Elements are always numbered in C order, whatever the strides, so that they pair
 index and not by address.
 """
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+NUMERIC = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
+
+
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes  # Only on demand: it takes longer to import than all the rest together.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def as_array(value: Any, *, writable: bool = False) -> Array:
@@ -25,7 +31,7 @@ def as_array(value: Any, *, writable: bool = False) -> Array:
     """
     array = value if type(value) is np.ndarray else _view(value)
     dtype = array.dtype
-    if dtype.kind not in "fiubc" and dtype.type is not ml_dtypes.bfloat16:
+    if dtype.type not in NUMERIC and dtype.type.__name__ != "bfloat16":
         raise TypeError(f"arrays of dtype {dtype} are not supported: only numbers and bool are")
     if writable:
         flags = array.flags
@@ -50,7 +56,7 @@ def to_tensor(array: Array) -> Any:
         import torch
     except ImportError:
         return array
-    if array.dtype == BFLOAT16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -82,7 +88,7 @@ def _view_tensor(tensor: Any) -> Array:
     try:
         tensor = tensor.detach()
         if tensor.dtype is torch.bfloat16:
-            array = tensor.view(torch.int16).numpy().view(BFLOAT16)
+            array = tensor.view(torch.int16).numpy().view(bfloat16())
         else:
             array = tensor.numpy()
     except (TypeError, RuntimeError) as error:
@@ -92,7 +98,12 @@ def _view_tensor(tensor: Any) -> Array:
 
 def describe_array(array: Array) -> str:
     """Such as ``float32(2, 3)``. Byte order and strides are left out: ranks may differ in them."""
-    return f"{array.dtype.name}{array.shape}"
+    return f"{_name(array.dtype)}{array.shape}"
+
+
+@functools.cache
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # numpy works this out anew each time, which takes microseconds.
 
 
 def read_elements(array: Array, start: int, out: Array) -> None:

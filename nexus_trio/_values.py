@@ -15,7 +15,16 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
 
-from ._arrays import BFLOAT16, Array, as_array, describe_array, is_tensor, read_elements, to_tensor
+from ._arrays import (
+    NUMERIC,
+    Array,
+    as_array,
+    bfloat16,
+    describe_array,
+    is_tensor,
+    read_elements,
+    to_tensor,
+)
 from ._errors import ProtocolError
 from ._transport import MAX_PAYLOAD
 
@@ -184,15 +193,22 @@ def _flatten_scalar(value: Any) -> Any:
     return float(value) if isinstance(value, float) else bytes(value)
 
 
+@functools.cache
 def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return f"{dtype.str[0]}bfloat16" if dtype.type is BFLOAT16.type else dtype.str
+    return dtype.str if dtype.type in NUMERIC else f"{dtype.str[0]}bfloat16"
 
 
 _DTYPES = {
-    _dtype_name(dtype): dtype
-    for native in [BFLOAT16, *map(np.dtype, "?bBhHiIqQlLefdgFDG")]
-    for dtype in (native.newbyteorder(), native)
+    name: np.dtype(name)
+    for scalar in NUMERIC
+    for name in (np.dtype(scalar).str, np.dtype(scalar).newbyteorder().str)
 }
+
+
+def _named_dtype(name: str) -> np.dtype[Any]:
+    if name[1:] != "bfloat16":
+        return _DTYPES[name]
+    return bfloat16() if name == _dtype_name(bfloat16()) else bfloat16().newbyteorder()
 
 
 @functools.lru_cache(maxsize=256)
@@ -217,7 +233,7 @@ def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
         if code == _BIG_INT:
             return int.from_bytes(encoded, "little", signed=True)
         offset, name, shape = _decode_reference(encoded)
-        array = np.frombuffer(data, _DTYPES[name], math.prod(shape), offset).reshape(shape)
+        array = np.frombuffer(data, _named_dtype(name), math.prod(shape), offset).reshape(shape)
         return array if code == _ARRAY else to_tensor(array) if code == _TENSOR else array[()]
 
     try:
