@@ -37,8 +37,8 @@ class Call(Protocol):
     async def begin(self, signature: str) -> None:
         """Say what this call is, in words on which all ranks must agree. It comes first."""
 
-    async def send(self, dest: int, chunk: Array) -> None:
-        """Send a chunk. The caller may change it as soon as this returns."""
+    async def send(self, chunk: Array, *dests: int) -> None:
+        """Send a chunk to each of `dests`. The caller may change it as soon as this returns."""
 
     async def recv(self, source: int, like: Array) -> Array:
         """Receive a chunk with the dtype and length of `like`.

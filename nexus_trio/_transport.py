@@ -83,7 +83,11 @@ class Link(Protocol):
         """Whether this process must still do something for a sent frame to reach the peer."""
 
     def send(self, head: bytes, payload: memoryview) -> bool:
-        """Take the whole frame, or none of it and return False. Keeps no hold on `payload`."""
+        """Take the whole frame, or none of it and return False. Keeps no hold on `payload`.
+
+        A payload for several peers is given to each of their links as the same object, and the same
+        object always holds the same bytes. So links may share one copy of it.
+        """
 
     def writable(self) -> bool:
         """Work off the backlog as far as possible. Return whether `send` would take any frame."""

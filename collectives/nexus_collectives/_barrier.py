@@ -14,6 +14,6 @@ async def barrier(comm: Communicator, *, tag: int = 0) -> None:
         await call.begin("barrier()")
         distance = 1
         while distance < call.size:
-            await call.send((call.rank + distance) % call.size, NOTHING)
+            await call.send(NOTHING, (call.rank + distance) % call.size)
             await call.recv((call.rank - distance) % call.size, NOTHING)
             distance *= 2

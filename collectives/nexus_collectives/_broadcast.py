@@ -33,15 +33,14 @@ async def broadcast(comm: Communicator, x: T, root: int = 0, *, tag: int = 0) ->
         for child in reversed(children):
             await call.recv(child, NOTHING)
         if parent is not None:
-            await call.send(parent, NOTHING)
+            await call.send(NOTHING, parent)
 
         length = MAX_PAYLOAD // array.itemsize
         is_root = parent is None
         for chunk in blocks(array, native(array.dtype), length, load=is_root, store=not is_root):
             if parent is not None:
                 chunk[...] = await call.recv(parent, chunk)
-            for child in children:
-                await call.send(child, chunk)
+            await call.send(chunk, *children)
     return x
 
 

@@ -31,17 +31,17 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
     for partner in partners:
         for mine, total in zip(_chunks(source), _chunks(result), strict=True):
             if rank > partner:
-                await call.send(partner, mine)
+                await call.send(mine, partner)
                 if op.reproducible:
                     ufunc(await call.recv(partner, mine), mine, total)
                 else:
                     total[...] = await call.recv(partner, mine)
             elif op.reproducible:
-                await call.send(partner, mine)
+                await call.send(mine, partner)
                 ufunc(mine, await call.recv(partner, mine), total)
             else:
                 ufunc(mine, await call.recv(partner, mine), total)
-                await call.send(partner, total)
+                await call.send(total, partner)
         source = result
     op.finish(result)
     if extra < call.size:
@@ -66,7 +66,7 @@ async def halving_doubling(call: Call, source: Array, result: Array, op: Reducti
         low, high = slice(len(part) // 2), slice(len(part) // 2, None)
         kept, given = (low, high) if rank < partner else (high, low)
         for outgoing, window in _abreast(source[given], part[kept]):
-            await call.send(partner, outgoing)
+            await call.send(outgoing, partner)
             mine = source[kept][window]
             op.ufunc(mine, await call.recv(partner, mine), part[kept][window])
         steps.append((partner, part[kept], part[given]))
@@ -74,7 +74,7 @@ async def halving_doubling(call: Call, source: Array, result: Array, op: Reducti
     op.finish(part)
     for partner, ours, theirs in reversed(steps):
         for outgoing, window in _abreast(ours, theirs):
-            await call.send(partner, outgoing)
+            await call.send(outgoing, partner)
             theirs[window] = await call.recv(partner, theirs[window])
     if extra < call.size:
         await _send(call, extra, result)
@@ -92,7 +92,7 @@ async def ring(call: Call, source: Array, result: Array, op: Reduction) -> None:
     for first in range(0, len(stripes), 2):
         together = stripes[first : first + 2]
         for stripe in together:
-            await call.send(right, source[stripe[rank]])
+            await call.send(source[stripe[rank]], right)
         for step in range(1, 2 * size - 1):
             for stripe in together:
                 segment = stripe[(rank - step) % size]
@@ -104,7 +104,7 @@ async def ring(call: Call, source: Array, result: Array, op: Reduction) -> None:
                 if step == size - 1:
                     op.finish(total)
                 if step < 2 * size - 2:
-                    await call.send(right, total)
+                    await call.send(total, right)
 
 
 async def direct(call: Call, source: Array, result: Array, op: Reduction) -> None:
@@ -133,7 +133,7 @@ async def _scatter_and_gather(
         scratch = np.empty(len(source[stripes[0][0]]), op.accumulator)
 
     for dest in dests:
-        await call.send(dest, source[stripes[0][dest]])
+        await call.send(source[stripes[0][dest]], dest)
     for index, stripe in enumerate(stripes):
         mine, final = source[stripe[rank]], result[stripe[rank]]
         if scratch is None:
@@ -148,11 +148,10 @@ async def _scatter_and_gather(
         if total is not final:
             final[...] = total
         # The total goes out while it is in the cache, and the next stripe before we wait.
-        for dest in dests:
-            await call.send(dest, final)
+        await call.send(final, *dests)
         for following in stripes[index + 1 : index + 2]:
             for dest in dests:
-                await call.send(dest, source[following[dest]])
+                await call.send(source[following[dest]], dest)
         for owner in reversed(dests):
             theirs = result[stripe[owner]]
             theirs[...] = await call.recv(owner, theirs)
@@ -205,4 +204,4 @@ async def _absorb(call: Call, extra: int, source: Array, result: Array, op: Redu
 
 async def _send(call: Call, dest: int, array: Array) -> None:
     for chunk in _chunks(array):
-        await call.send(dest, chunk)
+        await call.send(chunk, dest)

@@ -1,6 +1,7 @@
 """Runs this rank's end of one collective call in the caller's task: the `Call` protocol."""
 
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
@@ -107,21 +108,26 @@ class CollectiveCall:
             self._raise(state.cause)
 
     @trio.lowlevel.enable_ki_protection
-    async def send(self, dest: int, chunk: Array) -> None:
-        peer, state = self._group.peers[dest], self._state
+    async def send(self, chunk: Array, *dests: int) -> None:
         payload = chunk.view(_BYTE).data
-        if len(payload) > MAX_PAYLOAD or chunk.ndim != 1:
+        size = len(payload)
+        if size > MAX_PAYLOAD or chunk.ndim != 1:
             raise ValueError(f"a chunk is a flat array of at most {MAX_PAYLOAD} bytes")
         if self._lender is not None:
             self._give_back()
-        sent = self._sent[peer] = self._sent.get(peer, 0) + len(payload) + _CHUNK_COST
-        self._moved += len(payload)
+        self._moved += size
         if self._moved > _BYTES_PER_CHECKPOINT:
             await self._checkpoint()
-        if sent > WINDOW and sent > WINDOW + state.granted.get(peer, 0):
-            await self._wait(peer, lambda: sent <= WINDOW + state.granted.get(peer, 0))
-        while not peer.try_send(self._head, payload):
-            await self._wait(peer, peer.flush, reading=False)
+        for dest in dests:
+            peer = self._group.peers[dest]
+            sent = self._sent[peer] = self._sent.get(peer, 0) + size + _CHUNK_COST
+            if sent > WINDOW and not self._in_window(peer):
+                await self._wait(peer, partial(self._in_window, peer))
+            while not peer.try_send(self._head, payload):
+                await self._wait(peer, peer.flush, reading=False)
+
+    def _in_window(self, peer: Peer) -> bool:
+        return self._sent[peer] <= WINDOW + self._state.granted.get(peer, 0)
 
     @trio.lowlevel.enable_ki_protection
     async def recv(self, source: int, like: Array) -> Array:

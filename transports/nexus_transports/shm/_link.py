@@ -1,8 +1,10 @@
 """A link made of two rings in shared memory, one for each direction.
 
 A ring has one writer and one reader. Each counts the bytes that it has passed, and only ever
-stores its own count. A record is the sizes of a frame's head and payload, the head, and the payload
-at the next cache line. A record never wraps: one that would is put at the start, behind a marker.
+stores its own count. A record is three numbers, a frame's head and, at the next cache line, its
+payload if that is small. A large payload is in a slot of the writer's pool, which is free again
+once the reader has passed the record. A record never wraps: one that would is put at the start,
+behind a marker.
 
 An end with nothing to do raises its flag, looks once more, and sleeps on a socket, its *bell*. The
 other end publishes its count, looks at the flag, and rings only if that is up. Each stores and then
@@ -15,24 +17,28 @@ import platform
 import socket
 import struct
 import threading
+from collections import deque
 from contextlib import suppress
 
 import trio
 
 from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD
 
-_LINE = 64
-_SIZES = struct.Struct("<II")
-_WRAP = 0xFFFFFFFF  # In place of a head's size: the next record is at the start.
-_MAX_RECORD = _LINE + MAX_HEAD + MAX_PAYLOAD
+from ._pool import SLOTS_PER_LINK, Pool
 
-# Two full records fit wherever the last one ended. More would only push data out of the cache.
-_CAPACITY = 3 * _MAX_RECORD
+_LINE = 64
+_PAD = _LINE - 1
+_SIZES = struct.Struct("<IIi")  # Of the head and the payload, and then the slot or -1.
+_WRAP = 0xFFFFFFFF  # In place of a head's size: the next record is at the start.
+_MAX_INLINE = 16 * 1024
+_MAX_RECORD = _LINE + MAX_HEAD + _MAX_INLINE
+_CAPACITY = 128 * 1024
 
 # The control words of a ring, as indices of 8-byte words. Each has two cache lines to itself, since
 # processors fetch lines in pairs.
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = range(0, 64, 16)
-_RING_SIZE = 512 + _CAPACITY
+_CONTROL = 512
+_RING_SIZE = _CONTROL + _CAPACITY
 
 SEGMENT_SIZE = 2 * _RING_SIZE
 
@@ -45,14 +51,28 @@ class ShmLink:
     backlog = False
 
     def __init__(
-        self, memory: mmap.mmap, data_bell: socket.socket, room_bell: socket.socket, side: int
+        self,
+        memory: mmap.mmap,
+        side: int,
+        pool: Pool,
+        their_pool: mmap.mmap,
+        data_bell: socket.socket,
+        room_bell: socket.socket,
     ) -> None:
+        pool.promise(SLOTS_PER_LINK)
+        self._pool = pool
+        self._slots: deque[tuple[int, int]] = deque()  # Each after the count that frees it.
+        self._their_pool = their_pool
+        self._their_slots = memoryview(their_pool)
         self._memory = memory
+        self._view = memoryview(memory)
         self._data_bell = data_bell
         self._room_bell = room_bell
-        with memoryview(memory) as whole:
-            self._out_words, self._out = _split(whole[side * _RING_SIZE :])
-            self._in_words, self._in = _split(whole[(1 - side) * _RING_SIZE :])
+        outgoing, incoming = side * _RING_SIZE, (1 - side) * _RING_SIZE
+        self._out_words = self._view[outgoing : outgoing + _CONTROL].cast("Q")
+        self._in_words = self._view[incoming : incoming + _CONTROL].cast("Q")
+        self._out = outgoing + _CONTROL  # Where the records begin.
+        self._in = incoming + _CONTROL
         self._written = 0
         self._limit = _CAPACITY  # How far the ring was free when we last looked.
         self._read = 0
@@ -62,10 +82,14 @@ class ShmLink:
         self._lock.acquire()
 
     def close(self) -> None:
-        for view in (self._out_words, self._out, self._in_words, self._in):
+        # A peer that is still there may yet read its slots, so those are never used again.
+        self._reclaim(self._written if self._peer_closed else self._out_words[_READ])
+        self._pool.promise(len(self._slots) - SLOTS_PER_LINK)
+        for view in (self._out_words, self._in_words, self._view, self._their_slots):
             view.release()
-        with suppress(BufferError):  # A traceback may still hold a lent view, and so the mapping.
-            self._memory.close()
+        for memory in (self._memory, self._their_pool):
+            with suppress(BufferError):  # A traceback may hold a lent view, and so the mapping.
+                memory.close()
 
     def _fence(self) -> None:
         # Python has no fence, but releasing a lock and then taking it makes a full one.
@@ -75,19 +99,30 @@ class ShmLink:
     # Writing
 
     def send(self, head: bytes, payload: memoryview) -> bool:
-        body = (_SIZES.size + len(head) + _LINE - 1) & -_LINE
-        size = (body + len(payload) + _LINE - 1) & -_LINE
-        start = self._written % _CAPACITY
-        skip = _CAPACITY - start if start + size > _CAPACITY else 0
+        payload_size = len(payload)
+        inline = payload_size <= _MAX_INLINE
+        body = (_SIZES.size + len(head) + _PAD) & -_LINE
+        size = (body + payload_size + _PAD) & -_LINE if inline else body
+        offset = self._written % _CAPACITY
+        skip = _CAPACITY - offset if offset + size > _CAPACITY else 0
         written = self._written + skip + size
-        if written > self._limit and not self._is_free(written):
-            return False
-        ring = self._out
+        if written > self._limit or not inline:
+            self._catch_up()
+            if written > self._limit or (not inline and len(self._slots) == SLOTS_PER_LINK):
+                return False
+
+        memory, start = self._memory, self._out + offset
         if skip:
-            _SIZES.pack_into(ring, start, _WRAP, 0)
-            start = 0
-        ring[start : start + _SIZES.size + len(head)] = _SIZES.pack(len(head), len(payload)) + head
-        ring[start + body : start + body + len(payload)] = payload
+            _SIZES.pack_into(memory, start, _WRAP, 0, 0)
+            start = self._out
+        if inline:
+            slot = -1
+            memory[start + body : start + body + payload_size] = payload
+        else:
+            slot = self._pool.put(payload)
+            self._slots.append((written, slot))
+        lead = _SIZES.pack(len(head), payload_size, slot) + head
+        memory[start : start + len(lead)] = lead
         if _WEAK_ORDER:
             self._fence()
         words = self._out_words
@@ -98,15 +133,22 @@ class ShmLink:
             _ring(self._data_bell)
         return True
 
-    def _is_free(self, count: int) -> bool:
-        self._limit = self._out_words[_READ] + _CAPACITY
+    def _catch_up(self) -> None:
+        read = self._out_words[_READ]
         if _WEAK_ORDER:
             self._fence()
-        return count <= self._limit
+        self._limit = read + _CAPACITY
+        self._reclaim(read)
+
+    def _reclaim(self, read: int) -> None:
+        slots = self._slots
+        while slots and slots[0][0] <= read:
+            self._pool.drop(slots.popleft()[1])
 
     def writable(self) -> bool:
-        to_end = _CAPACITY - self._written % _CAPACITY
-        return self._is_free(self._written + (to_end if to_end < _MAX_RECORD else 0) + _MAX_RECORD)
+        self._catch_up()
+        # Twice the largest record, since it may have to skip the end of the ring.
+        return len(self._slots) < SLOTS_PER_LINK and self._written + 2 * _MAX_RECORD <= self._limit
 
     async def wait_writable(self) -> None:
         self._out_words[_WRITER_ASLEEP] = 1
@@ -124,19 +166,25 @@ class ShmLink:
             return None
         if _WEAK_ORDER:
             self._fence()
-        ring, start = self._in, read % _CAPACITY
-        head_size, payload_size = _SIZES.unpack_from(ring, start)
+        memory, offset = self._memory, read % _CAPACITY
+        start = self._in + offset
+        head_size, payload_size, slot = _SIZES.unpack_from(memory, start)
         if head_size == _WRAP:
-            read += _CAPACITY - start
-            start = 0
-            head_size, payload_size = _SIZES.unpack_from(ring)
-        head = start + _SIZES.size
-        body = (head + head_size + _LINE - 1) & -_LINE
-        stop = body + payload_size
-        if head_size > MAX_HEAD or payload_size > MAX_PAYLOAD or stop > _CAPACITY:
+            read += _CAPACITY - offset
+            start = self._in
+            head_size, payload_size, slot = _SIZES.unpack_from(memory, start)
+        if head_size > MAX_HEAD or payload_size > MAX_PAYLOAD:
             raise ConnectionError("the shared ring is corrupt")
-        self._next = read + ((stop - start + _LINE - 1) & -_LINE)
-        return ring[head : head + head_size].tobytes(), ring[body:stop]
+        head = start + _SIZES.size
+        body = (head + head_size + _PAD) & -_LINE
+        if slot < 0:
+            stop = body + payload_size
+            payload = self._view[body:stop]
+        else:
+            stop = body
+            payload = self._their_slots[slot * MAX_PAYLOAD : slot * MAX_PAYLOAD + payload_size]
+        self._next = read + ((stop - start + _PAD) & -_LINE)
+        return memory[head : head + head_size], payload
 
     def release(self) -> None:
         if _WEAK_ORDER:
@@ -157,10 +205,6 @@ class ShmLink:
             raise EOFError
         elif not await _wait_for(self._data_bell):
             self._peer_closed = True  # But first its last frames are read.
-
-
-def _split(ring: memoryview) -> tuple[memoryview, memoryview]:
-    return ring[: _RING_SIZE - _CAPACITY].cast("Q"), ring[_RING_SIZE - _CAPACITY : _RING_SIZE]
 
 
 def _ring(bell: socket.socket) -> None:

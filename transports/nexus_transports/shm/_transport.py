@@ -10,8 +10,8 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 import trio
@@ -20,6 +20,7 @@ from nexus_trio import Config, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Link, close_on_fork
 
 from ._link import SEGMENT_SIZE, ShmLink
+from ._pool import POOL_SIZE, Pool, create_memory
 
 
 class ShmTransport:
@@ -29,6 +30,8 @@ class ShmTransport:
     def __init__(self, config: Config) -> None:
         if sys.platform != "linux" or not hasattr(os, "memfd_create"):
             raise TransportUnavailable("it needs Linux, and a Python with os.memfd_create")
+        self._pool: Pool | None = None
+        self._links = 0
 
     @asynccontextmanager
     async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
@@ -46,42 +49,59 @@ class ShmTransport:
 
     @asynccontextmanager
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
-        with ExitStack() as stack:
-            memory, room_bell = await (_give if dialed else _take)(stream.socket, stack)
-            data_bell = stack.enter_context(socket.socket(fileno=stream.socket.detach()))
-            for bell in (data_bell, room_bell):
-                bell.setblocking(False)
-                close_on_fork(bell)
-            with closing(ShmLink(memory, data_bell, room_bell, side=int(dialed))) as link:
-                yield link
+        with ExitStack() as resources:
+            pool = resources.enter_context(self._use_pool())
+            with ExitStack() as descriptors:
+                # The dialer makes the rings and the second bell. Each end sends its pool.
+                if dialed:
+                    rings = create_memory(SEGMENT_SIZE)
+                    descriptors.callback(os.close, rings)
+                    room_bell, their_bell = socket.socketpair()
+                    resources.enter_context(room_bell)
+                    descriptors.enter_context(their_bell)
+                    await _send(stream, pool.descriptor, rings, their_bell.fileno())
+                    (their_pool,) = await _receive(stream, 1, descriptors)
+                else:
+                    their_pool, rings, bell = await _receive(stream, 3, descriptors)
+                    room_bell = resources.enter_context(socket.socket(fileno=os.dup(bell)))
+                    await _send(stream, pool.descriptor)
+                ring_memory = mmap.mmap(rings, SEGMENT_SIZE)
+                pool_memory = mmap.mmap(their_pool, POOL_SIZE, access=mmap.ACCESS_READ)
+            data_bell = resources.enter_context(socket.socket(fileno=stream.socket.detach()))
+            for each in (data_bell, room_bell):
+                each.setblocking(False)
+                close_on_fork(each)
+            link = ShmLink(ring_memory, int(dialed), pool, pool_memory, data_bell, room_bell)
+            resources.callback(link.close)
+            yield link
+
+    @contextmanager
+    def _use_pool(self) -> Iterator[Pool]:
+        """The pool lasts for as long as there are links."""
+        pool = self._pool = self._pool or Pool()
+        self._links += 1
+        try:
+            yield pool
+        finally:
+            self._links -= 1
+            if not self._links:
+                self._pool = None
+                pool.close()
 
 
-async def _give(sock: trio.socket.SocketType, stack: ExitStack) -> tuple[mmap.mmap, socket.socket]:
-    """Make the segment and the second bell, and pass them to the peer."""
-    bell, their_bell = socket.socketpair()
-    stack.enter_context(bell)
-    with their_bell, open(os.memfd_create("nexus-trio"), "r+b", buffering=0) as segment:  # noqa: ASYNC230
-        segment.truncate(SEGMENT_SIZE)
-        descriptors = array.array("i", [segment.fileno(), their_bell.fileno()])
-        await sock.sendmsg([b"m"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
-        if not await sock.recv(1):
-            raise ConnectionError("the peer could not map the shared memory")
-        return mmap.mmap(segment.fileno(), SEGMENT_SIZE), bell
+async def _send(stream: trio.SocketStream, *descriptors: int) -> None:
+    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
+    await stream.socket.sendmsg([b"m"], [rights])
 
 
-async def _take(sock: trio.socket.SocketType, stack: ExitStack) -> tuple[mmap.mmap, socket.socket]:
+async def _receive(stream: trio.SocketStream, count: int, closer: ExitStack) -> list[int]:
     descriptors = array.array("i")
-    space = socket.CMSG_LEN(2 * descriptors.itemsize)
-    _, ancillary, *_ = await sock.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
+    space = socket.CMSG_LEN(count * descriptors.itemsize)
+    _, ancillary, *_ = await stream.socket.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
     for *_, data in ancillary:
         descriptors.frombytes(data)
-    try:
-        if len(descriptors) != 2:
-            raise ConnectionError("the shared memory did not arrive: too many open files?")
-        bell = stack.enter_context(socket.socket(fileno=descriptors.pop()))
-        memory = mmap.mmap(descriptors[0], SEGMENT_SIZE)
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
-    await sock.send(b"k")
-    return memory, bell
+    for descriptor in descriptors:
+        closer.callback(os.close, descriptor)
+    if len(descriptors) != count:
+        raise ConnectionError("the shared memory did not arrive: are too many files open?")
+    return list(descriptors)
