@@ -43,8 +43,11 @@ class Call(Protocol):
     async def recv(self, source: int, like: Array) -> Array:
         """Receive a chunk with the dtype and length of `like`.
 
-        The result is lent: read it before the next `send` or `recv`, and do not write to it.
+        The result is lent: read it before the next use of this call, and do not write to it.
         """
+
+    async def recv_each(self, sources: Sequence[int], likes: Sequence[Array]) -> list[Array]:
+        """As `recv`, for one chunk from each of several different ranks, all lent at once."""
 
 
 class Communicator(Protocol):

@@ -14,7 +14,7 @@ API_VERSION = 1
 MAX_HEAD = 2048
 """The most bytes in a frame's head."""
 
-MAX_PAYLOAD = 256 * 1024
+MAX_PAYLOAD = 512 * 1024
 """The most bytes in a frame's payload, and so in one chunk of a collective."""
 
 

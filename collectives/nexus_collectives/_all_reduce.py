@@ -23,7 +23,7 @@ ALGORITHMS: dict[str, Reducer] = {
     "ordered": _reducers.ordered,
 }
 
-_BLOCK = 8 * 2**20  # Bounds the buffer that a strided or half-precision array goes through.
+_BLOCK = 16 * 2**20  # Bounds the buffer that a strided or half-precision array goes through.
 _SCALARS = (int, float, complex, np.generic)
 
 
@@ -90,7 +90,7 @@ def _plan(
     reduction = resolve_reduction(op, dtype, size)
     nbytes = math.prod(shape) * dtype.itemsize
     if algorithm == "auto":
-        reducer = _choose(nbytes, size, reduction)
+        reducer = _choose(nbytes, dtype, size, reduction)
     elif isinstance(algorithm, str) and algorithm in ALGORITHMS:
         reducer = ALGORITHMS[algorithm]
     else:
@@ -103,10 +103,12 @@ def _plan(
     return _Plan(signature, reducer, reduction, dtype, dtype == given and nbytes <= _BLOCK)
 
 
-def _choose(nbytes: int, size: int, reduction: Reduction) -> Reducer:
+def _choose(nbytes: int, dtype: np.dtype[Any], size: int, reduction: Reduction) -> Reducer:
     if not reduction.commutes:
         return _reducers.ordered
-    if nbytes <= (MAX_PAYLOAD if size == 2 else 64 * 1024):
+    # Doubling has the fewest steps, but each rank does all the arithmetic, and converting is slow.
+    small = 1024 * (1024 if size <= 2 else 256 if size <= 4 else 64)
+    if nbytes <= (small if reduction.accumulator == dtype else 8 * 1024):
         return _reducers.recursive_doubling
     if size <= 8:
         return _reducers.direct

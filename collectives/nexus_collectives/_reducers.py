@@ -4,7 +4,8 @@ Each takes flat, contiguous arrays, and `result` may be `source`. Each gives eve
 bytes. The costs are per rank, for p ranks and n bytes.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -21,7 +22,11 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
 
     log p steps, n log p bytes.
     """
-    rank, ufunc = call.rank, op.ufunc
+    if source.nbytes > MAX_PAYLOAD:
+        for mine, total in zip(_chunks(source), _chunks(result), strict=True):
+            await recursive_doubling(call, mine, total, op)
+        return
+    rank = call.rank
     partners = _partners(rank, call.size)
     if rank >= 1 << len(partners):
         await _delegate(call, source, result)
@@ -29,23 +34,20 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
     if (extra := rank + (1 << len(partners))) < call.size:
         source = await _absorb(call, extra, source, result, op)
     for partner in partners:
-        for mine, total in zip(_chunks(source), _chunks(result), strict=True):
-            if rank > partner:
-                await call.send(mine, partner)
-                if op.reproducible:
-                    ufunc(await call.recv(partner, mine), mine, total)
-                else:
-                    total[...] = await call.recv(partner, mine)
-            elif op.reproducible:
-                await call.send(mine, partner)
-                ufunc(mine, await call.recv(partner, mine), total)
-            else:
-                ufunc(mine, await call.recv(partner, mine), total)
-                await call.send(total, partner)
+        if op.reproducible:  # Both compute it, with the operands in the same order.
+            await call.send(source, partner)
+            theirs = await call.recv(partner, source)
+            op.ufunc(*((source, theirs) if rank < partner else (theirs, source)), result)
+        elif rank < partner:
+            op.ufunc(source, await call.recv(partner, source), result)
+            await call.send(result, partner)
+        else:
+            await call.send(source, partner)
+            result[...] = await call.recv(partner, source)
         source = result
     op.finish(result)
     if extra < call.size:
-        await _send(call, extra, result)
+        await call.send(result, extra)
 
 
 async def halving_doubling(call: Call, source: Array, result: Array, op: Reduction) -> None:
@@ -77,7 +79,8 @@ async def halving_doubling(call: Call, source: Array, result: Array, op: Reducti
             await call.send(outgoing, partner)
             theirs[window] = await call.recv(partner, theirs[window])
     if extra < call.size:
-        await _send(call, extra, result)
+        for chunk in _chunks(result):
+            await call.send(chunk, extra)
 
 
 async def ring(call: Call, source: Array, result: Array, op: Reduction) -> None:
@@ -88,7 +91,7 @@ async def ring(call: Call, source: Array, result: Array, op: Reduction) -> None:
     """
     rank, size = call.rank, call.size
     left, right = (rank - 1) % size, (rank + 1) % size
-    stripes = _stripes(source, size)
+    stripes = _stripes(len(source), source.itemsize, size)
     for first in range(0, len(stripes), 2):
         together = stripes[first : first + 2]
         for stripe in together:
@@ -113,65 +116,65 @@ async def direct(call: Call, source: Array, result: Array, op: Reduction) -> Non
     2 steps, 2n(p - 1)/p bytes, on p - 1 links. Best for large arrays on few ranks. No partial
     result travels, so half-precision values go as they are and still add up in float32.
     """
-    order = [(call.rank - distance) % call.size for distance in range(call.size)]
-    await _scatter_and_gather(call, source, result, op, order)
+    await _scatter_and_gather(call, source, result, op, 0)
 
 
 async def ordered(call: Call, source: Array, result: Array, op: Reduction) -> None:
     """As `direct`, but every element is ``((x0 + x1) + x2) + ...``, whoever computes it."""
-    await _scatter_and_gather(call, source, result, op, range(call.size))
+    await _scatter_and_gather(call, source, result, op, call.rank)
 
 
 async def _scatter_and_gather(
-    call: Call, source: Array, result: Array, op: Reduction, order: Sequence[int]
+    call: Call, source: Array, result: Array, op: Reduction, place: int
 ) -> None:
-    rank, size = call.rank, call.size
-    dests = [(rank + distance) % size for distance in range(1, size)]
-    stripes = _stripes(source, size)
+    """`place` is where this rank's own segment comes among the operands."""
+    rank = call.rank
+    others = [other for other in range(call.size) if other != rank]
+    stripes = _stripes(len(source), source.itemsize, call.size)
     scratch = None
-    if order[0] != rank or op.accumulator != source.dtype:
+    if place > 1 or op.accumulator != source.dtype:
         scratch = np.empty(len(source[stripes[0][0]]), op.accumulator)
 
-    for dest in dests:
-        await call.send(source[stripes[0][dest]], dest)
+    for other in others:
+        await call.send(source[stripes[0][other]], other)
     for index, stripe in enumerate(stripes):
         mine, final = source[stripe[rank]], result[stripe[rank]]
-        if scratch is None:
-            partial, total = mine, final
-        else:
-            partial = total = scratch[: len(mine)]
-            total[...] = mine if order[0] == rank else await call.recv(order[0], mine)
-        for sender in order[1:]:
-            op.ufunc(partial, mine if sender == rank else await call.recv(sender, mine), total)
+        total = final if scratch is None else scratch[: len(mine)]
+        operands = await call.recv_each(others, [mine] * len(others))
+        operands.insert(place, mine)
+        partial = operands[0]
+        if partial.dtype != total.dtype:
+            total[...] = partial
             partial = total
+        for operand in operands[1:]:
+            partial = op.ufunc(partial, operand, total)
         op.finish(total)
         if total is not final:
             final[...] = total
         # The total goes out while it is in the cache, and the next stripe before we wait.
-        await call.send(final, *dests)
+        await call.send(final, *others)
         for following in stripes[index + 1 : index + 2]:
-            for dest in dests:
-                await call.send(source[following[dest]], dest)
-        for owner in reversed(dests):
-            theirs = result[stripe[owner]]
-            theirs[...] = await call.recv(owner, theirs)
+            for other in others:
+                await call.send(source[following[other]], other)
+        places = [result[stripe[other]] for other in others]
+        for segment, chunk in zip(places, await call.recv_each(others, places), strict=True):
+            segment[...] = chunk
 
 
-def _stripes(array: Array, size: int) -> list[list[slice]]:
+@functools.lru_cache(maxsize=256)
+def _stripes(length: int, itemsize: int, size: int) -> list[list[slice]]:
     """Cut an array into stripes of one segment for each rank. A segment fits a chunk."""
     stripes = []
-    width = size * (MAX_PAYLOAD // array.itemsize)
-    for start in range(0, len(array) or 1, width):
-        step = -(-min(width, len(array) - start) // size)
+    width = size * (MAX_PAYLOAD // itemsize)
+    for start in range(0, length or 1, width):
+        step = -(-min(width, length - start) // size)
         stripes.append([slice(start + i * step, start + (i + 1) * step) for i in range(size)])
     return stripes
 
 
-def _chunks(array: Array) -> Sequence[Array]:
-    if array.nbytes <= MAX_PAYLOAD:
-        return (array,)
+def _chunks(array: Array) -> list[Array]:
     step = MAX_PAYLOAD // array.itemsize
-    return [array[start : start + step] for start in range(0, len(array), step)]
+    return [array[start : start + step] for start in range(0, len(array) or 1, step)]
 
 
 def _abreast(outgoing: Array, incoming: Array) -> Iterator[tuple[Array, slice]]:
@@ -185,13 +188,15 @@ def _abreast(outgoing: Array, incoming: Array) -> Iterator[tuple[Array, slice]]:
 # one of those first, and gets the result from it afterwards: 2 more steps, and n more bytes.
 
 
+@functools.lru_cache(maxsize=256)
 def _partners(rank: int, size: int) -> list[int]:
     return [rank ^ (1 << bit) for bit in range(size.bit_length() - 1)]
 
 
 async def _delegate(call: Call, source: Array, result: Array) -> None:
     deputy = call.rank - (1 << (call.size.bit_length() - 1))
-    await _send(call, deputy, source)
+    for chunk in _chunks(source):
+        await call.send(chunk, deputy)
     for chunk in _chunks(result):
         chunk[...] = await call.recv(deputy, chunk)
 
@@ -200,8 +205,3 @@ async def _absorb(call: Call, extra: int, source: Array, result: Array, op: Redu
     for mine, total in zip(_chunks(source), _chunks(result), strict=True):
         op.ufunc(mine, await call.recv(extra, mine), total)
     return result
-
-
-async def _send(call: Call, dest: int, array: Array) -> None:
-    for chunk in _chunks(array):
-        await call.send(chunk, dest)

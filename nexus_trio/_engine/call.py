@@ -1,6 +1,6 @@
 """Runs this rank's end of one collective call in the caller's task: the `Call` protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .group import Group
 
 _TRIES = 400
-_BYTES_PER_CHECKPOINT = 8 * 2**20
+_BYTES_PER_CHECKPOINT = 32 * 2**20  # Some milliseconds of work.
 _CHUNK_COST = 256  # What a chunk takes of the window, on top of its bytes.
 _MAX_SIGNATURE = 1024
 _INQUIRY_TIME = 1.0
@@ -34,7 +34,7 @@ class CollectiveCall:
         "_group",
         "_head",
         "_lane",
-        "_lender",
+        "_lenders",
         "_moved",
         "_overdue",
         "_read",
@@ -55,7 +55,7 @@ class CollectiveCall:
         self._lane = lane
         self._state = calls.open(lane, group.context, tag, group.peers)
         self._head = b""
-        self._lender: Peer | None = None
+        self._lenders: list[Peer] = []
         self._sent: dict[Peer, int] = {}
         self._read: dict[Peer, int] = {}
         self._moved = 0  # Bytes since the last checkpoint.
@@ -113,7 +113,7 @@ class CollectiveCall:
         size = len(payload)
         if size > MAX_PAYLOAD or chunk.ndim != 1:
             raise ValueError(f"a chunk is a flat array of at most {MAX_PAYLOAD} bytes")
-        if self._lender is not None:
+        if self._lenders:
             self._give_back()
         self._moved += size
         if self._moved > _BYTES_PER_CHECKPOINT:
@@ -131,43 +131,64 @@ class CollectiveCall:
 
     @trio.lowlevel.enable_ki_protection
     async def recv(self, source: int, like: Array) -> Array:
-        peer, head, queued = self._group.peers[source], self._head, self._state.queued
-        if self._lender is not None:
+        peer = self._group.peers[source]
+        if self._lenders:
             self._give_back()
-        self._moved += like.nbytes
         if self._moved > _BYTES_PER_CHECKPOINT:
             await self._checkpoint()
+        if not self._has_chunk(peer):
+            await self._wait_for_chunk(peer)
+        return self._take(peer, like)
 
-        payload: bytes | memoryview | None
-        while True:
-            if queued and queued.get(peer):
-                payload = queued[peer].popleft()
-                break
-            if (payload := peer.borrow(head)) is not None:
-                self._lender = peer
-                break
-            peer.wanted.add(head)
-            try:
-                await self._wait(peer, lambda: peer.has_next(head) or queued.get(peer))
-            except BaseException:
-                peer.resume_reader()  # It may have stopped at the chunk.
-                raise
-            finally:
-                peer.wanted.remove(head)
+    @trio.lowlevel.enable_ki_protection
+    async def recv_each(self, sources: Sequence[int], likes: Sequence[Array]) -> list[Array]:
+        peers = [self._group.peers[source] for source in sources]
+        self._give_back()
+        if self._moved > _BYTES_PER_CHECKPOINT:
+            await self._checkpoint()
+        # Nothing is borrowed until all is here: a loan holds up its link, so it must not sleep.
+        for peer in peers:
+            if not self._has_chunk(peer):
+                await self._wait_for_chunk(peer)
+        return list(map(self._take, peers, likes))
 
-        if len(payload) != like.nbytes:
-            raise ValueError(f"{peer.name} sent a chunk of {len(payload)} bytes, not {like.nbytes}")
-        read = self._read.get(peer, 0) + len(payload) + _CHUNK_COST
+    def _has_chunk(self, peer: Peer) -> bool:
+        return peer in self._state.queued or peer.has_next(self._head)
+
+    def _take(self, peer: Peer, like: Array) -> Array:
+        if self._state.cause is not None:  # Chunks have been dropped, so the next is not the one.
+            self._raise(self._state.cause)
+        payload: bytes | memoryview
+        if peer in self._state.queued:
+            payload = self._state.unqueue(peer)
+        else:
+            payload = peer.borrow()
+            self._lenders.append(peer)
+        size = len(payload)
+        if size != like.nbytes:
+            raise ValueError(f"{peer.name} sent a chunk of {size} bytes, not {like.nbytes}")
+        self._moved += size
+        read = self._read.get(peer, 0) + size + _CHUNK_COST
         if read >= WINDOW_STEP:
             read -= WINDOW_STEP
             peer.post(frames.head(Kind.WINDOW, *self._state.key))
         self._read[peer] = read
         return np.frombuffer(payload, like.dtype)
 
+    async def _wait_for_chunk(self, peer: Peer) -> None:
+        peer.wanted.add(self._head)
+        try:
+            await self._wait(peer, partial(self._has_chunk, peer))
+        except BaseException:
+            peer.resume_reader()  # It may have stopped at the chunk.
+            raise
+        finally:
+            peer.wanted.remove(self._head)
+
     def _give_back(self) -> None:
-        if self._lender is not None:
-            self._lender.give_back()
-            self._lender = None
+        for peer in self._lenders:
+            peer.give_back()
+        self._lenders.clear()
 
     # Waiting
 
@@ -181,7 +202,7 @@ class CollectiveCall:
         """The others must not have to wait for this rank's next visit to the event loop."""
         for peer in self._sent:
             if peer.backlog:
-                await self._wait(peer, lambda peer=peer: not peer.backlog, reading=False)  # type: ignore[misc]
+                await self._wait(peer, peer.is_flushed, reading=False)
 
     async def _wait(self, peer: Peer, ready: Callable[[], object], *, reading: bool = True) -> None:
         """Wait for `ready()`. Unless `reading`, polling leaves the peer's chunks in the link."""
@@ -189,6 +210,7 @@ class CollectiveCall:
         if state.cause is None and not waiting.poll(ready, (peer,), _TRIES, reading=reading):
             if peer not in self._sent and peer not in self._read:
                 peer.post(frames.head(Kind.PROBE, *state.key) + self._head[HEAD.size :])
+            self._overdue = False
             await waiting.sleep(
                 lambda: state.cause or ready(),
                 (peer,),

@@ -27,8 +27,8 @@ from .peer import Peer
 
 # A rank sends at most WINDOW bytes of a call that its peer has not read. The peer answers each
 # WINDOW_STEP that it reads, so that a small call needs no answer at all.
-WINDOW_STEP = 2**20
-WINDOW = 3 * WINDOW_STEP
+WINDOW_STEP = 4 * 2**20
+WINDOW = 2 * WINDOW_STEP
 
 Key = tuple[int, int, int]  # Context, tag and number.
 
@@ -48,6 +48,12 @@ class CallState:
         self.queued: dict[Peer, deque[bytes]] = {}  # Chunks that came before they were wanted.
         self.granted: dict[Peer, int] = {}  # How far each peer has moved the window.
         self.reports: dict[Peer, tuple[bool, str]] = {}  # Has it entered, and what is it doing?
+
+    def unqueue(self, peer: Peer) -> bytes:
+        chunk = self.queued[peer].popleft()
+        if not self.queued[peer]:
+            del self.queued[peer]
+        return chunk
 
 
 @attrs.define

@@ -131,7 +131,7 @@ class Exchange:
         The message is past withdrawing, so this must not raise `trio.Cancelled`.
         """
         with trio.move_on_after(_PATIENCE, shield=True):
-            await self._engine.waiting.sleep(lambda: not dest.backlog, (dest,), self._describe)
+            await self._engine.waiting.sleep(dest.is_flushed, (dest,), self._describe)
 
     # Failing
 

@@ -34,7 +34,7 @@ async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
             nursery.start_soon(_judge, engine, peer, connection.lifeline)
             await peer.parting.wait()
             with trio.move_on_after(5 * _GRACE):
-                await engine.waiting.sleep(lambda: not peer.backlog, (peer,), lambda: "closing")
+                await engine.waiting.sleep(peer.is_flushed, (peer,), lambda: "closing")
             with trio.move_on_after(2 * _GRACE), suppress(*CHANNEL_ERRORS):
                 await connection.lifeline.send(engine.farewell or Farewell(because=peer.cause))
             nursery.cancel_scope.cancel()

@@ -89,6 +89,9 @@ class Peer:
         """Whether frames are stuck in this process, and would stay so if it began to compute."""
         return self._writing and (bool(self._outbox) or self._link.backlog)
 
+    def is_flushed(self) -> bool:
+        return not self.backlog
+
     def try_send(self, head: bytes, payload: memoryview) -> bool:
         """Send a frame, if the link has room for it now."""
         if not self._writing or (self._outbox and not self.flush()):
@@ -157,15 +160,17 @@ class Peer:
 
     # Receiving
 
-    def borrow(self, head: bytes) -> memoryview | None:
-        """If the next frame has this head, lend its payload until `give_back`."""
-        frame = self._peek()
-        if frame is None or frame[0] != head:
-            return None
-        self._frame = None
+    def has_next(self, head: bytes) -> bool:
+        frame = self._frame or self._peek()
+        return frame is not None and frame[0] == head
+
+    def borrow(self) -> memoryview:
+        """Lend the payload of the frame that `has_next` found, until `give_back`."""
+        assert self._frame is not None
+        payload, self._frame = self._frame[1], None
         self._lent = self.heard = True
-        self.bytes_received += len(frame[1])
-        return frame[1]
+        self.bytes_received += len(payload)
+        return payload
 
     def give_back(self) -> None:
         self._lent = False
@@ -193,10 +198,6 @@ class Peer:
         except Exception as error:
             self._stop_reading(error)
         return True
-
-    def has_next(self, head: bytes) -> bool:
-        frame = self._peek()
-        return frame is not None and frame[0] == head
 
     def _peek(self) -> tuple[bytes, memoryview] | None:
         if self._frame is None and self._reading and not self._lent:

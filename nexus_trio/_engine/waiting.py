@@ -8,7 +8,6 @@ A wait is a condition and the peers that it depends on. After anything has happe
 conditions of its sleepers are tested again; no other list of waiters exists.
 """
 
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -55,34 +54,27 @@ class Waiting:
         self, ready: Callable[[], object], peers: Sequence[Peer], tries: int, reading: bool = True
     ) -> bool:
         """Handle frames from `peers` until `ready()`, or until `tries` in a row have found none."""
-        if not any(peer.pollable for peer in peers):
-            tries = 0
-        deadline = time.perf_counter() + MAX_POLLING_TIME if tries else math.inf
-        left = tries
+        left = deadline = 0.0
+        for peer in peers:
+            if peer.pollable:
+                peer.polled = True
+                left, deadline = tries, time.perf_counter() + MAX_POLLING_TIME
         while not ready():
             moved = False
-            for peer in peers:
-                peer.polled = peer.pollable
-                if reading and peer.step():
+            for peer in peers if reading else ():
+                if peer.step():
                     moved = True
                     peer.notify()
-            if moved and tries:
+            if not left or time.perf_counter() > deadline:
+                return bool(ready())
+            if moved:
                 left = tries
-            elif left:
-                left -= 1
-                self.pause()
-            else:
-                return bool(ready())
-            if time.perf_counter() > deadline:
-                return bool(ready())
-        return True
-
-    def pause(self) -> None:
-        """What a polling task does between two tries."""
-        if self.clogged:
-            for peer in list(self.clogged):
+                continue
+            left -= 1
+            for peer in list(self.clogged) if self.clogged else ():
                 peer.flush()
-        yield_processor()
+            yield_processor()
+        return True
 
     async def sleep(
         self,

@@ -12,9 +12,7 @@ import weakref
 from nexus_trio.lowlevel import MAX_PAYLOAD
 
 # Each link has a fixed allowance, so a peer that stops reading takes nothing from the others.
-SLOTS_PER_LINK = 3
-_SLOTS = 1024
-POOL_SIZE = _SLOTS * MAX_PAYLOAD  # Of address space. Only the slots in use cost memory.
+SLOTS_PER_LINK = 4
 
 
 def create_memory(size: int) -> int:
@@ -24,12 +22,15 @@ def create_memory(size: int) -> int:
 
 
 class Pool:
-    def __init__(self) -> None:
-        self.descriptor = create_memory(POOL_SIZE)
-        self._memory = mmap.mmap(self.descriptor, POOL_SIZE)
-        self._free = list(reversed(range(_SLOTS)))
-        self._readers = [0] * _SLOTS
-        self._unpromised = _SLOTS
+    """Slots that are never used cost address space, but no memory."""
+
+    def __init__(self, links: int) -> None:
+        slots = links * SLOTS_PER_LINK
+        self.descriptor = create_memory(slots * MAX_PAYLOAD)
+        self._memory = mmap.mmap(self.descriptor, 0)
+        self._free = list(reversed(range(slots)))
+        self._readers = [0] * slots
+        self._unpromised = slots
         self._last_slot = 0
         self._last_payload: weakref.ref[memoryview] | None = None
 

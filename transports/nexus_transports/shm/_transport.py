@@ -20,7 +20,7 @@ from nexus_trio import Config, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Link, close_on_fork
 
 from ._link import SEGMENT_SIZE, ShmLink
-from ._pool import POOL_SIZE, Pool, create_memory
+from ._pool import Pool, create_memory
 
 
 class ShmTransport:
@@ -32,6 +32,7 @@ class ShmTransport:
             raise TransportUnavailable("it needs Linux, and a Python with os.memfd_create")
         self._pool: Pool | None = None
         self._links = 0
+        self._max_links = max(config.size or 0, 128)
 
     @asynccontextmanager
     async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
@@ -66,7 +67,7 @@ class ShmTransport:
                     room_bell = resources.enter_context(socket.socket(fileno=os.dup(bell)))
                     await _send(stream, pool.descriptor)
                 ring_memory = mmap.mmap(rings, SEGMENT_SIZE)
-                pool_memory = mmap.mmap(their_pool, POOL_SIZE, access=mmap.ACCESS_READ)
+                pool_memory = mmap.mmap(their_pool, 0, access=mmap.ACCESS_READ)
             data_bell = resources.enter_context(socket.socket(fileno=stream.socket.detach()))
             for each in (data_bell, room_bell):
                 each.setblocking(False)
@@ -78,7 +79,7 @@ class ShmTransport:
     @contextmanager
     def _use_pool(self) -> Iterator[Pool]:
         """The pool lasts for as long as there are links."""
-        pool = self._pool = self._pool or Pool()
+        pool = self._pool = self._pool or Pool(self._max_links)
         self._links += 1
         try:
             yield pool
