@@ -20,7 +20,8 @@ NUMERIC = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes  # Only on demand: it takes longer to import than all the rest together.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def as_array(value: Any, *, writable: bool = False) -> Array:

@@ -135,9 +135,9 @@ async def _scatter_and_gather(
     if place > 1 or op.accumulator != source.dtype:
         scratch = np.empty(len(source[stripes[0][0]]), op.accumulator)
 
-    for other in others:
-        await call.send(source[stripes[0][other]], other)
-    for index, stripe in enumerate(stripes):
+    for stripe in stripes:
+        for other in others:
+            await call.send(source[stripe[other]], other)
         mine, final = source[stripe[rank]], result[stripe[rank]]
         total = final if scratch is None else scratch[: len(mine)]
         operands = await call.recv_each(others, [mine] * len(others))
@@ -151,11 +151,7 @@ async def _scatter_and_gather(
         op.finish(total)
         if total is not final:
             final[...] = total
-        # The total goes out while it is in the cache, and the next stripe before we wait.
-        await call.send(final, *others)
-        for following in stripes[index + 1 : index + 2]:
-            for other in others:
-                await call.send(source[following[other]], other)
+        await call.send(final, *others)  # While it is still in the cache.
         places = [result[stripe[other]] for other in others]
         for segment, chunk in zip(places, await call.recv_each(others, places), strict=True):
             segment[...] = chunk

@@ -12,7 +12,7 @@ import weakref
 from nexus_trio.lowlevel import MAX_PAYLOAD
 
 # Each link has a fixed allowance, so a peer that stops reading takes nothing from the others.
-SLOTS_PER_LINK = 4
+SLOTS_PER_LINK = 3
 
 
 def create_memory(size: int) -> int:
