@@ -37,9 +37,13 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
         if op.reproducible:  # Both compute it, with the operands in the same order.
             await call.send(source, partner)
             theirs = await call.recv(partner, source)
-            op.ufunc(*((source, theirs) if rank < partner else (theirs, source)), result)
+            low, high = (source, theirs) if rank < partner else (theirs, source)
+            if len(result) == 1:  # In place, numpy would use a loop that picks another NaN.
+                result[...] = op.ufunc(low, high)
+            else:
+                op.ufunc(low, high, out=result)
         elif rank < partner:
-            op.ufunc(source, await call.recv(partner, source), result)
+            op.ufunc(source, await call.recv(partner, source), out=result)
             await call.send(result, partner)
         else:
             await call.send(source, partner)
@@ -70,7 +74,7 @@ async def halving_doubling(call: Call, source: Array, result: Array, op: Reducti
         for outgoing, window in _abreast(source[given], part[kept]):
             await call.send(outgoing, partner)
             mine = source[kept][window]
-            op.ufunc(mine, await call.recv(partner, mine), part[kept][window])
+            op.ufunc(mine, await call.recv(partner, mine), out=part[kept][window])
         steps.append((partner, part[kept], part[given]))
         source = part = part[kept]
     op.finish(part)
@@ -101,7 +105,7 @@ async def ring(call: Call, source: Array, result: Array, op: Reduction) -> None:
                 segment = stripe[(rank - step) % size]
                 total = result[segment]
                 if step < size:
-                    op.ufunc(await call.recv(left, total), source[segment], total)
+                    op.ufunc(await call.recv(left, total), source[segment], out=total)
                 else:
                     total[...] = await call.recv(left, total)
                 if step == size - 1:
@@ -147,7 +151,7 @@ async def _scatter_and_gather(
             total[...] = partial
             partial = total
         for operand in operands[1:]:
-            partial = op.ufunc(partial, operand, total)
+            partial = op.ufunc(partial, operand, out=total)
         op.finish(total)
         if total is not final:
             final[...] = total
@@ -199,5 +203,5 @@ async def _delegate(call: Call, source: Array, result: Array) -> None:
 
 async def _absorb(call: Call, extra: int, source: Array, result: Array, op: Reduction) -> Array:
     for mine, total in zip(_chunks(source), _chunks(result), strict=True):
-        op.ufunc(mine, await call.recv(extra, mine), total)
+        op.ufunc(mine, await call.recv(extra, mine), out=total)
     return result

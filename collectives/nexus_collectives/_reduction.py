@@ -36,7 +36,7 @@ class Reduction:
     def finish(self, total: Array) -> None:
         """Turn the combination of all ranks into the result, in place."""
         if self.divisor is not None:
-            np.divide(total, self.divisor, total)
+            np.divide(total, self.divisor, out=total)
 
 
 def resolve_reduction(op: object, dtype: np.dtype[Any], size: int) -> Reduction:

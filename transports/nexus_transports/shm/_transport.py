@@ -38,7 +38,7 @@ class ShmTransport:
     async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
         address = f"nexus-trio-{secrets.token_hex(16)}"
         with trio.socket.socket(socket.AF_UNIX) as sock:
-            await sock.bind(f"\0{address}")
+            await sock.bind(f"\0{address}".encode())  # As a str it would cost trio a thread.
             sock.listen(socket.SOMAXCONN)
             yield address, trio.SocketListener(sock)
 

@@ -1,0 +1,325 @@
+import array
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+from nexus_collectives import all_reduce
+from nexus_trio import CollectiveAborted, Config, open_world, run_local
+from support import MiB, config_for
+
+ALGORITHMS = ["auto", "recursive_doubling", "halving_doubling", "ring", "direct", "ordered"]
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = [*map(np.dtype, "?bBhHiIqQefdgFDG"), BFLOAT16]
+UFUNCS = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    np.fmax: np.fmax,
+}
+LAYOUTS = ["c", "fortran", "reversed", "spaced", "swapped", "unaligned"]
+
+every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
+
+
+def lay_out(values, layout):
+    """An array that equals `values`, and lies in memory as `layout` says."""
+    if layout == "fortran":
+        result = np.zeros(values.shape, values.dtype, order="F")
+    elif layout == "swapped":
+        result = np.zeros(values.shape, values.dtype.newbyteorder())
+    elif layout == "unaligned":
+        result = np.zeros(values.nbytes + 1, np.uint8)[1:].view(values.dtype).reshape(values.shape)
+    else:
+        step = {"c": 1, "reversed": -1, "spaced": 2}[layout]
+        roomy = np.zeros([extent * abs(step) for extent in values.shape], values.dtype)
+        result = roomy[(*[slice(None, None, step)] * values.ndim, ...)]
+    result[...] = values
+    return result
+
+
+async def reduce_all(inputs, *args, config=None, **options):
+    return await run_local(
+        len(inputs),
+        lambda comm: all_reduce(comm, inputs[comm.rank], *args, **options),
+        config=config,
+    )
+
+
+@st.composite
+def cases(draw):
+    dtype = draw(st.sampled_from(DTYPES))
+    unfit = ["mean"] if dtype.kind in "biu" else ["and", "or", "xor"]
+    op = draw(st.sampled_from([op for op in UFUNCS if op not in unfit]))
+    large = st.sampled_from([(70_001,), (3, 50_003), (129, 2, 521)])
+    shape = draw(st.one_of(*[array_shapes(min_dims=0, min_side=0, max_dims=4)] * 3, large))
+    layouts = draw(st.lists(st.sampled_from(LAYOUTS), min_size=1, max_size=7))
+    return dtype, op, shape, layouts
+
+
+@settings(max_examples=250)
+@given(
+    case=cases(),
+    algorithm=st.sampled_from(ALGORITHMS),
+    out_layout=st.none() | st.sampled_from(LAYOUTS),
+    seed=st.integers(0, 2**32),
+)
+def test_equals_numpy(case, algorithm, out_layout, seed):
+    dtype, op, shape, layouts = case
+    random = np.random.default_rng(seed)
+    # Integers wrap and small whole floats are exact, so the order of operations changes nothing.
+    limit = 2**62 if dtype.kind in "iu" else 3 if op == "prod" else 100
+
+    def draw():
+        values = random.integers(-limit, limit, shape) + np.zeros(shape, int)
+        if dtype.kind == "c":
+            values = values + 1j * random.integers(-limit, limit, shape)
+        return np.array(values % 2 if dtype.kind == "b" else values).astype(dtype)
+
+    values = [draw() for _ in layouts]
+    wide = np.dtype(np.float32) if dtype in (np.float16, BFLOAT16) else dtype
+    expected = np.array(functools.reduce(UFUNCS[op], [each.astype(wide) for each in values]))
+    if op == "mean":
+        expected /= len(values)
+    expected = expected.astype(dtype)
+
+    async def main(comm):
+        x = lay_out(values[comm.rank], layouts[comm.rank])
+        out = out_layout and lay_out(np.zeros(shape, dtype), out_layout)
+        result = await all_reduce(comm, x, op, out=out, algorithm=algorithm)
+        assert result is (x if out is None else out)
+        assert np.array_equal(result.astype(dtype), expected)
+        assert out is None or np.array_equal(x.astype(dtype), values[comm.rank])
+
+    trio.run(functools.partial(run_local, config=Config(timeout=10)), len(layouts), main)
+
+
+@every_algorithm
+@pytest.mark.parametrize("size", [2, 3])
+async def test_arrays_of_many_chunks_and_blocks(config, size, algorithm):
+    base = np.arange(2 * MiB + 12_345, dtype=np.int64)
+    for result in await reduce_all(
+        [base * (rank + 1) for rank in range(size)], algorithm=algorithm, config=config
+    ):
+        assert np.array_equal(result, base * (size * (size + 1) // 2))
+
+
+@pytest.mark.parametrize("length", [10, 100_000, 700_000])
+async def test_each_choice_of_algorithm_for_many_ranks(length):
+    base = np.arange(length)
+    for result in await reduce_all([base + rank for rank in range(9)]):
+        assert np.array_equal(result, 9 * base + 36)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda a: a[:, 1], lambda a: a.T, lambda a: a[::-1, ::-1], lambda a: a[1::2, ::3]],
+    ids=["column", "transposed", "reversed", "sparse"],
+)
+async def test_a_view_is_reduced_in_place_and_its_gaps_are_untouched(view):
+    wholes = [np.arange(30.0).reshape(5, 6) * 10**rank for rank in range(3)]
+    expected = [whole.copy() for whole in wholes]
+    for whole in expected:
+        view(whole)[...] = view(sum(wholes))
+    await reduce_all([view(whole) for whole in wholes])
+    assert np.array_equal(wholes, expected)
+
+
+async def test_elements_pair_up_by_index_whatever_the_order_in_memory():
+    x = np.arange(6.0).reshape(2, 3)
+    for result in await reduce_all([x.copy(), np.asfortranarray(10 * x)]):
+        assert np.array_equal(result, 11 * x)
+
+
+async def test_byte_orders_may_differ():
+    for result in await reduce_all([np.array([1.5, 2], ">f8"), np.array([10, 20], "<f8")]):
+        assert result.tolist() == [11.5, 22]
+
+
+async def test_a_read_only_array_is_fine_as_input():
+    async def main(comm):
+        return await all_reduce(comm, np.broadcast_to(comm.rank + 1, 3), out=np.zeros(3, int))
+
+    assert np.array_equal(await run_local(2, main), [[3, 3, 3]] * 2)
+
+
+@every_algorithm
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("shape", [(1, 0, 2), (), (2,)])
+async def test_degenerate_shapes(shape, size, algorithm):
+    for result in await reduce_all([np.ones(shape) for _ in range(size)], algorithm=algorithm):
+        assert result.shape == shape
+        assert (result == size).all()
+
+
+async def test_bool_and_complex():
+    def flags():
+        return [np.array([True, True, False, False]), np.array([True, False, True, False])]
+
+    assert (await reduce_all(flags(), "and"))[1].tolist() == [True, False, False, False]
+    assert (await reduce_all(flags(), "or"))[1].tolist() == [True, True, True, False]
+    assert await reduce_all([1 + 2j, 3 + 4j], "prod") == [-5 + 10j] * 2
+
+
+@every_algorithm
+@pytest.mark.parametrize(("dtype", "big"), [(BFLOAT16, 256), (np.float16, 2048)])
+async def test_halves_add_up_in_float32_and_round_once(dtype, big, algorithm):
+    # Each rank in turn holds the big value, in every segment.
+    inputs = [np.tile(np.roll([big, 1, 1], rank), 3).astype(dtype) for rank in range(3)]
+    for result in await reduce_all(inputs, algorithm=algorithm):
+        assert result.astype(float).tolist() == [big + 2] * 9
+
+
+async def test_a_half_mean_does_not_overflow_on_the_way():
+    assert await reduce_all([np.float16(60_000)] * 3, "mean") == [60_000] * 3
+
+
+@every_algorithm
+async def test_nan_spreads_from_whichever_rank_holds_it(algorithm):
+    inputs = [np.tile(np.roll([1, np.nan, 3, 4], rank), 4) for rank in range(4)]
+    assert np.isnan(await reduce_all(inputs, "min", algorithm=algorithm)).all()
+
+
+@every_algorithm
+@pytest.mark.parametrize("length", [1, 3, 1001])
+@pytest.mark.parametrize(
+    ("dtype", "op"), [("f", "sum"), ("d", "max"), ("e", "mean"), ("F", "prod"), ("g", "sum")]
+)
+async def test_every_rank_gets_the_same_bytes(dtype, op, length, algorithm):
+    random = np.random.default_rng(0)
+    inputs = [random.normal(size=length).astype(dtype) for _ in range(5)]
+    for rank, x in enumerate(inputs):
+        if dtype == "F":
+            x.imag = random.normal(size=length)
+        elif dtype == "g":
+            x.view(np.uint8)[-1] = rank  # Padding, on x86.
+        else:
+            x[0] = np.copysign(np.nan, (-1) ** rank)
+            x[1:2] = np.copysign(0, (-1) ** rank)
+    results = await reduce_all(inputs, op, algorithm=algorithm)
+    significant = [x.astype(float) if dtype == "g" else x for x in results]
+    assert len({x.tobytes() for x in significant}) == 1
+
+
+@pytest.mark.parametrize("length", [7, 600_001])
+async def test_ordered_adds_in_rank_order(config, length):
+    random = np.random.default_rng(1)
+    inputs = [(random.normal(size=length) * 10**rank).astype("f") for rank in range(4)]
+    expected = ((inputs[0] + inputs[1]) + inputs[2]) + inputs[3]
+    for result in await reduce_all(inputs, algorithm="ordered", config=config):
+        assert result.tobytes() == expected.tobytes()
+
+
+async def test_a_ufunc_that_does_not_commute_is_applied_in_rank_order():
+    inputs = [np.full(8, value) for value in (100, 20, 3, 1)]
+    assert np.array_equal(await reduce_all(inputs, np.subtract), np.full((4, 8), 76))
+
+
+@pytest.mark.parametrize("value", [3, 1.5, 1j, np.float32(2), np.int8(5)], ids=repr)
+async def test_a_scalar_gives_a_scalar_of_its_type(value):
+    for result in await reduce_all([value] * 2):
+        assert (type(result), result) == (type(value), 2 * value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int64])
+async def test_tensors_are_reduced_in_place(dtype):
+    inputs = [torch.arange(6).reshape(2, 3).to(dtype).T for _ in range(3)]
+    results = await reduce_all(inputs)
+    for x, result in zip(inputs, results, strict=True):
+        assert result is x
+        assert x.tolist() == [[0, 9], [3, 12], [6, 15]]
+
+
+async def test_autograd_is_not_involved():
+    for x in await reduce_all([torch.ones(2, requires_grad=True) for _ in range(2)]):
+        assert (x.tolist(), x.requires_grad, x.grad_fn) == ([2, 2], True, None)
+
+
+async def test_buffer_and_dlpack_objects_mix_with_arrays():
+    class Foreign:
+        def __init__(self):
+            self.data = np.ones(2)
+            self.__dlpack__ = self.data.__dlpack__
+            self.__dlpack_device__ = self.data.__dlpack_device__
+
+    buffer, foreign, _ = await reduce_all([array.array("d", [1, 2]), Foreign(), np.ones(2)])
+    assert list(buffer) == foreign.data.tolist() == [3, 4]
+
+
+async def test_out_may_be_x_itself():
+    async def main(comm):
+        x = np.ones(3)
+        return await all_reduce(comm, x, out=x[:])
+
+    assert np.array_equal(await run_local(2, main), [[2, 2, 2]] * 2)
+
+
+def read_only():
+    x = np.ones(4)
+    x.flags.writeable = False
+    return x
+
+
+SHARED = np.ones(5)
+REFUSED = {
+    "read-only": (ValueError, "read-only", {"x": read_only()}),
+    "read-only out": (ValueError, "read-only", {"out": read_only()}),
+    "expanded": (ValueError, "expanded", {"x": torch.ones(1).expand(4)}),
+    "object": (TypeError, "dtype object", {"x": np.array([None])}),
+    "string": (TypeError, "dtype <U1", {"x": np.array(["a"])}),
+    "time": (TypeError, "timedelta", {"x": np.zeros(4, "m8[s]")}),
+    "float8": (TypeError, "float8", {"x": np.zeros(4, ml_dtypes.float8_e5m2)}),
+    "masked": (TypeError, "mask", {"x": np.ma.ones(4)}),
+    "sparse": (TypeError, "dense CPU", {"x": torch.ones(4).to_sparse()}),
+    "list": (TypeError, "not list", {"x": [1.0]}),
+    "huge int": (ValueError, "int64", {"x": 2**70}),
+    "integer mean": (TypeError, "mean of int64", {"x": np.ones(4, int), "op": "mean"}),
+    "float xor": (TypeError, "'xor'.*float64", {"op": "xor"}),
+    "integer divide": (TypeError, "'divide'.*int64", {"x": np.ones(4, int), "op": np.divide}),
+    "unknown op": (ValueError, "'avg'", {"op": "avg"}),
+    "unary op": (TypeError, "two arrays", {"op": np.sin}),
+    "function op": (TypeError, "binary ufunc", {"op": max}),
+    "unhashable op": (TypeError, "binary ufunc", {"op": []}),
+    "algorithm": (ValueError, "'tree'", {"algorithm": "tree"}),
+    "out shape": (ValueError, "shape", {"out": np.ones(3)}),
+    "out dtype": (TypeError, "dtype", {"out": np.ones(4, "f")}),
+    "out overlap": (ValueError, "overlaps", {"x": SHARED[1:], "out": SHARED[:-1]}),
+}
+
+
+@pytest.mark.parametrize(("error", "text", "arguments"), REFUSED.values(), ids=REFUSED)
+async def test_a_refused_argument_leaves_nobody_waiting(error, text, arguments):
+    async def main(comm):
+        if comm.rank == 1:
+            with pytest.raises(error, match=text):
+                await all_reduce(comm, **{"x": np.ones(4)} | arguments)
+        else:
+            with pytest.raises(CollectiveAborted, match=f"rank 1 .* gave up the call.*{text}"):
+                await all_reduce(comm, np.ones(4))
+        return await all_reduce(comm, 1)
+
+    assert await run_local(3, main) == [3, 3, 3]
+
+
+def test_real_processes_agree_at_every_size(processes, transport):
+    async def main(transport, algorithms):
+        async with open_world(config_for(transport)) as comm:
+            for length in (0, 1, 4097, 131_073, 1_500_001):
+                base = np.arange(length)
+                for repeat, algorithm in enumerate(algorithms * 2):
+                    x = base * (comm.rank + 1) + repeat
+                    await all_reduce(comm, x, algorithm=algorithm)
+                    assert np.array_equal(x, 6 * base + 3 * repeat), (length, algorithm)
+
+    processes.check(3, main, transport, ALGORITHMS)

@@ -1,0 +1,35 @@
+"""Every public name is one that we keep, so a change to these lists is a decision."""
+
+import importlib
+
+import pytest
+
+import nexus_trio
+
+PUBLIC = {
+    "nexus_trio": """
+        AuthError CollectiveAborted CollectiveMismatch CollectiveTimeout Communicator Config
+        ConfigError Evicted Member NexusError PeerFailed QuorumLost RemoteError Traits
+        TransportUnavailable open_world run_local
+    """,
+    "nexus_trio.lowlevel": """
+        Array Call Framer Link MAX_HEAD MAX_PAYLOAD PeerStats Transport as_array close_on_fork
+        describe_array join_address read_elements split_address write_elements
+    """,
+    "nexus_collectives": "all_reduce barrier broadcast",
+    "nexus_elastic": "",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names(name):
+    module = importlib.import_module(name)
+    visible = {each for each in vars(module) if not each.startswith("_")} - {"lowlevel"}
+    assert set(module.__all__) == visible == set(PUBLIC[name].split())
+
+
+def test_every_error_is_a_nexus_error():
+    classes = [each for each in vars(nexus_trio).values() if isinstance(each, type)]
+    errors = [each for each in classes if issubclass(each, Exception)]
+    assert len(errors) == 11
+    assert all(issubclass(each, nexus_trio.NexusError) for each in errors)
