@@ -6,7 +6,6 @@ import re
 import sys
 
 import click
-import numpy as np
 import trio
 
 from nexus_trio import Config
@@ -70,7 +69,7 @@ def bench(
     as_json: bool,
 ) -> None:
     """Measure the latency and bus bandwidth of all_reduce, and check its results."""
-    itemsize = np.dtype(dtype).itemsize
+    itemsize = rank.named_dtype(dtype).itemsize
     if any(size % itemsize for size in sizes):
         raise click.BadParameter(f"each must be a multiple of {itemsize}", param_hint="--sizes")
     if transports is not None:

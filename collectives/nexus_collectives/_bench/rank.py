@@ -14,6 +14,12 @@ from .. import all_reduce
 from .loop import format_size, time_all_reduce
 
 
+def named_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  It teaches numpy the name, and is slow to import.
+    return np.dtype(name)
+
+
 async def run(sizes: list[int], dtype: str, algorithm: str, seconds: float, as_json: bool) -> None:
     async with open_world() as comm:
 
@@ -30,7 +36,7 @@ async def run(sizes: list[int], dtype: str, algorithm: str, seconds: float, as_j
             show(f"{'size':>10} {'latency, µs':>14} {'bus bandwidth, GB/s':>21}  result")
         for nbytes in sizes:
             latency = await time_all_reduce(
-                prepare, comm.rank, comm.size, nbytes, np.dtype(dtype), seconds
+                prepare, comm.rank, comm.size, nbytes, named_dtype(dtype), seconds
             )
             # What each rank has to send at the least, so that figures compare across rank counts.
             bandwidth = nbytes * 2 * (comm.size - 1) / comm.size / latency
