@@ -14,8 +14,3 @@ def test_digits_are_learnt_and_four_ranks_match_one_process(processes):
     assert "[0] epoch 30/30" in job.stderr
     four, one = (np.load(processes.folder / name) for name in ("four.npy", "one.npy"))
     np.testing.assert_allclose(four, one, rtol=0, atol=1e-10)
-
-
-def test_hello(processes):
-    job = processes.command("run", "-n4", ROOT / "examples" / "hello.py")
-    assert sorted(job.stdout.splitlines()) == [f"[{n}] {n} [10. 10. 10. 10.]" for n in range(4)]

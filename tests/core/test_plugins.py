@@ -12,7 +12,7 @@ from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, PeerFailed, TransportUnavailable, open_world, run_local
 from nexus_trio._engine import frames
 from nexus_trio.lowlevel import Framer
-from support import KEY, UnixTransport
+from support import KEY, ROOT, UnixTransport
 
 
 async def transport_used(comm):
@@ -163,3 +163,10 @@ async def test_a_peer_that_sends_garbage_has_failed(garbage, text):
 
     with pytest.raises(PeerFailed, match=f"rank 1 .* is unreachable.*{text}"):
         await run_local(2, main, config=Config(transports=[Tapped]))
+
+
+async def test_the_plugin_in_the_docs_works():
+    page = (ROOT / "docs" / "transports.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    config = Config(transports=[names["UnixTransport"]])
+    assert await run_local(2, transport_used, config=config) == ["UnixTransport"] * 2

@@ -1,0 +1,51 @@
+"""The package works once it is installed, away from this checkout."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from support import ROOT
+
+PACKAGES = ["nexus_trio", "nexus_transports", "nexus_collectives", "nexus_elastic"]
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_readmes_example_runs_when_installed(tmp_path, origin):
+    source, home = tmp_path / "source", tmp_path / "home"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    venv.create(home, symlinks=True)
+    site = next(home.glob("lib/python*/site-packages"))
+    pip = [sys.executable, "-m", "pip"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    if origin == "wheel":
+        run(*pip, "wheel", *offline, source, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+            run(*git, *command, cwd=source)
+        requirement = f"git+file://{source}"
+    # The dependencies come from this environment, whose own .pth files are not read.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    run(*pip, "--python", home / "bin/python", "install", "-I", *offline, requirement, cwd=tmp_path)
+    shutil.rmtree(source)
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (home / "hello.py").write_text(example)
+    output = run(home / "bin/nexus-trio", "run", "-n", "4", "hello.py", cwd=home)
+    assert sorted(output.splitlines()) == [f"[{n}] {n} [10. 10. 10. 10.]" for n in range(4)]
+    for package in PACKAGES:
+        code = f"import {package}; print({package}.__path__[0])"
+        assert run(home / "bin/python", "-c", code, cwd=home).strip() == str(site / package)
+        assert (site / package / "py.typed").exists()
