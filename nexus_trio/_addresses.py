@@ -13,7 +13,9 @@ def split_address(address: str) -> tuple[str, int]:
     port = int(match["port"] or 0)
     if port > 65535:
         raise ValueError("a port is at most 65535")
-    return match["ipv6"] or match["name"], port
+    host = match["ipv6"] or match["name"]
+    host.encode("idna")  # Refuses an empty or overlong label now, and not when it is looked up.
+    return host, port
 
 
 def join_address(host: str, port: int) -> str:

@@ -13,7 +13,7 @@ import attrs
 
 from ._addresses import split_address
 from ._errors import ConfigError
-from ._registry import DEFAULT_TRANSPORTS, installed_transports
+from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
 
 PREFIX = "NEXUS_TRIO_"
 MIN_KEY_LENGTH = 16
@@ -68,7 +68,7 @@ def _byte_count(value: Any) -> int:
 def _seconds(value: Any) -> float:
     try:
         seconds = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         seconds = math.nan
     if not seconds > 0:
         raise ValueError("expected a number of seconds above 0, or inf")
@@ -104,6 +104,8 @@ def _transports(value: Any) -> tuple[str | type, ...]:
         value = [name.strip() for name in value.split(",")]
     elif isinstance(value, type):
         value = [value]
+    elif isinstance(value, set | frozenset):
+        raise TypeError("their order matters, so pass a list")
     transports = tuple(value)
     if not transports or not all(each and isinstance(each, str | type) for each in transports):
         raise ValueError("expected the names or the classes of one or more transports")
@@ -156,8 +158,11 @@ class Config:
         unknown = [name for name in os.environ if name.startswith(PREFIX) and name not in known]
         if not unknown:
             return
-        owners = [each if isinstance(each, str) else each.__name__ for each in self.transports]
-        owners += [*DEFAULT_TRANSPORTS, *installed_transports()]
+        owners = [
+            *map(transport_name, self.transports),
+            *DEFAULT_TRANSPORTS,
+            *installed_transports(),
+        ]
         owned = tuple(f"{PREFIX}{owner.upper().replace('-', '_')}_" for owner in owners)
         for name in unknown:
             if not name.startswith(owned):

@@ -31,9 +31,12 @@ def close_on_fork(resource: object) -> None:
 
     The core does this for the streams and listeners that a transport gives it.
     """
-    sock = getattr(resource, "socket", resource)
-    if isinstance(sock, socket.socket | trio.socket.SocketType):
-        on_fork(sock, _close)
+    if isinstance(resource, socket.socket | trio.socket.SocketType):
+        on_fork(resource, _close)
+        return
+    for name in ("socket", "transport_stream", "transport_listener", "receive_stream"):
+        if (inner := getattr(resource, name, None)) is not None:
+            close_on_fork(inner)
 
 
 def end_child(error: BaseException | None) -> NoReturn:

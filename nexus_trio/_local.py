@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
+from ._arguments import integer
 from ._config import Config, resolve_config
 from ._engine.causes import cause_of
 from ._errors import ungrouped
@@ -30,18 +31,23 @@ async def run_local(
     They use the real transports. Returns their results by rank. If ranks raise, this raises the
     exception that began the trouble, as itself. Where `config` says how ranks meet, it is ignored.
     """
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be an int, not {type(n).__name__}")
-    if n < 1:
+    if integer(n, "n") < 1:
         raise ValueError(f"a world has at least one rank, but n is {n}")
     if not callable(async_fn):
         raise TypeError(f"async_fn must be an async function, not {type(async_fn).__name__}")
     base = resolve_config(config)
     key = new_key()
     results: dict[int, T] = {}
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
 
-    async def run_rank(rank: int, address: str, starting: trio.CancelScope) -> None:
+    def note(error: BaseException) -> bool:
+        """Keep an error, unless it is a cancellation. `pytest.fail` raises no `Exception`."""
+        cancelled, rest = BaseExceptionGroup("", [error]).split(trio.Cancelled)
+        if rest is not None:
+            errors.append(rest.exceptions[0] if cancelled else error)
+        return rest is not None
+
+    async def run_rank(rank: int, address: str, everyone: trio.CancelScope) -> None:
         config = attrs.evolve(
             base, rendezvous=address, size=n, rank=rank, key=key, listen=_HOST, advertise=_HOST
         )
@@ -51,13 +57,14 @@ async def run_local(
                 started = True
                 try:
                     results[rank] = await async_fn(comm, *args)
-                except Exception as error:
-                    errors.append(error)  # Now, so that they are in the order of their raising.
+                except BaseException as error:
+                    note(error)  # Now, so that errors are in the order of their raising.
                     raise
-        except Exception as error:
-            errors.append(error)
-            if not started:
-                starting.cancel()
+        except BaseException as error:
+            if not note(error):
+                raise
+            if not started or isinstance(error, KeyboardInterrupt):
+                everyone.cancel()
 
     with ungrouped():
         async with (

@@ -4,7 +4,7 @@ import logging
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
-from ._errors import TransportUnavailable, summarize
+from ._errors import ConfigError, TransportUnavailable, summarize
 from ._transport import API_VERSION, Traits, Transport
 
 if TYPE_CHECKING:
@@ -24,12 +24,16 @@ def installed_transports() -> dict[str, list[EntryPoint]]:
     return found
 
 
+def transport_name(wanted: str | type) -> str:
+    return wanted if isinstance(wanted, str) else wanted.__name__
+
+
 def load_transports(config: "Config") -> dict[str, Transport]:
     """The transports that can run here, by name, in order of preference."""
     installed = installed_transports()
     transports = {}
     for wanted in config.transports:
-        name = wanted if isinstance(wanted, str) else wanted.__name__
+        name = transport_name(wanted)
         try:
             plugin = _import(name, installed) if isinstance(wanted, str) else wanted
             transports[name] = _instantiate(plugin, config)
@@ -40,6 +44,8 @@ def load_transports(config: "Config") -> dict[str, Transport]:
 
 def skip_transport(config: "Config", name: str, error: Exception) -> None:
     """Go on without a transport that does not work, unless the user asked for it by name."""
+    if isinstance(error, ConfigError):
+        raise error
     reason = str(error) if isinstance(error, TransportUnavailable) else summarize(error)
     if config.transports != DEFAULT_TRANSPORTS:
         raise TransportUnavailable(f"transport {name!r} cannot be used: {reason}") from error

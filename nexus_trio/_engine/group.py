@@ -1,12 +1,12 @@
 """The engine's `Communicator`: an ordered list of peers, and a context that keeps it apart."""
 
 import hashlib
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import trio
 
+from .._arguments import integer
 from .._communicator import PeerStats
 from .._errors import NexusError
 from .call import CollectiveCall
@@ -126,7 +126,7 @@ class Group:
 
     def _peer(self, rank: int, what: str) -> Peer:
         if type(rank) is not int:
-            rank = _integer(rank, what)
+            rank = integer(rank, what)
         if not 0 <= rank < self.size:
             raise ValueError(f"{what} must be from 0 to {self.size - 1}, but is {rank}")
         return self.peers[rank]
@@ -134,13 +134,7 @@ class Group:
 
 def _tag(tag: int) -> int:
     if type(tag) is not int:
-        tag = _integer(tag, "tag")
+        tag = integer(tag, "tag")
     if tag not in _TAGS:
         raise ValueError(f"a tag must fit in 64 bits, and {tag} does not")
     return tag
-
-
-def _integer(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an int, not {type(value).__name__}")
-    return operator.index(value)

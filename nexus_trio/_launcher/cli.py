@@ -1,5 +1,7 @@
 """The command line. Subcommands other than ``run`` come from entry points, when they are used."""
 
+import math
+import os
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -38,6 +40,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="nexus-trio")
 def main() -> None:
     """Run and measure nexus-trio jobs."""
+    # If a standard stream is closed, the next socket would take its number and get its output.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
@@ -73,6 +79,8 @@ def run(
     """Run SCRIPT on several ranks of this host. Everything after SCRIPT goes to it."""
     if minimum is not None and minimum > size:
         raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
+    if math.isnan(grace):
+        raise click.BadParameter("nan is not a time", param_hint="--grace")
     if not module and not Path(script).exists():
         raise click.BadParameter(f"there is no file {script!r}", param_hint="SCRIPT")
     # A bad setting is reported once, here, and not by every rank.

@@ -12,13 +12,13 @@ import trio
 from .._config import PREFIX, Config
 from .._errors import ConfigError, summarize
 from .._member import name_rank
-from .._startup.key import cluster_key
+from .._startup.key import cluster_key, new_key
 from .._startup.rendezvous import Rendezvous, listen_on_loopback, open_rendezvous
 from .output import STDERR, STDOUT, Console, Relay
-from .processes import describe_exit, kill_group, open_process_group, thread_pool_sizes
+from .processes import ProcessGroup, describe_exit, thread_pool_sizes
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 
 
 @attrs.define(eq=False)
@@ -42,6 +42,7 @@ class Job:
         self._grace = grace
         self._prefix = prefix
         self._console = Console()
+        self._group = ProcessGroup()
         self._ranks: list[_Rank] = []
         self._failed: list[_Rank] = []  # In the order of their deaths.
         self._signal: int | None = None
@@ -50,24 +51,29 @@ class Job:
 
     async def run(self) -> int:
         """Return the exit code."""
-        key = cluster_key(self._config)
+        try:
+            key = cluster_key(self._config)
+        except ConfigError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            key = new_key()  # There is no home to keep one in, and these ranks need none.
         with (
             trio.open_signal_receiver(*_wanted_signals()) as signals,
-            open_process_group() as group,
+            self._group,
         ):
             async with (
                 open_rendezvous(await listen_on_loopback(), self._size, key) as rendezvous,
                 trio.open_nursery() as chores,
             ):
                 chores.start_soon(self._forward_signals, signals)
-                chores.start_soon(self._end_stragglers, group)
+                chores.start_soon(self._end_stragglers)
                 with self._patience:
-                    await self._run_ranks(rendezvous, key, group)
+                    await self._run_ranks(rendezvous, key)
                     code = await self._conclude(rendezvous)
                 chores.cancel_scope.cancel()
         return code if self._signal is None else 128 + self._signal
 
-    async def _run_ranks(self, rendezvous: Rendezvous, key: str, group: int) -> None:
+    async def _run_ranks(self, rendezvous: Rendezvous, key: str) -> None:
         environment = os.environ | thread_pool_sizes(self._size)
         environment.setdefault("PYTHONUNBUFFERED", "1")
         environment[f"{PREFIX}RENDEZVOUS"] = rendezvous.address
@@ -79,16 +85,14 @@ class Job:
                 for number in range(self._size):
                     if self._ending.is_set():
                         break
-                    rank = await self._start(number, environment, group, relays)
+                    rank = await self._start(number, environment, relays)
                     watchers.start_soon(self._watch, rank, rendezvous)
-            kill_group(group)  # What the ranks have left running may hold their pipes open.
+            self._group.kill()  # What the ranks have left running may hold their pipes open.
             for rank in self._ranks:
                 rank.stdout.finish()
                 rank.stderr.finish()
 
-    async def _start(
-        self, number: int, environment: dict[str, str], group: int, relays: trio.Nursery
-    ) -> _Rank:
+    async def _start(self, number: int, environment: dict[str, str], relays: trio.Nursery) -> _Rank:
         # Ranks are not in the terminal's foreground, where a read from it would stop them.
         inherits_input = number == 0 and not os.isatty(0)
         try:
@@ -98,7 +102,7 @@ class Job:
                 stdin=None if inherits_input else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                process_group=group,
+                process_group=self._group.id,
             )
         except OSError as error:
             raise ConfigError(f"rank {number} cannot be started: {summarize(error)}") from error
@@ -114,10 +118,12 @@ class Job:
         relays.start_soon(rank.stdout.run)
         relays.start_soon(rank.stderr.run)
         self._ranks.append(rank)
+        self._update_group()
         return rank
 
     async def _watch(self, rank: _Rank, rendezvous: Rendezvous) -> None:
         code = await rank.process.wait()
+        self._update_group()
         rendezvous.rank_exited(rank.number, describe_exit(code))
         if code == 0:
             return
@@ -128,17 +134,23 @@ class Job:
         elif self._signal is None:
             await self._say(f"{_name(rank)} {describe_exit(code)}. {remaining} go on.")
 
+    def _update_group(self) -> None:
+        living = (rank.process for rank in self._ranks if rank.process.returncode is None)
+        self._group.set_ranks(process.pid for process in living)
+
     # Ending
 
     async def _forward_signals(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             self._send(number)
+            if number == signal.SIGTSTP:
+                signal.raise_signal(signal.SIGSTOP)
             if number in _ENDING_SIGNALS and self._signal is None:
                 self._signal = number
                 self._ending.set()
                 self._patience.deadline = trio.current_time() + self._grace + 1
 
-    async def _end_stragglers(self, group: int) -> None:
+    async def _end_stragglers(self) -> None:
         """Ranks first get time to end by themselves, and so to say what they saw."""
         await self._ending.wait()
         await trio.sleep(self._grace / 2)
@@ -147,7 +159,7 @@ class Job:
         if self._signal is None:
             self._send(signal.SIGTERM)
         await trio.sleep(self._grace / 2)
-        kill_group(group)
+        self._group.kill()
         self._send(signal.SIGKILL)  # A rank may have moved to another group.
 
     def _send(self, number: int) -> None:
@@ -161,19 +173,16 @@ class Job:
         if not self._ending.is_set():
             return 0
         with trio.move_on_after(1):
-            await rendezvous.wait_empty()
+            await rendezvous.visitors.wait_for_none()
         rank = self._first_cause(rendezvous.blames)
         code = rank.process.returncode
         assert code is not None
         how = "did not end by itself" if rank.stopped_by_us else describe_exit(code)
-        await self._say(f"the job failed. First cause: {_name(rank)} {how}")
-        lines = list(rank.stderr.tail)
-        starts = [index for index, line in enumerate(lines) if b"Traceback (most recent" in line]
+        await self._say(f"the job failed, first on {_name(rank)}, which {how}")
         if code > 0 or rank.stopped_by_us:
-            # A group's traceback holds others, which are indented.
-            outermost = [index for index in starts if lines[index][:4] in (b"Trac", b"  + ")]
-            last_words = lines[outermost[-1] :] if outermost else lines[-10:]
-            await self._console.write(STDERR, f"[{rank.number}] ".encode(), last_words)
+            await self._console.write(
+                STDERR, f"[{rank.number}] ".encode(), rank.stderr.last_words()
+            )
         return 1 if rank.stopped_by_us else code if code > 0 else 128 - code
 
     def _first_cause(self, blames: dict[int, int]) -> _Rank:

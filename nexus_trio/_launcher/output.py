@@ -11,8 +11,10 @@ import trio
 STDOUT, STDERR = 1, 2
 
 _MAX_LINE = 16 * 2**20  # A longer line is broken, so that memory stays bounded.
-_LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r(?=[^\r\n]))")
+_LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r+(?=[^\r\n]))")
 _LINGER = 0.5
+_TRACEBACK = re.compile(rb"(  \+ Exception Group )?Traceback \(most recent call last\)")
+_CHAINED = (b"The above exception", b"During handling of the above")
 _ERASE = b"\r\x1b[K"
 
 
@@ -39,12 +41,12 @@ class Console:
             terminal = os.isatty(stream)
             merged = bytearray()
             for line in lines:
-                if line == b"\r":
+                if not line.strip(b"\r"):
                     continue
                 if terminal and self._provisional:
                     merged += _ERASE
                     self._provisional = False
-                merged += prefix + line.removesuffix(b"\r")
+                merged += prefix + line.rstrip(b"\r")
                 if line.endswith(b"\r") and terminal:
                     self._provisional = True
                 elif not line.endswith(b"\n"):
@@ -63,7 +65,7 @@ class Relay:
     def __init__(
         self, pipe: trio.abc.ReceiveStream, console: Console, stream: int, prefix: bytes
     ) -> None:
-        self.tail: deque[bytes] = deque(maxlen=200)
+        self._tail: deque[bytes] = deque(maxlen=200)
         self._console = console
         self._stream = stream
         self._prefix = prefix
@@ -103,7 +105,18 @@ class Relay:
         await self._pipe.aclose()
         await self._emit([bytes(pending.rstrip(b"\r"))] if pending else [])
 
+    def last_words(self) -> list[bytes]:
+        """The last traceback, with those that it is chained to; or else the last few lines."""
+        lines = list(self._tail)
+        start = max(len(lines) - 10, 0)
+        for index in reversed(range(len(lines))):
+            if _TRACEBACK.match(lines[index]):
+                start = index
+                if index < 2 or not lines[index - 2].startswith(_CHAINED):
+                    break
+        return lines[start:]
+
     async def _emit(self, lines: list[bytes]) -> None:
         if lines:
-            self.tail.extend(line[:2000] for line in lines)
+            self._tail.extend(line[:2000] for line in lines)
             await self._console.write(self._stream, self._prefix, lines)

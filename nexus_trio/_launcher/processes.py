@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 _THREAD_POOLS = (
@@ -16,27 +16,44 @@ _THREAD_POOLS = (
 )
 
 
-@contextmanager
-def open_process_group() -> Iterator[int]:
+class ProcessGroup:
     """A process group that is killed when the block ends, or when this process does.
 
-    Its leader is a shell that waits for the end of a pipe from here, which comes even if the
-    launcher is killed, and then kills the group: the ranks, and whatever they have started.
+    Its leader is a shell that reads a pipe from here. The end of that comes even if the launcher is
+    killed, and the shell then kills the group: the ranks, and whatever they have started.
     """
-    script = "trap '' INT TERM HUP QUIT; read -r line; kill -s KILL 0"
-    null = subprocess.DEVNULL
-    with subprocess.Popen(
-        ["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=null, stderr=null, process_group=0
-    ) as leader:
-        try:
-            yield leader.pid
-        finally:
-            kill_group(leader.pid)
 
+    _SCRIPT = """
+        trap '' INT TERM HUP QUIT
+        while read -r line; do ranks=$line; done
+        kill -s KILL $ranks 0
+    """
 
-def kill_group(group: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
+    def __enter__(self) -> "ProcessGroup":
+        self._leader = subprocess.Popen(
+            ["/bin/sh", "-c", self._SCRIPT],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self.id = self._leader.pid
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._leader:
+            self.kill()
+
+    def set_ranks(self, pids: Iterable[int]) -> None:
+        """Name the living ranks, since one may move itself to another group."""
+        assert self._leader.stdin is not None
+        with suppress(BrokenPipeError):
+            self._leader.stdin.write(f"{' '.join(map(str, pids))}\n".encode())
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.id, signal.SIGKILL)
 
 
 def thread_pool_sizes(ranks: int) -> dict[str, str]:

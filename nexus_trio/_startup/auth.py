@@ -19,8 +19,8 @@ from typing import Any
 
 import trio
 
-from .._channel import CHANNEL_ERRORS, Channel, read_exactly
-from .._errors import AuthError, ProtocolError, summarize
+from .._channel import Channel, read_exactly
+from .._errors import AuthError, ProtocolError, summarize, ungrouped
 from .._fork import close_on_fork
 
 WIRE_VERSION = 1
@@ -74,16 +74,24 @@ async def serve_authenticated(
 
     @trio.lowlevel.enable_ki_protection
     async def attend(stream: trio.abc.Stream) -> None:
-        async with stream:
-            try:
-                with trio.move_on_after(HANDSHAKE_TIMEOUT) as handshake:
-                    channel = await authenticate(stream, key, dialed=False)
-                if not handshake.cancelled_caught:
+        try:
+            with ungrouped():
+                async with stream:
+                    with trio.fail_after(HANDSHAKE_TIMEOUT):
+                        channel = await authenticate(stream, key, dialed=False)
                     await handler(channel)
-            except AuthError as error:
-                logger.warning("refused a connection: %s", error)
-            except CHANNEL_ERRORS as error:
-                logger.debug("dropped a connection: %s", summarize(error))
+        except AuthError as error:
+            logger.warning("refused a connection: %s", error)
+        except Exception:
+            logger.debug("dropped a connection", exc_info=True)
 
     close_on_fork(listener)
-    await trio.serve_listeners(attend, [listener])
+    async with trio.open_nursery() as nursery:
+        pause = 0.05
+        while True:
+            try:
+                nursery.start_soon(attend, await listener.accept())
+                pause = 0.05
+            except Exception as error:  # Out of descriptors, say. Those we have must go on.
+                logger.warning("cannot accept a connection: %s", summarize(error))
+                await trio.sleep(pause := 2 * pause)

@@ -54,13 +54,11 @@ async def join_world(config: Config) -> AsyncIterator[Place]:
             load_transports(config)  # A mistake should not wait for the first real run to show.
         yield Place(profile_of(0, _card(config, {})), [])
         return
-    async with AsyncExitStack() as stack:
-        nursery = await stack.enter_async_context(trio.open_nursery())
-        stack.callback(nursery.cancel_scope.cancel)
+    async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
         visit = _Visit(config, cluster_key(config), stack)
         mesh = Mesh(nursery, config, visit.key)
         yield await visit.run(mesh)
-        await mesh.wait_closed()
+        await mesh.close()
 
 
 def _is_alone(config: Config) -> bool:
@@ -117,40 +115,41 @@ class _Visit:
         )
 
     async def run(self, mesh: Mesh) -> Place:
-        listeners = await self._bind() if self._config.rank == 0 else None
-        if not isinstance(listeners, list):
-            return await self._meet(mesh, listeners)
-        assert self._config.size is not None
-        async with open_rendezvous(listeners, self._config.size, self.key) as hosted:
-            try:
-                return await self._meet(mesh, None, hosted)
-            finally:
-                with trio.move_on_after(_GRACE):
-                    await hosted.wait_informed()
-
-    async def _bind(self) -> list[trio.SocketListener] | Channel:
         """Rank 0 hosts the rendezvous, unless one is there already."""
-        address = self._addresses[0]
-        host, port = split_address(address)
+        if self._config.rank != 0:
+            return await self._meet(mesh)
+        host, port = split_address(self._addresses[0])
         try:
             listeners = await trio.open_tcp_listeners(port, host=host)
         except OSError as error:
-            with trio.move_on_after(_GRACE):
-                if (channel := await self._dial_any()) is not None:
-                    return channel
-            raise ConfigError(
-                f"{self._name} cannot listen on {address} ({error.strerror or error}), and no "
-                "rendezvous answers there. Set NEXUS_TRIO_RENDEZVOUS to a free port on rank 0's "
-                "host."
-            ) from error
+            channel = await self._dial_in_place_of_hosting(error)
+        else:
+            return await self._host(mesh, listeners)
+        return await self._meet(mesh, channel)
+
+    async def _host(self, mesh: Mesh, listeners: list[trio.SocketListener]) -> Place:
         if self._config.size is None:
             for listener in listeners:
                 listener.socket.close()
             raise ConfigError("rank 0 founds the world, so it needs NEXUS_TRIO_SIZE")
-        return listeners
+        async with open_rendezvous(listeners, self._config.size, self.key) as hosted:
+            try:
+                return await self._meet(mesh, hosted=hosted)
+            finally:
+                with trio.move_on_after(_GRACE):
+                    await hosted.uninformed.wait_for_none()
+
+    async def _dial_in_place_of_hosting(self, error: OSError) -> Channel:
+        with trio.move_on_after(_GRACE):
+            if (channel := await self._dial_any()) is not None:
+                return channel
+        raise ConfigError(
+            f"{self._name} cannot listen on {self._addresses[0]} ({error.strerror or error}), and "
+            "no rendezvous answers there. Set NEXUS_TRIO_RENDEZVOUS to a free port on its host."
+        ) from error
 
     async def _meet(
-        self, mesh: Mesh, channel: Channel | None, hosted: Rendezvous | None = None
+        self, mesh: Mesh, channel: Channel | None = None, hosted: Rendezvous | None = None
     ) -> Place:
         self._note_progress()
         try:

@@ -4,10 +4,12 @@ Transports give their streams as context managers, so each stream lives in a tas
 the engine releases it.
 """
 
+import logging
 import math
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
+from typing import Any
 
 import attrs
 import trio
@@ -19,9 +21,14 @@ from .._engine.links import StreamLink
 from .._errors import ProtocolError, TransportUnavailable, summarize, ungrouped
 from .._member import Member, name_rank
 from .._registry import load_transports, skip_transport
-from .._transport import Link, Transport
+from .._transport import Link
 from .auth import authenticate, serve_authenticated
 from .messages import Card, Hello, Roster
+from .tally import Tally
+
+_Started = Callable[[object], None]
+
+logger = logging.getLogger("nexus_trio")
 
 
 def profile_of(rank: int, card: Card) -> Profile:
@@ -48,16 +55,15 @@ class Mesh:
         self._roster: Roster | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
-        self._holding = 0
-        self._let_go = trio.lowlevel.ParkingLot()
+        self._held = Tally()
+        self._closing = trio.Event()
 
     async def listen(self, host: str) -> dict[str, str]:
         """Start accepting peers. Return the address of each transport."""
         addresses = {}
         for name in list(self._transports):
             try:
-                with ungrouped():
-                    addresses[name] = await self._nursery.start(self._accept_all, name, host)
+                addresses[name] = await self._start(self._accept_all, name, host)
             except Exception as error:
                 skip_transport(self._config, name, error)
                 del self._transports[name]
@@ -81,19 +87,49 @@ class Mesh:
             connections.append(Connection(profile, name, pair.links[name], lifeline, pair.released))
         return connections
 
-    async def wait_closed(self) -> None:
-        """Wait until the transports have closed the streams that the engine has released."""
-        while self._holding:
-            await self._let_go.park()
+    async def close(self) -> None:
+        """Have every task end by itself, so that the transports' own clean-up is not cancelled."""
+        await self._held.wait_for_none()
+        self._closing.set()
+
+    async def _start(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> Any:
+        """As `trio.Nursery.start`, with a function to call in place of `task_status`.
+
+        What a transport raises after that must not end the rank. If it breaks a stream, the engine
+        finds that out and fails the one peer.
+        """
+
+        @trio.lowlevel.enable_ki_protection
+        async def contained(task_status: trio.TaskStatus[Any]) -> None:
+            running = False
+
+            def started(value: object) -> None:
+                nonlocal running
+                running = True
+                task_status.started(value)
+
+            try:
+                with ungrouped():
+                    await async_fn(*args, started)
+            except Exception:
+                if not running:
+                    raise
+                logger.debug("a transport has raised", exc_info=True)
+
+        return await self._nursery.start(contained)
 
     # Accepting
 
-    async def _accept_all(self, name: str, host: str, task_status: trio.TaskStatus[str]) -> None:
+    async def _accept_all(self, name: str, host: str, started: _Started) -> None:
         async with self._transports[name].listen(host) as (address, listener):
             if not isinstance(address, str):
                 raise TransportUnavailable(f"its address is {address!r}, which is not a str")
-            task_status.started(address)
-            await serve_authenticated(listener, self._key, partial(self._accept, name))
+            started(address)
+            async with trio.open_nursery() as nursery:
+                accept = partial(self._accept, name)
+                nursery.start_soon(serve_authenticated, listener, self._key, accept)
+                await self._closing.wait()
+                nursery.cancel_scope.cancel()
 
     async def _accept(self, name: str, channel: Channel) -> None:
         hello: Hello = await channel.receive(Hello)
@@ -104,11 +140,8 @@ class Mesh:
         if not for_us or pair is None or pair.complete.is_set():
             raise ProtocolError("a rank of another world has called")
         await channel.send(hello)
-        try:
-            await self._hold(name, channel, hello, lambda: None)
-        except Exception as error:
-            # The dialer finds the stream closed, and tries its next transport.
-            raise ProtocolError(f"{name} gave no link: {summarize(error)}") from error
+        # If this raises, the dialer finds the stream closed and tries its next transport.
+        await self._hold(name, channel, hello, lambda value: None)
 
     # Dialing
 
@@ -129,8 +162,7 @@ class Mesh:
                     roster.world, roster.rank, rank, link_transport or name, bool(link_transport)
                 )
                 try:
-                    with ungrouped():
-                        await self._nursery.start(self._dial, name, theirs.addresses[name], hello)
+                    await self._start(self._dial, name, theirs.addresses[name], hello)
                 except Exception as error:
                     reasons.append(f"{name} at {theirs.addresses[name]}: {summarize(error)}")
                 else:
@@ -147,53 +179,35 @@ class Mesh:
     def _is_lifeline(self, name: str) -> bool:
         return self._transports[name].traits.lifeline
 
-    @trio.lowlevel.enable_ki_protection
-    async def _dial(
-        self, name: str, address: str, hello: Hello, task_status: trio.TaskStatus[None]
-    ) -> None:
+    async def _dial(self, name: str, address: str, hello: Hello, started: _Started) -> None:
         with trio.move_on_after(self._config.unreachable_timeout) as connecting:
             async with self._transports[name].connect(address) as stream:
                 connecting.deadline = math.inf  # From here on a slow answer is a busy rank.
                 channel = await authenticate(stream, self._key, dialed=True)
                 await channel.send(hello)
                 await channel.receive(Hello)
-                await self._hold(name, channel, hello, task_status.started)
+                await self._hold(name, channel, hello, started)
         if connecting.cancelled_caught:
             raise TimeoutError(f"no answer in {self._config.unreachable_timeout:g} s")
 
     # Both
 
-    async def _hold(
-        self, name: str, channel: Channel, hello: Hello, started: Callable[[], None]
-    ) -> None:
+    async def _hold(self, name: str, channel: Channel, hello: Hello, started: _Started) -> None:
         assert self._roster is not None
         dialed = hello.dialer == self._roster.rank
         pair = self._pairs[hello.acceptor if dialed else hello.dialer]
-        self._holding += 1
-        try:
-            async with (
-                nullcontext()
-                if hello.lifeline
-                else _open_link(self._transports[name], channel.stream, dialed)
-            ) as link:
-                if link is None:
-                    pair.lifeline = (hello.link_transport, channel)
-                else:
-                    pair.links[name] = link
-                if pair.lifeline is not None and pair.lifeline[0] in pair.links:
-                    pair.complete.set()
-                started()
-                await pair.released.wait()
-            await channel.stream.aclose()
-        finally:
-            self._holding -= 1
-            self._let_go.unpark_all()
-
-
-def _open_link(
-    transport: Transport, stream: trio.abc.Stream, dialed: bool
-) -> AbstractAsyncContextManager[Link]:
-    if hasattr(transport, "open_link"):
-        opened: AbstractAsyncContextManager[Link] = transport.open_link(stream, dialed=dialed)
-        return opened
-    return nullcontext(StreamLink(stream))
+        transport, stream = self._transports[name], channel.stream
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._held)
+            await stack.enter_async_context(stream)
+            if hello.lifeline:
+                pair.lifeline = (hello.link_transport, channel)
+            elif hasattr(transport, "open_link"):
+                opening = transport.open_link(stream, dialed=dialed)
+                pair.links[name] = await stack.enter_async_context(opening)
+            else:
+                pair.links[name] = StreamLink(stream)
+            if pair.lifeline is not None and pair.lifeline[0] in pair.links:
+                pair.complete.set()
+            started(None)
+            await pair.released.wait()

@@ -1,5 +1,6 @@
 """The rendezvous server. It only introduces ranks; `messages` shows the conversation."""
 
+import logging
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -13,6 +14,9 @@ from .._channel import CHANNEL_ERRORS, Channel
 from .._member import name_rank, name_ranks
 from .auth import serve_authenticated
 from .messages import Blame, Card, Connected, Go, Refusal, Roster, Waiting
+from .tally import Tally
+
+logger = logging.getLogger("nexus_trio")
 
 
 @attrs.define(eq=False)
@@ -35,11 +39,14 @@ class _Round:
 
     def admit(self, card: Card) -> _Seat | Refusal:
         if card.size not in (None, self.size) or not 0 <= (card.rank or 0) < self.size:
+            wrong = f"RANK {card.rank}" if card.size in (None, self.size) else f"SIZE {card.size}"
             return Refusal(
                 "config",
-                f"it expects to be rank {card.rank} of {card.size}, but the world at this "
-                f"rendezvous has size {self.size}. Give every rank the same NEXUS_TRIO_SIZE.",
+                f"NEXUS_TRIO_{wrong} does not fit the world at this rendezvous, which has size "
+                f"{self.size}",
             )
+        if card.rank != 0 and sum(seat.rank != 0 for seat in self.seats) == self.size - 1:
+            return Refusal("config", f"the world at this rendezvous has its {self.size} ranks")
         for other in self.seats:
             if card.rank is not None and other.rank == card.rank:
                 return Refusal(
@@ -83,13 +90,15 @@ class _Round:
             return self.outcome
         if self.cards is None:
             arrived_unranked = sum(each.rank is None for each in self.seats)
-            return Waiting(self._unclaimed()[arrived_unranked:])
+            founder = [] if any(each.rank == 0 for each in self.seats) else [0]
+            return Waiting(founder + self._unclaimed()[arrived_unranked:])
         if not introduced:
             return Roster(self._world, seat.rank or 0, self.cards)
         return Waiting(sorted(each.rank or 0 for each in self.seats if not each.connected))
 
     def _unclaimed(self) -> list[int]:
-        return sorted(set(range(self.size)) - {seat.rank for seat in self.seats})
+        """The ranks for those who have none. Only the founder is rank 0."""
+        return sorted(set(range(1, self.size)) - {seat.rank for seat in self.seats})
 
     def _touch(self) -> None:
         self.changed.set()
@@ -105,9 +114,8 @@ class Rendezvous:
         self._round = _Round(size)
         self._forming = [self._round]
         self._refusal: Refusal | None = None
-        self._visitors = 0
-        self._uninformed = 0  # Ranks that have not been told how start-up ended.
-        self._quieter = trio.lowlevel.ParkingLot()
+        self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
+        self.uninformed = Tally()  # Ranks that have not been told how start-up ended.
 
     def rank_exited(self, rank: int, how: str) -> None:
         """A launcher's word that a rank is gone, so that no world can form any more."""
@@ -119,16 +127,6 @@ class Rendezvous:
         for round_ in self._forming:
             round_.end(refusal)
 
-    async def wait_informed(self) -> None:
-        """Wait until no rank is waiting for news."""
-        while self._uninformed:
-            await self._quieter.park()
-
-    async def wait_empty(self) -> None:
-        """Wait until every rank has hung up, and so has said all that it had to say."""
-        while self._visitors:
-            await self._quieter.park()
-
     async def attend(self, channel: Channel) -> None:
         card: Card = await channel.receive(Card)
         if self._round.cards is not None or self._round.outcome is not None:
@@ -137,18 +135,17 @@ class Rendezvous:
         round_ = self._round
         seat = self._refusal or round_.admit(card)
         if isinstance(seat, Refusal):
+            if seat is not self._refusal:
+                logger.warning("refused pid %d on host %s: %s", card.pid, card.host, seat.text)
             await channel.send(seat)
             return
-        self._visitors += 1
-        self._uninformed += 1
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._inform, channel, round_, seat)
-            with suppress(*CHANNEL_ERRORS):
-                await self._listen(channel, round_, seat)
-            round_.vacate(seat)
-            nursery.cancel_scope.cancel()
-        self._visitors -= 1
-        self._quieter.unpark_all()
+        with self.visitors:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._inform, channel, round_, seat)
+                with suppress(*CHANNEL_ERRORS):
+                    await self._listen(channel, round_, seat)
+                round_.vacate(seat)
+                nursery.cancel_scope.cancel()
 
     async def _listen(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
         while True:
@@ -163,18 +160,14 @@ class Rendezvous:
 
     async def _inform(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
         introduced = False
-        try:
-            with suppress(*CHANNEL_ERRORS):
-                while True:
-                    changed, news = round_.changed, round_.news(seat, introduced)
-                    await channel.send(news)
-                    if news is round_.outcome:
-                        return
-                    introduced = introduced or isinstance(news, Roster)
-                    await changed.wait()
-        finally:
-            self._uninformed -= 1
-            self._quieter.unpark_all()
+        with self.uninformed, suppress(*CHANNEL_ERRORS):
+            while True:
+                changed, news = round_.changed, round_.news(seat, introduced)
+                await channel.send(news)
+                if news is round_.outcome:
+                    return
+                introduced = introduced or isinstance(news, Roster)
+                await changed.wait()
 
 
 @asynccontextmanager

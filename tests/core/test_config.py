@@ -49,6 +49,7 @@ def test_variables_are_parsed(monkeypatch, field, text, value):
         ("rendezvous", "host"),
         ("rendezvous", "host:99999"),
         ("rendezvous", "::1:80"),
+        ("rendezvous", "a..b:80"),
         ("listen", "a b"),
     ],
 )

@@ -37,7 +37,7 @@ def test_output_is_prefixed_and_never_mixed_within_a_line(processes):
 
 def test_a_progress_bar_is_redrawn_on_a_terminal_and_listed_elsewhere(processes):
     def main():
-        os.write(1, b"\r1%\r2%\r3%\r\nend \xff\n")
+        os.write(1, b"\r1%\r\r2%\r3%\r\nend \xff\n")
 
     assert (
         processes.check(1, main, text=False).stdout == b"[0] 1%\n[0] 2%\n[0] 3%\r\n[0] end \xff\n"
@@ -94,7 +94,7 @@ def test_the_first_cause_is_printed_last(processes, how):
         "before joining": (1, r"\[1\] OSError: no such data set", ".* rank 1 exited with code 1"),
     }[how]
     assert result.returncode == code
-    assert "First cause: rank 1 " in result.stderr
+    assert "the job failed, first on rank 1 " in result.stderr
     assert re.fullmatch(last_line, result.stderr.splitlines()[-1])
     for rank in (0, 2):
         assert re.search(rf"^\[{rank}\] {others_see}", result.stderr, re.MULTILINE)
@@ -141,6 +141,7 @@ def test_no_process_remains_five_seconds_after_a_signal_to_the_launcher(processe
         async with open_world() as comm:
             subprocess.Popen(["sleep", "600"])
             if comm.rank == 0:
+                os.setsid()
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
             print("ready")
@@ -219,3 +220,38 @@ def test_a_bad_command_line_starts_nothing(processes, arguments, env, text):
     assert (result.returncode != 0, result.stdout) == (True, "")
     assert re.search(text, result.stderr)
     assert "Traceback" not in result.stderr
+
+
+def test_the_reprinted_traceback_keeps_its_chain(processes):
+    def main():
+        try:
+            open("missing")  # noqa: SIM115
+        except OSError as error:
+            raise ValueError("no data") from error
+
+    reprinted = processes.job(1, main).stderr.split("the job failed")[1]
+    assert "FileNotFoundError" in reprinted
+    assert reprinted.endswith("ValueError: no data\n")
+
+
+def test_a_job_runs_with_closed_streams_and_no_home(processes):
+    async def main():
+        async with open_world():
+            print("x" * MiB)
+
+    closing = ["sh", "-c", 'exec "$@" <&- >&-', "sh"]
+    processes.check(2, main, under=closing, env={"XDG_CONFIG_HOME": os.devnull})
+
+
+def test_suspending_the_launcher_suspends_the_ranks(processes):
+    def main():
+        print(os.getpid())
+        time.sleep(600)
+
+    job = processes.start_job(1, main)
+    both = [psutil.Process(int(job.stdout.readline().split()[1])), psutil.Process(job.pid)]
+    for number, stopped in [(signal.SIGTSTP, 2), (signal.SIGCONT, 0)]:
+        job.send_signal(number)
+        wait_until(lambda n=stopped: [p.status() for p in both].count("stopped") == n, 30)
+    job.terminate()
+    finish(job)

@@ -170,3 +170,50 @@ async def test_the_plugin_in_the_docs_works():
     exec(page.split("```python")[1].split("```")[0], names := {})
     config = Config(transports=[names["UnixTransport"]])
     assert await run_local(2, transport_used, config=config) == ["UnixTransport"] * 2
+
+
+async def test_a_plugins_clean_up_runs_to_its_end_and_its_errors_harm_nothing():
+    cleaned = []
+
+    class Untidy(UnixTransport):
+        @asynccontextmanager
+        async def wrap(self, opening, name):
+            async with opening as opened:
+                yield opened
+            await trio.sleep(0.01)
+            cleaned.append(name)
+            raise OSError("it could not clean up")
+
+        def listen(self, host):
+            return self.wrap(super().listen(host), "listen")
+
+        def connect(self, address):
+            return self.wrap(super().connect(address), "connect")
+
+    config = Config(transports=[Untidy])
+    assert await run_local(2, transport_used, config=config) == ["Untidy"] * 2
+    assert sorted(cleaned) == ["connect", "connect", "listen", "listen"]
+
+
+async def test_a_plugin_whose_task_crashes_fails_only_that_peer():
+    crash = trio.Event()
+
+    async def crash_later():
+        await crash.wait()
+        raise trio.BrokenResourceError
+
+    class Fragile(UnixTransport):
+        @asynccontextmanager
+        async def connect(self, address):
+            async with super().connect(address) as stream, trio.open_nursery() as nursery:
+                nursery.start_soon(crash_later)
+                yield stream
+
+    async def main(comm):
+        await barrier(comm)
+        await trio.testing.wait_all_tasks_blocked()
+        crash.set()
+        with pytest.raises(PeerFailed):
+            await comm.recv(1 - comm.rank)
+
+    await run_local(2, main, config=Config(transports=[Fragile]), on_failure="manual")

@@ -20,6 +20,7 @@ from nexus_trio import (
     run_local,
 )
 from nexus_trio._startup import auth
+from nexus_trio._startup.rendezvous import listen_on_loopback, open_rendezvous
 from nexus_trio.lowlevel import split_address
 from support import KEY
 
@@ -172,3 +173,18 @@ async def test_the_key_file_is_made_private_and_must_stay_so(free_address, tmp_p
     path.chmod(0o644)
     with pytest.raises(ConfigError, match="chmod 600"):
         await join(rendezvous=free_address, rank=0, key=None)
+
+
+async def test_processes_without_a_rank_never_fill_a_world_by_themselves():
+    async with open_rendezvous(await listen_on_loopback(), 2, KEY) as rendezvous:
+        first, extra, founder = await join_in_turn(
+            {}, {}, {"rank": 0}, rendezvous=rendezvous.address
+        )
+    assert (founder, first, type(extra)) == ((0, 2), (1, 2), ConfigError)
+
+
+async def test_a_busy_port_to_listen_on_is_not_skipped(free_address):
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        address = f"127.0.0.1:{squatter.getsockname()[1]}"
+        with pytest.raises(ConfigError, match=f"cannot listen on {address}"):
+            await join(rendezvous=free_address, rank=0, listen=address)

@@ -200,3 +200,11 @@ async def test_nothing_outlives_a_world_wherever_it_is_cancelled(config, steps):
             nursery.start_soon(cancel_later, nursery.cancel_scope)
         await run_local(3, all_reduce, 1.0, config=config)
     assert resources() == before
+
+
+async def test_run_local_raises_what_is_not_an_exception_as_itself_too():
+    async def main(comm):
+        sys.exit(3)
+
+    with pytest.raises(SystemExit):
+        await run_local(3, main)

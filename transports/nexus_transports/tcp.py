@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from nexus_trio import Config, Traits, TransportUnavailable
+from nexus_trio import Config, ConfigError, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Framer, Link, close_on_fork, join_address, split_address
 
 __all__ = ["TcpTransport"]
@@ -33,8 +33,8 @@ class TcpTransport:
         try:
             listener, *others = await trio.open_tcp_listeners(port, host=host)
         except OSError as error:
-            raise TransportUnavailable(
-                f"it cannot listen on {join_address(host, port)}: {error.strerror or error}"
+            raise (ConfigError if config.listen else TransportUnavailable)(
+                f"tcp cannot listen on {join_address(host, port)}: {error.strerror or error}"
             ) from error
         for other in others:
             other.socket.close()

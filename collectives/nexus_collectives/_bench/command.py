@@ -1,6 +1,7 @@
 """The command line of the benchmark."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -19,7 +20,7 @@ _UNITS = {"": 0, "k": 10, "m": 20, "g": 30}
 def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
     sizes = []
     for word in text.split(","):
-        match = re.fullmatch(r"0*([1-9][0-9]*) *(?:([kmg])i?)?b?", word.strip().lower())
+        match = re.fullmatch(r"0*([1-9][0-9]*) *(?:([kmg])(?:ib)?|b)?", word.strip().lower())
         if match is None:
             raise click.BadParameter(f"{word!r} is not a size, such as 8, 64KiB or 16MiB")
         sizes.append(int(match[1]) << _UNITS[match[2] or ""])
@@ -72,11 +73,16 @@ def bench(
     itemsize = rank.named_dtype(dtype).itemsize
     if any(size % itemsize for size in sizes):
         raise click.BadParameter(f"each must be a multiple of {itemsize}", param_hint="--sizes")
+    if max(sizes) * (ranks or 2) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise click.BadParameter("that is more memory than this host has", param_hint="--sizes")
+    if math.isnan(seconds):
+        raise click.BadParameter("nan is not a time", param_hint="--seconds")
     if transports is not None:
         os.environ["NEXUS_TRIO_TRANSPORTS"] = transports
     arguments = (sizes, dtype, algorithm, seconds, as_json)
     if ranks is None and Config().rendezvous is not None:
         trio.run(rank.run, *arguments)
         return
+    os.environ["PYTHONSAFEPATH"] = "1"  # Or -m would import from the current folder.
     launcher = [sys.executable, "-m", "nexus_trio", "run", "--no-prefix", "-n", str(ranks or 2)]
     os.execv(sys.executable, [*launcher, "-m", rank.__name__, json.dumps(arguments)])
