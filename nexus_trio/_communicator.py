@@ -76,7 +76,8 @@ class Communicator(Protocol):
     async def send(self, value: Any, dest: int, *, tag: int = 0) -> None:
         """Send a message. Waits for its receive only if it does not fit the peer's `max_unread`.
 
-        If this raises `trio.Cancelled`, nothing is delivered.
+        If the peer is not reading, the rest of a message that fits stays in this process, and moves
+        on only while its event loop runs. If this raises `trio.Cancelled`, nothing is delivered.
         """
 
     async def recv(self, source: int, *, tag: int = 0) -> Any:

@@ -102,4 +102,4 @@ class Link(Protocol):
         """Go on to the frame after the one that `peek` returned."""
 
     async def wait_readable(self) -> None:
-        """Wait until `peek` may have a frame."""
+        """Wait until `peek` may have a frame, even one that another task's `peek` has read in."""

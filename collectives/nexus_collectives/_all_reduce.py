@@ -24,6 +24,7 @@ ALGORITHMS: dict[str, Reducer] = {
 }
 
 _BLOCK = 16 * 2**20  # Bounds the buffer that a strided or half-precision array goes through.
+_OPERATOR_TYPES = (str, np.ufunc)
 _SCALARS = (int, float, complex, np.generic)
 
 
@@ -44,8 +45,8 @@ async def all_reduce(
     Args:
         x: An array, a PyTorch tensor, a DLPack or buffer object, or a scalar.
         op: ``sum``, ``mean``, ``prod``, ``min``, ``max``, ``and``, ``or``, ``xor``, or a binary
-            ufunc, which is applied in rank order. The dtype is kept. float16 and bfloat16 add up
-            in float32 and round once.
+            ufunc. Any other than these may not commute, so it always runs as ``ordered``. The
+            dtype is kept. float16 and bfloat16 add up in float32 and round once.
         algorithm: ``auto``, ``recursive_doubling``, ``halving_doubling``, ``ring``, ``direct`` or
             ``ordered``. The bits of ``ordered`` depend on neither array size nor transport.
     """
@@ -53,11 +54,11 @@ async def all_reduce(
         scalar = isinstance(x, _SCALARS)
         source = as_array(_box(x) if scalar else x, writable=out is None)
         result = source if out is None else _result_array(source, out)
-        try:
-            plan = _plan(source.dtype, source.shape, op, algorithm, call.size)
-        except TypeError:
-            # The cache's own complaint about an unhashable argument would explain nothing.
-            plan = _plan.__wrapped__(source.dtype, source.shape, op, algorithm, call.size)
+        if not isinstance(op, _OPERATOR_TYPES):
+            raise TypeError(f"op must be a str or a binary ufunc, not {type(op).__name__}")
+        if not isinstance(algorithm, str):
+            raise TypeError(f"algorithm must be a str, not {type(algorithm).__name__}")
+        plan = _plan(source.dtype, source.shape, op, algorithm, call.size)
         await call.begin(plan.signature)
         if call.size == 1:
             np.copyto(result, source)
@@ -84,31 +85,29 @@ class _Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    given: np.dtype[Any], shape: tuple[int, ...], op: object, algorithm: object, size: int
+    given: np.dtype[Any], shape: tuple[int, ...], op: str | np.ufunc, algorithm: str, size: int
 ) -> _Plan:
     dtype = native(given)
     reduction = resolve_reduction(op, dtype, size)
     nbytes = math.prod(shape) * dtype.itemsize
-    if algorithm == "auto":
-        reducer = _choose(nbytes, dtype, size, reduction)
-    elif isinstance(algorithm, str) and algorithm in ALGORITHMS:
-        reducer = ALGORITHMS[algorithm]
-    else:
+    if algorithm != "auto" and algorithm not in ALGORITHMS:
         raise ValueError(
             f"algorithm must be auto or one of {', '.join(ALGORITHMS)}, not {algorithm!r}"
         )
+    if reduction.commutes:
+        reducer = ALGORITHMS.get(algorithm) or _choose(nbytes, size, reduction.accumulator != dtype)
+    else:
+        reducer = _reducers.ordered
     signature = f"all_reduce({dtype.name}{shape}, op={reduction.name}, algorithm={algorithm})"
     if reducer not in (_reducers.direct, _reducers.ordered):
         dtype = reduction.accumulator  # Partial results travel.
     return _Plan(signature, reducer, reduction, dtype, dtype == given and nbytes <= _BLOCK)
 
 
-def _choose(nbytes: int, dtype: np.dtype[Any], size: int, reduction: Reduction) -> Reducer:
-    if not reduction.commutes:
-        return _reducers.ordered
+def _choose(nbytes: int, size: int, widened: bool) -> Reducer:
     # Doubling has the fewest steps, but each rank does all the arithmetic, and converting is slow.
     small = 1024 * (1024 if size <= 2 else 256 if size <= 4 else 64)
-    if nbytes <= (small if reduction.accumulator == dtype else 8 * 1024):
+    if nbytes <= (8 * 1024 if widened else small):
         return _reducers.recursive_doubling
     if size <= 8:
         return _reducers.direct

@@ -39,14 +39,12 @@ class Reduction:
             np.divide(total, self.divisor, out=total)
 
 
-def resolve_reduction(op: object, dtype: np.dtype[Any], size: int) -> Reduction:
+def resolve_reduction(op: str | np.ufunc, dtype: np.dtype[Any], size: int) -> Reduction:
     """`dtype` is in native byte order. Raises `TypeError` or `ValueError`."""
     if isinstance(op, np.ufunc):
         if (op.nin, op.nout, op.signature) != (2, 1, None):
             raise TypeError(f"op must take two arrays and give one, and {op.__name__} does not")
         name, ufunc = _NAMES.get(op, op.__name__), op
-    elif not isinstance(op, str):
-        raise TypeError(f"op must be a str or a binary ufunc, not {type(op).__name__}")
     elif op not in _OPERATORS:
         raise ValueError(f"op must be a binary ufunc or one of {', '.join(_OPERATORS)}, not {op!r}")
     else:

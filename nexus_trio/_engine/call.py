@@ -100,7 +100,8 @@ class CollectiveCall:
         engine.calls.sign(state, encoded)
         if engine.anyone_gone:
             # A rank that left cannot have finished this call, since it never heard from this one.
-            for peer in self._group.peers:
+            # But it may have left because another failed, so the failed are named first.
+            for peer in sorted(self._group.peers, key=lambda peer: not peer.failed):
                 if peer.cause is not None:
                     engine.calls.fail(state, peer.cause)
         await trio.lowlevel.checkpoint()

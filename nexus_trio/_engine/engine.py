@@ -153,7 +153,7 @@ class Engine:
                 self.scope.cancel()
             peer.disconnect()
             peer.parting.set()
-        self.inbox.drop_incomplete(peer)
+            self.inbox.drop_incomplete(peer)
         self.calls.peer_went(peer)
         self.waiting.notify_all()
 

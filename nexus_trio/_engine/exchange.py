@@ -157,6 +157,8 @@ class Exchange:
         return None
 
     def _overdue(self, age: float) -> bool:
+        if self._receive is not None and self._receive.widen():
+            return True
         send = self._send
         if send is None or not send.offered or not self._engine.inbox.has_offer(send.peer):
             self._deadlocked_since = None
@@ -173,9 +175,9 @@ class Exchange:
     def _deadlock(self) -> str:
         assert self._send is not None
         return (
-            f"deadlock. It waits for a receive on {self._send.peer.name}, which waits in a send "
-            f"for a receive here: the messages ({self._send.size} bytes from this side) do not fit "
-            "max_unread. Use sendrecv, or receive in another task."
+            f"a likely deadlock. It waits for a receive on {self._send.peer.name}, which waits in "
+            f"a send for a receive here: the messages ({self._send.size} bytes from this side) do "
+            "not fit max_unread. Use sendrecv, or receive in another task."
         )
 
     def _name(self) -> str:
@@ -201,4 +203,7 @@ def name_exchange(tag: int, dest: Peer | None, sources: Sequence[Peer]) -> str:
 
 
 def _overlap(outgoing: Packed, target: Packed) -> bool:
+    """Whether they may share memory. Between long lists, a copy costs less than finding out."""
+    if len(outgoing.arrays) * len(target.arrays) > 10_000:
+        return True
     return any(np.may_share_memory(a, b) for a in outgoing.arrays for b in target.arrays)

@@ -30,9 +30,10 @@ MAX_MESSAGE = 2**40
 def cost(data_size: int, envelope_size: int) -> int:
     """The credit that a message takes.
 
-    An array costs its own size, so that `max_unread` bytes of arrays fit. Nothing is free.
+    An array costs its own size, so that `max_unread` bytes of arrays fit. A tiny message costs
+    more than its size, since keeping it does.
     """
-    return max(data_size, envelope_size, 64)
+    return max(data_size, envelope_size, 256)
 
 
 @attrs.define(eq=False)
@@ -224,6 +225,8 @@ class Receive:
         self._sources = sources
         self._target = target
         self._message: Message | None = None
+        self._width = 1  # How many of the oldest messages to accept. Each takes memory.
+        self._progress = -1
 
     def ready(self) -> bool:
         if self._message is not None:
@@ -231,7 +234,19 @@ class Receive:
         free = self._unclaimed()
         if self._target is not None:
             return bool(free)
-        return bool(free) and (free[0].offered or any(each.complete for each in free))
+        return any(m.offered for m in free[: self._width]) or any(m.complete for m in free)
+
+    def widen(self) -> bool:
+        """Let one more sender in, if the others have sent nothing since this was last called.
+
+        Return whether that has made it `ready`.
+        """
+        free = self._unclaimed()
+        before, self._progress = self._progress, sum(each.body.received for each in free)
+        if before != self._progress or len(free) <= self._width:
+            return False
+        self._width += 1
+        return self.ready()
 
     def starved(self) -> bool:
         """Whether nothing that this could take has even begun to arrive."""
@@ -250,14 +265,14 @@ class Receive:
     def _choose(self) -> None:
         if not (free := self._unclaimed()):
             return
-        oldest = free[0]
-        if self._target is not None and self._target.fit == oldest.fit:
-            oldest.body.divert(self._target)
-        elif oldest.offered:
-            oldest.body.allocate()  # If memory is short, the caller should hear of it.
-        self._inbox.accept(oldest)
+        for message in free[: self._width]:
+            if self._target is not None and self._target.fit == message.fit:
+                message.body.divert(self._target)
+            elif message.offered:
+                message.body.allocate()  # If memory is short, the caller should hear of it.
+            self._inbox.accept(message)
         # Without a buffer to fill there is no reason to wait for one slow sender among many.
-        self._message = oldest if self._target else next((m for m in free if m.complete), None)
+        self._message = free[0] if self._target else next((m for m in free if m.complete), None)
         if self._message is not None:
             self._message.claimed = True
 

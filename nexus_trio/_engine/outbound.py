@@ -15,7 +15,7 @@ from .peer import Peer
 class Outbound:
     def __init__(self) -> None:
         self.credit: dict[Peer, int] = {}
-        self.offers: dict[int, Send] = {}
+        self.offers: set[int] = set()  # The ids of the sends that wait for a receive or credit.
         self.ids = itertools.count()
 
     def add_peer(self, peer: Peer, max_unread: int) -> None:
@@ -26,7 +26,7 @@ class Outbound:
 
     def on_accept(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         # The offer may have been withdrawn, or have gone ahead on credit, in the meantime.
-        self.offers.pop(frames.HEAD.unpack_from(head)[3], None)
+        self.offers.discard(frames.HEAD.unpack_from(head)[3])
 
 
 class Send:
@@ -49,7 +49,7 @@ class Send:
         head = frames.head(kind, *key, self._id)
         head += frames.OUTLINE.pack(generation, value.data_size, len(value.envelope), value.fit)
         if not self.on_credit:
-            outbound.offers[self._id] = self
+            outbound.offers.add(self._id)
         if self.on_credit and len(first) == self.size:
             self._piece = None
             peer.post(head, first)
@@ -71,18 +71,18 @@ class Send:
             return self._outbound.credit[self.peer] >= self._cost
         return not self.done and self.peer.flush()
 
-    def advance(self, pieces: int = 4) -> bool:
-        """Send up to that many pieces, as far as the link takes them. Return whether it is done."""
+    def advance(self) -> bool:
+        """Send a few pieces, as far as the link takes them. Return whether it is done."""
         if self.offered:
             if not self._spend():
                 return False
-            del self._outbound.offers[self._id]
+            self._outbound.offers.remove(self._id)
             self.peer.post(frames.head(Kind.CHARGE, number=self._id))
-        while pieces and self._piece is not None:
-            if not self.peer.try_send(frames.head(Kind.BODY, number=self._id), self._piece):
+        head = frames.head(Kind.BODY, number=self._id)
+        for _ in range(4):
+            if self._piece is None or not self.peer.try_send(head, self._piece):
                 break
             self._piece = next(self._pieces, None)
-            pieces -= 1
         return self.done
 
     def spill(self) -> None:
@@ -94,7 +94,7 @@ class Send:
     def abandon(self) -> None:
         """Unless it is done, have the receiver forget it."""
         if not self.done:
-            self._outbound.offers.pop(self._id, None)
+            self._outbound.offers.discard(self._id)
             self.peer.post(frames.head(Kind.WITHDRAW, number=self._id))
 
     def _spend(self) -> bool:

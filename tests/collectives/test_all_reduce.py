@@ -221,9 +221,12 @@ async def test_ordered_adds_in_rank_order(config, length):
         assert result.tobytes() == expected.tobytes()
 
 
-async def test_a_ufunc_that_does_not_commute_is_applied_in_rank_order():
+@every_algorithm
+async def test_a_ufunc_that_does_not_commute_is_applied_in_rank_order(algorithm):
     inputs = [np.full(8, value) for value in (100, 20, 3, 1)]
-    assert np.array_equal(await reduce_all(inputs, np.subtract), np.full((4, 8), 76))
+    assert np.array_equal(
+        await reduce_all(inputs, np.subtract, algorithm=algorithm), np.full((4, 8), 76)
+    )
 
 
 @pytest.mark.parametrize("value", [3, 1.5, 1j, np.float32(2), np.int8(5)], ids=repr)

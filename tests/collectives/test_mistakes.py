@@ -1,5 +1,6 @@
 """One call fails, not the world; and the error says why."""
 
+import os
 import time
 
 import numpy as np
@@ -77,14 +78,18 @@ def test_a_timeout_names_a_rank_that_computes(processes):
     async def main():
         import pytest
 
-        async with open_world(Config(timeout=3)) as comm:
+        async with open_world():
+            pass  # Processes may take longer to start than the timeout below.
+        async with open_world(Config(timeout=2)) as comm:
             await barrier(comm)
             if comm.rank == 2:
-                time.sleep(6)
+                while not (os.path.exists("0") and os.path.exists("1")):
+                    time.sleep(0.01)
                 return
             with pytest.raises(CollectiveTimeout, match=r"rank 2 .* does not answer") as caught:
                 await barrier(comm)
             assert caught.value.missing == (2,)
+            os.mkdir(str(comm.rank))
 
     processes.check(3, main)
 

@@ -179,19 +179,22 @@ def test_killing_every_rank_leaves_no_file_segment_or_socket(processes):
             print(os.getpid())
             await trio.sleep_forever()
 
-    def traces():
-        sockets = Path("/proc/net/unix").read_text().split()
-        return {*os.listdir("/dev/shm"), *(name for name in sockets if "nexus" in name)}
+    def names_in_use():
+        return {*Path("/proc/net/unix").read_text().split()}
 
-    before = traces()
+    segments = set(os.listdir("/dev/shm"))
     job = processes.start_job(3, main, env={"TMPDIR": str(processes.folder)})
     pids = [int(job.stdout.readline().split()[1]) for _ in range(3)]
-    assert traces() > before
+    sockets = [each for pid in pids for each in psutil.Process(pid).net_connections("unix")]
+    names = {each.laddr for each in sockets} & names_in_use()
+    assert len(names) == 3
     for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none can clean up after another.
         for pid in pids:
             os.kill(pid, number)
     assert finish(job).returncode == 137
-    assert traces() <= before
+    assert not names & names_in_use()
+    assert not any(map(os.path.exists, names))
+    assert set(os.listdir("/dev/shm")) <= segments
     assert os.listdir(processes.folder) == ["script0.py"]
 
 

@@ -173,6 +173,33 @@ async def test_recv_any_names_the_sender_and_keeps_each_order():
     assert sorted(got, key=lambda each: each[0]) == list(itertools.product((1, 2, 3), range(5)))
 
 
+def test_recv_any_is_not_held_up_by_a_sender_that_computes(processes):
+    async def main():
+        import pathlib
+
+        from trio.testing import wait_all_tasks_blocked
+
+        flag, x = pathlib.Path("received"), np.ones(3 * MiB)
+        async with open_world() as comm, trio.open_nursery() as nursery:
+            if comm.rank == 0:
+                await comm.recv(2, tag=1)
+                assert (await comm.recv_any())[0] == 2
+                flag.touch()
+                assert (await comm.recv_any())[0] == 1
+            elif comm.rank == 1:
+                nursery.start_soon(comm.send, x, 0)
+                await wait_all_tasks_blocked()
+                await comm.send(None, 2)
+                while not flag.exists():
+                    time.sleep(0.01)
+            else:
+                await comm.recv(1)
+                await comm.send(None, 0, tag=1)
+                await comm.send(x, 0)
+
+    processes.check(3, main)
+
+
 async def test_concurrent_receives_each_get_one_message():
     got = []
 
@@ -338,7 +365,7 @@ async def test_two_large_sends_to_each_other_are_named_a_deadlock(caplog):
 
     with pytest.raises(NexusError, match=r"deadlock.*Use sendrecv"):
         await run_local(2, main, config=Config(timeout=3))
-    assert "is stuck: deadlock" in caplog.text
+    assert "is stuck: a likely deadlock" in caplog.text
 
 
 async def test_a_long_wait_is_logged_with_its_peer_and_tag(autojump_clock, caplog):

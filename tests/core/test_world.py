@@ -12,7 +12,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier
-from nexus_trio import Config, Member, RemoteError, open_world, run_local
+from nexus_trio import Config, Member, NexusError, PeerFailed, RemoteError, open_world, run_local
 from support import KEY, config_for
 
 
@@ -208,3 +208,34 @@ async def test_run_local_raises_what_is_not_an_exception_as_itself_too():
 
     with pytest.raises(SystemExit):
         await run_local(3, main)
+
+
+async def test_a_send_that_outlives_its_block_is_withdrawn(free_address):
+    async def send_too_much(comm):
+        with pytest.raises(trio.ClosedResourceError):
+            await comm.send(bytes(2**25), 1)
+
+    async def leaver(comm):
+        outside.start_soon(send_too_much, comm)
+        await wait_all_tasks_blocked()
+
+    async def stayer(comm):
+        with pytest.raises(PeerFailed, match="has left"):
+            await comm.recv(0, tag=1)
+        await wait_all_tasks_blocked()
+        with pytest.raises(PeerFailed, match="has left"):
+            await comm.recv(0)
+
+    async with trio.open_nursery() as outside:
+        assert await run_blocks(free_address, leaver, stayer) == [None, None]
+
+
+async def test_a_rank_that_failed_is_named_before_one_that_then_left(free_address):
+    async def late(comm):
+        for rank in (0, 2):
+            with pytest.raises(NexusError):
+                await comm.recv(rank)
+        await barrier(comm)
+
+    _, error, _ = await run_blocks(free_address, done, late, failing, on_failure="manual")
+    assert (type(error), error.rank) == (RemoteError, 2)

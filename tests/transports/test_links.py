@@ -136,3 +136,15 @@ async def test_only_tcp_lifelines_have_a_user_timeout():
         with streams[0].socket.dup() as same:
             async with transport.open_link(streams[0], dialed=True):
                 assert options(same) == (0, 0)
+
+
+@each_plugin
+async def test_a_sleeping_reader_wakes_for_frames_that_another_task_has_peeked_at(plugin):
+    async with open_links(plugin(Config()), plugin(Config())) as (near, far, _):
+        with trio.fail_after(30):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(far.wait_readable)
+                await trio.testing.wait_all_tasks_blocked()
+                near.send(b"h", memoryview(b""))
+                while far.peek() is None:
+                    pass

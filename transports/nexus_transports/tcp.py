@@ -104,6 +104,7 @@ class _TcpLink:
         self._socket = sock
         self._unsent = memoryview(b"")
         self._framer = Framer()
+        self._sleep: trio.CancelScope | None = None
         self.release = self._framer.release
         self.backlog = False
 
@@ -138,11 +139,17 @@ class _TcpLink:
             try:
                 framer.fill(self._socket.recv_into(framer.space()))
             except BlockingIOError:
-                break
+                return None
+        if self._sleep is not None:
+            self._sleep.cancel()  # What has left the socket would never wake it.
         return frame
 
     async def wait_readable(self) -> None:
-        if self._framer.peek() is None:
-            await trio.lowlevel.wait_readable(self._socket)
-        else:
+        if self._framer.peek() is not None:
             await trio.lowlevel.checkpoint()
+            return
+        try:
+            with trio.CancelScope() as self._sleep:
+                await trio.lowlevel.wait_readable(self._socket)
+        finally:
+            self._sleep = None
