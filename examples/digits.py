@@ -14,7 +14,7 @@ import trio
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
-from nexus_collectives import all_reduce, broadcast
+from nexus_collectives import TopK, all_reduce, all_reduce_compressed, broadcast
 from nexus_trio import Communicator, open_world
 
 Floats = NDArray[np.float64]
@@ -47,10 +47,18 @@ def summed_gradient(weights: Floats, images: Floats, labels: Labels) -> Floats:
     return np.concatenate([part.ravel() for part in parts])
 
 
-async def train(comm: Communicator, images: Floats, labels: Labels, *, progress: bool) -> Floats:
+async def train(
+    comm: Communicator,
+    images: Floats,
+    labels: Labels,
+    *,
+    progress: bool,
+    top_k: float | None = None,
+) -> Floats:
     size = sum(int(np.prod(shape)) for shape in SHAPES)
     weights = np.random.default_rng(comm.rank).normal(0, 0.1, size)
     await broadcast(comm, weights)
+    compressor = None if top_k is None else TopK(top_k)
     velocity = np.zeros_like(weights)
     shuffler = np.random.default_rng(1)  # The same on every rank.
     for epoch in range(1, EPOCHS + 1):
@@ -59,7 +67,10 @@ async def train(comm: Communicator, images: Floats, labels: Labels, *, progress:
             batch = order[start : start + BATCH]
             share = batch[comm.rank :: comm.size]
             gradient = summed_gradient(weights, images[share], labels[share])
-            await all_reduce(comm, gradient)
+            if compressor is None:
+                await all_reduce(comm, gradient)
+            else:
+                await all_reduce_compressed(comm, gradient, compressor)
             velocity = MOMENTUM * velocity + gradient / len(batch)
             weights -= RATE * velocity
         if progress:
@@ -70,22 +81,23 @@ async def train(comm: Communicator, images: Floats, labels: Labels, *, progress:
     return weights
 
 
-async def main(save: str | None) -> None:
+async def main(save: str | None, top_k: float | None) -> None:
     images, labels = load_digits(return_X_y=True)
     images /= 16
     held_out, training = np.split(np.random.default_rng(0).permutation(len(labels)), [360])
 
     async with open_world() as comm:
         first = comm.rank == 0
-        weights = await train(comm, images[training], labels[training], progress=first)
+        weights = await train(comm, images[training], labels[training], progress=first, top_k=top_k)
         if not first:
             return
         guesses = forward(weights, images[held_out])[1].argmax(axis=1)
         accuracy = np.mean(guesses == labels[held_out])
         print(f"accuracy on {len(held_out)} held-out digits: {accuracy:.1%}")
+        print(f"rank 0 sent {sum(peer.bytes_sent for peer in comm.stats().values()):,} bytes")
         if save:
             np.save(save, weights)
-        if comm.size > 1:
+        if comm.size > 1 and top_k is None:
             alone = comm.subgroup([0])
             reference = await train(alone, images[training], labels[training], progress=False)
             difference = np.abs(weights - reference).max()
@@ -95,4 +107,6 @@ async def main(save: str | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train on the handwritten digits.")
     parser.add_argument("--save", metavar="FILE.npy", help="where rank 0 writes the weights")
-    trio.run(main, parser.parse_args().save)
+    parser.add_argument("--top-k", type=float, help="send only this fraction of each gradient")
+    arguments = parser.parse_args()
+    trio.run(main, arguments.save, arguments.top_k)

@@ -99,12 +99,18 @@ def _view_tensor(tensor: Any) -> Array:
 
 def describe_array(array: Array) -> str:
     """Such as ``float32(2, 3)``. Byte order and strides are left out: ranks may differ in them."""
-    return f"{_name(array.dtype)}{array.shape}"
+    return f"{dtype_name(array.dtype)}{array.shape}"
 
 
 @functools.cache
-def _name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # numpy works this out anew each time, which takes microseconds.
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """``dtype.name``, which numpy takes microseconds to work out each time."""
+    return dtype.name
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    """The inverse of `dtype_name`, in native byte order. Raises `TypeError`."""
+    return bfloat16() if name == "bfloat16" else as_array(np.empty(0, name)).dtype
 
 
 def read_elements(array: Array, start: int, out: Array) -> None:

@@ -8,11 +8,16 @@ import attrs
 
 from ._arrays import Array
 from ._member import Member
+from ._topology import Network
 
 
 @attrs.frozen
 class PeerStats:
-    """The traffic with one peer, over all communicators. Frame heads are not counted."""
+    """The traffic with one peer, over all communicators. Frame heads are not counted.
+
+    `transport` is ``"relay"`` for a peer that is not a neighbour. What is relayed also counts for
+    the neighbours that carry it.
+    """
 
     transport: str
     bytes_sent: int
@@ -33,6 +38,14 @@ class Call(Protocol):
 
     @property
     def size(self) -> int: ...
+
+    @property
+    def number(self) -> int:
+        """The count of earlier calls on this communicator and tag."""
+
+    @property
+    def network(self) -> Network:
+        """The same object for every call on a communicator, so that plans can be cached by it."""
 
     async def begin(self, signature: str) -> None:
         """Say what this call is, in words on which all ranks must agree. It comes first."""
@@ -115,8 +128,12 @@ class Communicator(Protocol):
     def stats(self) -> Mapping[int, PeerStats]:
         """The traffic with each of the other ranks."""
 
-    def open_call(self, tag: int) -> AbstractAsyncContextManager[Call]:
-        """Take the next number on `tag`, for the authors of collectives. Enter the result at once.
+    def open_call(self, tag: int, *, queued: bool = False) -> AbstractAsyncContextManager[Call]:
+        """Take the next number on `tag`, for the authors of collectives.
+
+        Enter the result at once; that raises `trio.BusyResourceError` while another such call is
+        running. A `queued` call may be entered later, and its `begin` waits for the queued calls
+        before it.
 
         An exception that leaves the block makes the call fail on the other ranks too, so arguments
         are checked inside it.

@@ -14,6 +14,7 @@ import attrs
 from ._addresses import split_address
 from ._errors import ConfigError
 from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
+from ._topology import check_topology
 
 PREFIX = "NEXUS_TRIO_"
 MIN_KEY_LENGTH = 16
@@ -93,6 +94,11 @@ def _rendezvous(value: object) -> str:
     return ",".join(addresses)
 
 
+def _topology(value: object) -> str:
+    check_topology(topology := _text(value))
+    return topology
+
+
 def _key(value: object) -> str:
     if len(key := _text(value)) < MIN_KEY_LENGTH:
         raise ValueError(f"a key has {MIN_KEY_LENGTH} characters or more")
@@ -127,6 +133,7 @@ class Config:
         transports: Names or classes, in order of preference.
         listen: ``host`` or ``host:port`` on which transports listen.
         advertise: ``host`` or ``host:port`` that peers are told in its place.
+        topology: ``full_mesh``, ``k_regular:K`` or ``hypercube``: who has links to whom.
         timeout: Seconds that start-up or a collective may go without progress.
         unreachable_timeout: Seconds until a host that does not answer has failed.
         stall_timeout: Seconds until a live but silent process has failed.
@@ -140,6 +147,7 @@ class Config:
     transports: tuple[str | type, ...] = _setting(_transports, DEFAULT_TRANSPORTS)
     listen: str | None = _setting(_address)
     advertise: str | None = _setting(_address)
+    topology: str = _setting(_topology, "full_mesh")
     timeout: float = _setting(_seconds, 600.0)
     unreachable_timeout: float = _setting(_seconds, 10.0)
     stall_timeout: float = _setting(_seconds, 300.0)

@@ -94,15 +94,16 @@ def summarize(error: BaseException) -> str:
 
 
 @contextmanager
-def ungrouped() -> Iterator[None]:
+def ungrouped(*, deeply: bool = True) -> Iterator[None]:
     """Take an exception out of the groups that our own nurseries put around it.
 
-    Several `NexusError`s at once are views of one failure, so the first stands for all.
+    Several `NexusError`s at once are views of one failure, so the first stands for all. Unless
+    `deeply`, only the outer group is ours, and any inside it is the user's.
     """
     try:
         yield
     except BaseExceptionGroup as group:
-        first, *others = leaves = list(_leaves(group))
+        first, *others = leaves = list(_leaves(group) if deeply else group.exceptions)
         if others and not all(isinstance(leaf, NexusError) for leaf in leaves):
             raise
         raise first from first.__cause__

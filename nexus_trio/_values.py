@@ -179,7 +179,7 @@ class _Packer:
                 "a message is an array, bytes or plain data (None, numbers, str, lists, tuples, "
                 f"dicts), and nothing is pickled: {error}"
             ) from None
-        return Ext(code, _encode((self.place(array), _dtype_name(array.dtype), array.shape)))
+        return Ext(code, _encode((self.place(array), _wire_name(array.dtype), array.shape)))
 
 
 def _flatten_scalar(value: Any) -> Any:
@@ -194,7 +194,7 @@ def _flatten_scalar(value: Any) -> Any:
 
 
 @functools.cache
-def _dtype_name(dtype: np.dtype[Any]) -> str:
+def _wire_name(dtype: np.dtype[Any]) -> str:
     return dtype.str if dtype.type in NUMERIC else f"{dtype.str[0]}bfloat16"
 
 
@@ -205,15 +205,15 @@ _DTYPES = {
 }
 
 
-def _named_dtype(name: str) -> np.dtype[Any]:
+def _wire_dtype(name: str) -> np.dtype[Any]:
     if name[1:] != "bfloat16":
         return _DTYPES[name]
-    return bfloat16() if name == _dtype_name(bfloat16()) else bfloat16().newbyteorder()
+    return bfloat16() if name == _wire_name(bfloat16()) else bfloat16().newbyteorder()
 
 
 @functools.lru_cache(maxsize=256)
 def _fit(listed: bool, layout: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]) -> bytes:
-    description = _encode((listed, [(_dtype_name(dtype), shape) for dtype, shape in layout]))
+    description = _encode((listed, [(_wire_name(dtype), shape) for dtype, shape in layout]))
     return hashlib.blake2b(description, digest_size=len(NO_FIT)).digest()
 
 
@@ -233,7 +233,7 @@ def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
         if code == _BIG_INT:
             return int.from_bytes(encoded, "little", signed=True)
         offset, name, shape = _decode_reference(encoded)
-        array = np.frombuffer(data, _named_dtype(name), math.prod(shape), offset).reshape(shape)
+        array = np.frombuffer(data, _wire_dtype(name), math.prod(shape), offset).reshape(shape)
         return array if code == _ARRAY else to_tensor(array) if code == _TENSOR else array[()]
 
     try:
@@ -247,3 +247,17 @@ def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
         ValueError,
     ) as error:
         raise ProtocolError(f"a message cannot be decoded: {error}") from error
+
+
+def encode_value(value: Any) -> Array:
+    """Anything that can be a message, as one array of bytes."""
+    packed = pack([value])  # In a list, so that even bytes have an envelope.
+    encoded = bytearray().join([*packed.pieces(), packed.data_size.to_bytes(8, "little")])
+    return np.frombuffer(encoded, np.uint8)
+
+
+def decode_value(encoded: Array) -> Any:
+    """The inverse of `encode_value`. Arrays in the value are views of `encoded`."""
+    data = encoded.data
+    data_size = int.from_bytes(data[-8:], "little")
+    return unpack(bytes(data[data_size:-8]), data[:data_size])[0]

@@ -91,9 +91,12 @@ class _Rank:
     async def run(self) -> None:
         with self._scope:
             async with join_world(self._config) as place:
-                engine = Engine(self._config, place.me, place.connections, aborts=self._aborts)
-                peers = sorted([engine.me, *engine.others], key=lambda peer: peer.member.id)
-                self._world = Group(engine, peers)
+                engine = Engine(
+                    self._config, place.me, place.profiles, place.connections, aborts=self._aborts
+                )
+                self._world = Group(
+                    engine, [engine.peers[each.member.id] for each in place.profiles]
+                )
                 self._opened.set()
                 await engine.run()
                 if self._culprit is not None:

@@ -1,11 +1,23 @@
 """What the authors of transports and collectives need, and programs do not."""
 
 from ._addresses import join_address, split_address
-from ._arrays import Array, as_array, describe_array, read_elements, write_elements
+from ._arrays import (
+    Array,
+    as_array,
+    describe_array,
+    dtype_name,
+    is_tensor,
+    named_dtype,
+    read_elements,
+    to_tensor,
+    write_elements,
+)
 from ._communicator import Call, PeerStats
 from ._engine.framing import Framer
 from ._fork import close_on_fork
+from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, Link, Transport
+from ._values import decode_value, encode_value
 
 __all__ = [
     "MAX_HEAD",
@@ -14,13 +26,20 @@ __all__ = [
     "Call",
     "Framer",
     "Link",
+    "Network",
     "PeerStats",
     "Transport",
     "as_array",
     "close_on_fork",
+    "decode_value",
     "describe_array",
+    "dtype_name",
+    "encode_value",
+    "is_tensor",
     "join_address",
+    "named_dtype",
     "read_elements",
     "split_address",
+    "to_tensor",
     "write_elements",
 ]

@@ -10,13 +10,19 @@ PUBLIC = {
     "nexus_trio": """
         AuthError CollectiveAborted CollectiveMismatch CollectiveTimeout Communicator Config
         ConfigError Evicted Member NexusError PeerFailed QuorumLost RemoteError Traits
-        TransportUnavailable open_world run_local
+        TransportUnavailable call launch open_blocking_world open_remote_nursery open_world
+        run_local serve
     """,
     "nexus_trio.lowlevel": """
         Array Call Framer Link MAX_HEAD MAX_PAYLOAD PeerStats Transport as_array close_on_fork
         describe_array join_address read_elements split_address write_elements
+        Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
     """,
-    "nexus_collectives": "all_reduce barrier broadcast",
+    "nexus_collectives": """
+        Compressor Handle Quantize8 RandomK TopK all_gather all_gather_values all_reduce
+        all_reduce_compressed all_reduce_many all_to_all barrier broadcast broadcast_value
+        exclusive_scan gather reduce reduce_scatter scan scatter split start
+    """,
     "nexus_elastic": "",
 }
 

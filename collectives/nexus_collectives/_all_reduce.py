@@ -8,12 +8,15 @@ import attrs
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, as_array
+from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, Network
 
 from . import _reducers
+from ._arguments import SCALARS, Form, input_array, result_array
 from ._blocks import blocks, native
+from ._hosts import flat_network, ranks_by_host
 from ._reducers import Reducer
-from ._reduction import Reduction, resolve_reduction
+from ._reduction import Reduction, operator_name, resolve_reduction
+from ._transfer import FEW_RANKS
 
 ALGORITHMS: dict[str, Reducer] = {
     "recursive_doubling": _reducers.recursive_doubling,
@@ -24,8 +27,6 @@ ALGORITHMS: dict[str, Reducer] = {
 }
 
 _BLOCK = 16 * 2**20  # Bounds the buffer that a strided or half-precision array goes through.
-_OPERATOR_TYPES = (str, np.ufunc)
-_SCALARS = (int, float, complex, np.generic)
 
 
 async def all_reduce(
@@ -51,14 +52,13 @@ async def all_reduce(
             ``ordered``. The bits of ``ordered`` depend on neither array size nor transport.
     """
     async with comm.open_call(tag) as call:
-        scalar = isinstance(x, _SCALARS)
-        source = as_array(_box(x) if scalar else x, writable=out is None)
+        source = input_array(x, writable=out is None)
         result = source if out is None else _result_array(source, out)
-        if not isinstance(op, _OPERATOR_TYPES):
-            raise TypeError(f"op must be a str or a binary ufunc, not {type(op).__name__}")
+        if type(op) is not str:
+            operator_name(op)  # Checks it, before it is hashed.
         if not isinstance(algorithm, str):
             raise TypeError(f"algorithm must be a str, not {type(algorithm).__name__}")
-        plan = _plan(source.dtype, source.shape, op, algorithm, call.size)
+        plan = make_plan(source.dtype, source.shape, op, algorithm, call.network)
         await call.begin(plan.signature)
         if call.size == 1:
             np.copyto(result, source)
@@ -66,16 +66,14 @@ async def all_reduce(
             flat = source.ravel()
             await plan.reducer(call, flat, flat, plan.reduction)
         else:
-            await _reduce_blocks(call, source, result, plan)
+            await reduce_blocks(call, source, result, plan)
     if out is not None:
         return out
-    if scalar:
-        return result[()] if isinstance(x, np.generic) else result.item()
-    return x
+    return Form.of(x).restore(result) if isinstance(x, SCALARS) else x
 
 
 @attrs.frozen
-class _Plan:
+class Plan:
     signature: str
     reducer: Reducer
     reduction: Reduction
@@ -84,37 +82,54 @@ class _Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    given: np.dtype[Any], shape: tuple[int, ...], op: str | np.ufunc, algorithm: str, size: int
-) -> _Plan:
+def make_plan(
+    given: np.dtype[Any],
+    shape: tuple[int, ...],
+    op: str | np.ufunc,
+    algorithm: str,
+    network: Network,
+) -> Plan:
     dtype = native(given)
-    reduction = resolve_reduction(op, dtype, size)
+    reduction = resolve_reduction(op, dtype, len(network.hosts))
     nbytes = math.prod(shape) * dtype.itemsize
     if algorithm != "auto" and algorithm not in ALGORITHMS:
         raise ValueError(
             f"algorithm must be auto or one of {', '.join(ALGORITHMS)}, not {algorithm!r}"
         )
     if reduction.commutes:
-        reducer = ALGORITHMS.get(algorithm) or _choose(nbytes, size, reduction.accumulator != dtype)
+        reducer = ALGORITHMS.get(algorithm) or _choose(
+            nbytes, network, reduction.accumulator != dtype
+        )
     else:
         reducer = _reducers.ordered
     signature = f"all_reduce({dtype.name}{shape}, op={reduction.name}, algorithm={algorithm})"
     if reducer not in (_reducers.direct, _reducers.ordered):
         dtype = reduction.accumulator  # Partial results travel.
-    return _Plan(signature, reducer, reduction, dtype, dtype == given and nbytes <= _BLOCK)
+    return Plan(signature, reducer, reduction, dtype, dtype == given and nbytes <= _BLOCK)
 
 
-def _choose(nbytes: int, size: int, widened: bool) -> Reducer:
+def _choose(nbytes: int, network: Network, widened: bool) -> Reducer:
+    size = len(network.hosts)
+    if (hosts := ranks_by_host(network)) is not None:
+        between = _choose(nbytes, flat_network(len(hosts)), widened=False)
+        return functools.partial(_reducers.two_levels, hosts, between)
+    if (links := network.neighbours) is not None:
+        bits = [1 << bit for bit in range(size.bit_length())]
+        if all(r ^ bit in links[r] for r in range(size) for bit in bits if r ^ bit < size):
+            few_steps = nbytes <= 64 * 1024
+            return _reducers.recursive_doubling if few_steps else _reducers.halving_doubling
+        has_ring = all((rank + 1) % size in links[rank] for rank in range(size))
+        return _reducers.ring if has_ring and nbytes >= size * 64 * 1024 else _reducers.tree
     # Doubling has the fewest steps, but each rank does all the arithmetic, and converting is slow.
     small = 1024 * (1024 if size <= 2 else 256 if size <= 4 else 64)
     if nbytes <= (8 * 1024 if widened else small):
         return _reducers.recursive_doubling
-    if size <= 8:
+    if size <= FEW_RANKS:
         return _reducers.direct
     return _reducers.halving_doubling if nbytes < size * MAX_PAYLOAD else _reducers.ring
 
 
-async def _reduce_blocks(call: Call, source: Array, result: Array, plan: _Plan) -> None:
+async def reduce_blocks(call: Call, source: Array, result: Array, plan: Plan) -> None:
     length = _BLOCK // plan.dtype.itemsize
     results = blocks(result, plan.dtype, length, load=result is source, store=True)
     if result is source:
@@ -126,18 +141,8 @@ async def _reduce_blocks(call: Call, source: Array, result: Array, plan: _Plan) 
             await plan.reducer(call, block, total, plan.reduction)
 
 
-def _box(scalar: Any) -> Array:
-    if isinstance(scalar, int) and not -(2**63) <= scalar < 2**63:
-        raise ValueError(f"a Python int is reduced as an int64, and {scalar} does not fit one")
-    return np.array(scalar)
-
-
 def _result_array(source: Array, out: Any) -> Array:
-    result = as_array(out, writable=True)
-    if result.shape != source.shape:
-        raise ValueError(f"out has shape {result.shape}, but x has {source.shape}")
-    if native(result.dtype) != native(source.dtype):
-        raise TypeError(f"out has dtype {result.dtype}, but x has {source.dtype}")
+    result = result_array(out, source.dtype, source.shape)
     if not np.may_share_memory(source, result):
         return result
     layouts = [(each.ctypes.data, each.strides, each.dtype) for each in (source, result)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio.lowlevel import Array, read_elements, write_elements
+from nexus_trio.lowlevel import MAX_PAYLOAD, Array, read_elements, write_elements
 
 NOTHING = np.empty(0, np.uint8)  # The chunk that only says "I am here".
 
@@ -37,3 +37,9 @@ def blocks(
         yield block
         if store:
             write_elements(array, start, block)
+
+
+def chunks(array: Array, *, load: bool, store: bool) -> Iterator[Array]:
+    """`blocks` that each fit a frame."""
+    length = MAX_PAYLOAD // array.itemsize
+    return blocks(array, native(array.dtype), length, load=load, store=store)

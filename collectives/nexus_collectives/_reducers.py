@@ -12,7 +12,9 @@ import numpy as np
 
 from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call
 
+from ._hosts import Among
 from ._reduction import Reduction
+from ._trees import reduce_up, stream_down, tree_for
 
 Reducer: TypeAlias = Callable[[Call, Array, Array, Reduction], Awaitable[None]]
 
@@ -128,6 +130,33 @@ async def ordered(call: Call, source: Array, result: Array, op: Reduction) -> No
     await _scatter_and_gather(call, source, result, op, call.rank)
 
 
+async def tree(call: Call, source: Array, result: Array, op: Reduction) -> None:
+    """Reduce up a tree and stream the total down it. On a sparse topology it needs no relay.
+
+    Twice the tree's depth in steps, and n bytes on each of a rank's edges.
+    """
+    node = tree_for(source.nbytes, call, 0)
+    await reduce_up(call, node, 0, source, result if node.parent is None else None, op)
+    await stream_down(call, node, result)
+
+
+async def two_levels(
+    hosts: list[list[int]],
+    between: Reducer,
+    call: Call,
+    source: Array,
+    result: Array,
+    op: Reduction,
+) -> None:
+    """Reduce to one rank of each host, run `between` among those, and spread the total within."""
+    local = Among(call, next(ranks for ranks in hosts if call.rank in ranks))
+    node = tree_for(source.nbytes, local, 0)
+    await reduce_up(local, node, 0, source, None if local.rank else result, op, finish=False)
+    if local.rank == 0:
+        await between(Among(call, [ranks[0] for ranks in hosts]), result, result, op)
+    await stream_down(local, node, result)
+
+
 async def _scatter_and_gather(
     call: Call, source: Array, result: Array, op: Reduction, place: int
 ) -> None:
@@ -146,13 +175,7 @@ async def _scatter_and_gather(
         total = final if scratch is None else scratch[: len(mine)]
         operands = await call.recv_each(others, [mine] * len(others))
         operands.insert(place, mine)
-        partial = operands[0]
-        if partial.dtype != total.dtype:
-            total[...] = partial
-            partial = total
-        for operand in operands[1:]:
-            partial = op.ufunc(partial, operand, out=total)
-        op.finish(total)
+        op.finish(op.fold(operands, total))
         if total is not final:
             final[...] = total
         await call.send(final, *others)  # While it is still in the cache.

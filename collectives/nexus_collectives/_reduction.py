@@ -1,11 +1,15 @@
 """Operators: what they mean for a dtype, and how freely an algorithm may apply them."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from nexus_trio.lowlevel import Array
+
+from ._blocks import native
 
 _OPERATORS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -18,6 +22,11 @@ _OPERATORS: dict[str, np.ufunc] = {
     "xor": np.bitwise_xor,
 }
 _NAMES = {ufunc: name for name, ufunc in _OPERATORS.items() if name != "mean"}
+_EXTREMES: dict[str, tuple[Any, Any]] = {
+    "b": (False, True),
+    "f": (-np.inf, np.inf),
+    "c": (complex(-np.inf, -np.inf), complex(np.inf, np.inf)),
+}
 _HALVES = ("float16", "bfloat16")
 
 
@@ -33,23 +42,57 @@ class Reduction:
     # where numpy's code differs by processor, or where the dtype has padding.
     reproducible: bool
 
+    def fold(self, operands: Sequence[Array], total: Array) -> Array:
+        """Combine `operands` from the left into `total`, which may be one of the first two."""
+        partial = operands[0]
+        if len(operands) == 1 or partial.dtype != total.dtype:
+            total[...] = partial
+            partial = total
+        for operand in operands[1:]:
+            partial = self.ufunc(partial, operand, out=total)
+        return total
+
+    def identity(self) -> Array:
+        """The combination of no ranks at all."""
+        dtype, value = self.accumulator, self.ufunc.identity
+        if self.ufunc in (np.minimum, np.maximum, np.fmin, np.fmax):
+            if dtype.kind in "iu":
+                low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            else:
+                low, high = _EXTREMES.get(dtype.kind, _EXTREMES["f"])
+            return np.array(high if self.ufunc in (np.minimum, np.fmin) else low, dtype)
+        if value is None:
+            raise ValueError(f"op {self.name!r} has no identity to give rank 0")
+        return np.array(value).astype(dtype)  # A cast, so that -1 sets every bit.
+
     def finish(self, total: Array) -> None:
         """Turn the combination of all ranks into the result, in place."""
         if self.divisor is not None:
             np.divide(total, self.divisor, out=total)
 
 
-def resolve_reduction(op: str | np.ufunc, dtype: np.dtype[Any], size: int) -> Reduction:
-    """`dtype` is in native byte order. Raises `TypeError` or `ValueError`."""
-    if isinstance(op, np.ufunc):
-        if (op.nin, op.nout, op.signature) != (2, 1, None):
-            raise TypeError(f"op must take two arrays and give one, and {op.__name__} does not")
-        name, ufunc = _NAMES.get(op, op.__name__), op
-    elif op not in _OPERATORS:
-        raise ValueError(f"op must be a binary ufunc or one of {', '.join(_OPERATORS)}, not {op!r}")
-    else:
-        name, ufunc = op, _OPERATORS[op]
+def operator_name(op: object) -> str:
+    """Raises `TypeError` or `ValueError` if `op` is not an operator."""
+    if isinstance(op, str):
+        if op not in _OPERATORS:
+            known = ", ".join(_OPERATORS)
+            raise ValueError(f"op must be a binary ufunc or one of {known}, not {op!r}")
+        return op
+    if not isinstance(op, np.ufunc):
+        raise TypeError(f"op must be a str or a binary ufunc, not {type(op).__name__}")
+    if (op.nin, op.nout, op.signature) != (2, 1, None):
+        raise TypeError(f"op must take two arrays and give one, and {op.__name__} does not")
+    return _NAMES.get(op, op.__name__)
 
+
+def resolve_reduction(op: str | np.ufunc, dtype: np.dtype[Any], count: int) -> Reduction:
+    """How to combine `count` arrays of `dtype`. Raises `TypeError` or `ValueError`."""
+    return _resolve(operator_name(op), op, native(dtype), count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolve(name: str, op: str | np.ufunc, dtype: np.dtype[Any], count: int) -> Reduction:
+    ufunc = _OPERATORS[op] if isinstance(op, str) else op
     if name == "mean" and dtype.kind in "biu":
         raise TypeError(f"the mean of {dtype} values is not {dtype}: sum them, or use floats")
     standard = ufunc in _NAMES
@@ -58,6 +101,6 @@ def resolve_reduction(op: str | np.ufunc, dtype: np.dtype[Any], size: int) -> Re
         ufunc.resolve_dtypes((accumulator, accumulator, accumulator), casting="same_kind")
     except TypeError:
         raise TypeError(f"op {name!r} does not turn two {dtype} values into one") from None
-    divisor = size if name == "mean" and size > 1 else None
+    divisor = count if name == "mean" and count > 1 else None
     plain = dtype.char not in "gG" and (dtype.kind != "c" or name == "sum")
     return Reduction(name, ufunc, accumulator, divisor, standard, standard and plain)

@@ -10,6 +10,7 @@ import trio
 
 from .._arrays import Array
 from .._errors import summarize
+from .._topology import Network
 from .._transport import MAX_PAYLOAD
 from . import frames
 from .calls import WINDOW, WINDOW_STEP, Lane
@@ -37,6 +38,7 @@ class CollectiveCall:
         "_lenders",
         "_moved",
         "_overdue",
+        "_queued",
         "_read",
         "_sent",
         "_state",
@@ -44,7 +46,7 @@ class CollectiveCall:
         "size",
     )
 
-    def __init__(self, group: "Group", tag: int) -> None:
+    def __init__(self, group: "Group", tag: int, queued: bool) -> None:
         calls = group.engine.calls
         lane = calls.lanes.get((group.context, tag))
         if lane is None:
@@ -54,6 +56,9 @@ class CollectiveCall:
         self._group = group
         self._lane = lane
         self._state = calls.open(lane, group.context, tag, group.peers)
+        self._queued = queued
+        if queued:
+            lane.queue.append(self._state)
         self._head = b""
         self._lenders: list[Peer] = []
         self._sent: dict[Peer, int] = {}
@@ -61,12 +66,22 @@ class CollectiveCall:
         self._moved = 0  # Bytes since the last checkpoint.
         self._overdue = False
 
+    @property
+    def network(self) -> Network:
+        return self._group.network
+
+    @property
+    def number(self) -> int:
+        return self._state.key[2]
+
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> "CollectiveCall":
+        if self._queued:
+            return self
         if self._lane.busy:
             error = trio.BusyResourceError(
                 f"another collective is running on this communicator with tag {self._state.key[1]}"
-                ": give concurrent calls different tags"
+                ": give concurrent calls different tags, or use start"
             )
             self._group.engine.calls.close(self._state, self._cause_for(error))
             raise error
@@ -86,7 +101,11 @@ class CollectiveCall:
             error = late
             raise
         finally:
-            self._lane.busy = False
+            if self._queued:
+                self._lane.queue.remove(self._state)
+                engine.me.notify()
+            else:
+                self._lane.busy = False
             engine.calls.close(self._state, None if error is None else self._cause_for(error))
 
     @trio.lowlevel.enable_ki_protection
@@ -95,6 +114,11 @@ class CollectiveCall:
         encoded = signature.encode()
         if len(encoded) > _MAX_SIGNATURE:
             raise ValueError(f"a call's signature has at most {_MAX_SIGNATURE} bytes")
+        if self._queued and (queue := self._lane.queue)[0] is not state:
+            # In turn, since calls that ran together would each poll for a peer busy with another.
+            await engine.waiting.sleep(
+                lambda: queue[0] is state, (engine.me,), lambda: f"{signature}, for earlier calls"
+            )
         self._head = HEAD.pack(_CHUNK, *state.key) + encoded
         engine.last_call = signature
         engine.calls.sign(state, encoded)
@@ -244,8 +268,9 @@ class CollectiveCall:
         for peer in others:
             if peer not in state.reports:
                 missing[peer] = (
-                    "does not answer: it is computing, or stopped. "
-                    f"At its last heartbeat it was {peer.doing}"
+                    f"does not answer: it is computing, or stopped. It was last {peer.doing}"
+                    if peer.doing
+                    else "does not answer: it, or a relay on the way, is computing or stopped"
                 )
             elif not state.reports[peer][0]:
                 missing[peer] = f"has not made the call: it is {state.reports[peer][1]}"

@@ -21,7 +21,7 @@ import attrs
 import msgspec
 
 from . import frames
-from .causes import Cause, clip
+from .causes import Cause, clip, decode_cause
 from .frames import Kind
 from .peer import Peer
 
@@ -31,8 +31,6 @@ WINDOW_STEP = 4 * 2**20
 WINDOW = 2 * WINDOW_STEP
 
 Key = tuple[int, int, int]  # Context, tag and number.
-
-_decode_cause = msgspec.msgpack.Decoder(Cause).decode
 
 
 class CallState:
@@ -60,6 +58,7 @@ class CallState:
 class Lane:
     count: int = 0
     busy: bool = False
+    queue: list[CallState] = attrs.Factory(list)  # The queued calls that have not ended.
 
 
 class Calls:
@@ -115,9 +114,9 @@ class Calls:
                 continue
             if peer.failed:
                 self.fail(state, peer.cause)
-            else:
+            elif state.signature is not None:  # Or else it finds out when it begins.
                 # It may have finished this call, or never have entered it. Only it knows.
-                peer.post(frames.head(Kind.PROBE, *key) + (state.signature or b""))
+                peer.post(frames.head(Kind.PROBE, *key) + state.signature)
 
     # Frames
 
@@ -135,7 +134,7 @@ class Calls:
 
     def on_abort(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (state := self._state(peer, head)) is not None:
-            self.fail(state, _decode_cause(payload))
+            self.fail(state, decode_cause(payload))
 
     def on_inquire(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         key = frames.HEAD.unpack_from(head)[1:]

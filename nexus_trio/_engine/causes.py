@@ -57,6 +57,9 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
         return error
 
 
+decode_cause = msgspec.msgpack.Decoder(Cause).decode
+
+
 def cause_of(error: BaseException | None) -> Cause | None:
     """The failure elsewhere of which `error` is only the consequence, if there is one."""
     if isinstance(error, BaseExceptionGroup):

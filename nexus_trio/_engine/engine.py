@@ -9,10 +9,11 @@ import trio
 from .._config import Config
 from .._errors import NexusError, ProtocolError
 from .._fork import on_fork
+from .._topology import build_graph
 from .._transport import Link
 from . import frames, lifeline
 from .calls import Calls
-from .causes import Cause, clip
+from .causes import Cause, clip, decode_cause
 from .connection import Connection, Farewell, Profile
 from .exchange import name_exchange
 from .frames import Kind
@@ -20,6 +21,8 @@ from .inbox import Inbox
 from .links import LoopLink
 from .outbound import Outbound
 from .peer import Peer
+from .relay import RelayLink, Router
+from .tasks import Tasks
 from .waiting import Waiting
 from .watchdog import Watchdog
 
@@ -36,7 +39,13 @@ class Engine:
     """
 
     def __init__(
-        self, config: Config, me: Profile, connections: Sequence[Connection], *, aborts: bool
+        self,
+        config: Config,
+        me: Profile,
+        profiles: Sequence[Profile],
+        connections: Sequence[Connection],
+        *,
+        aborts: bool,
     ) -> None:
         self.config = config
         self.aborts = aborts
@@ -46,23 +55,32 @@ class Engine:
         self.closed = False
         self.forked = False
         self.anyone_gone = False
-        # A collective's signature, or the tag, destination and sources of a point-to-point call.
+        # A call's name, or else the tag, destination and sources from which to make it.
         self.last_call: str | tuple[int, Peer | None, Sequence[Peer]] | None = None
 
         self.groups: dict[int, Group] = {}  # Subgroups, by context.
         self.waiting = Waiting()
         self.inbox = Inbox(config.max_unread)
         self.outbound = Outbound()
+        self.tasks = Tasks(self.inbox)
         self.me = self._add_peer(me, "loop", LoopLink(), me)
         self._connections = {
             self._add_peer(each.profile, each.transport, each.link, me): each
             for each in connections
         }
-        self.others = list(self._connections)
+        self.neighbours = list(self._connections)
+        self.peers = {peer.member.id: peer for peer in [self.me, *self.neighbours]}
+        self.graph = build_graph(config.topology, len(profiles))
+        self._router = self.graph and Router(me.member.id, self.graph, self.peers)
+        self._distant = [
+            self._add_peer(each, "relay", RelayLink(self._router, each.member.id), me)
+            for each in profiles
+            if self._router and each.member.id not in self.peers
+        ]
+        self.others = self.neighbours + self._distant
+        self.peers |= {peer.member.id: peer for peer in self._distant}
         self.calls = Calls(self.me, self.doing, self.waiting.notify_all)
-        self._watchdog = Watchdog(
-            self, min(each.stall_timeout for each in [me, *(c.profile for c in connections)])
-        )
+        self._watchdog = Watchdog(self, min(each.stall_timeout for each in profiles))
         self._handlers: dict[int, Callable[[Peer, bytes, memoryview], None]] = {
             Kind.MESSAGE: self.inbox.on_begin,
             Kind.OFFER: self.inbox.on_begin,
@@ -79,7 +97,13 @@ class Engine:
             Kind.REPORT: self.calls.on_report,
             Kind.HEARTBEAT: self._on_heartbeat,
             Kind.LEAVE: self._on_leave,
+            Kind.CALL: self.tasks.on_call,
+            Kind.CANCEL: self.tasks.on_cancel,
+            Kind.ENDED: self.tasks.on_ended,
         }
+        if self._router:
+            self._handlers[Kind.RELAYED] = self._handlers[Kind.READ] = self._router.on_relayed
+            self._handlers[Kind.LOST] = self._on_lost
         on_fork(self, Engine._disown)
 
     def _add_peer(self, profile: Profile, transport: str, link: Link, me: Profile) -> Peer:
@@ -104,8 +128,9 @@ class Engine:
         async with trio.open_nursery() as chores:
             chores.start_soon(self._watchdog.run)
             chores.start_soon(self.waiting.review_rests)
-            chores.start_soon(self.me.run_reader)
-            chores.start_soon(self.me.run_writer)
+            for peer in [self.me, *self._distant]:
+                chores.start_soon(peer.run_reader)
+                chores.start_soon(peer.run_writer)
             async with trio.open_nursery() as nursery:
                 for peer, connection in self._connections.items():
                     nursery.start_soon(lifeline.attend, self, peer, connection)
@@ -123,13 +148,22 @@ class Engine:
         peer.doing = head[frames.HEAD.size :].decode()
 
     def _on_leave(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        self.peer_went(peer, lifeline.left(peer))
+        self._peer_went(peer, lifeline.left(peer))
+
+    def _on_lost(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        lost, cause = self.peers[frames.HEAD.unpack_from(head)[3]], decode_cause(payload)
+        # A neighbour's last messages may still be in its link, so its lifeline has the last word.
+        distant = lost in self._distant
+        while distant and lost.step():
+            pass
+        self.lose(lost, cause, judged=distant)
 
     def doing(self) -> str:
         """What this rank is doing, for other ranks' error messages."""
         last = self.last_call
-        if self.waiting.asleep:
-            text = f"waiting in {next(reversed(self.waiting.asleep)).describe()}"
+        waits = (wait.describe for wait in reversed(self.waiting.asleep))
+        if describe := next(filter(None, waits), None):
+            text = f"waiting in {describe()}"
         elif last is None:
             text = "running its own code, and has made no call yet"
         else:
@@ -143,7 +177,27 @@ class Engine:
         """Whether it would matter if `peer` failed now."""
         return not (self.farewell or peer.failed or (peer.cause and self.me.cause))
 
-    def peer_went(self, peer: Peer, cause: Cause) -> None:
+    def lose(self, peer: Peer, cause: Cause, *, judged: bool = True) -> None:
+        """A peer has failed, and with it every path through it."""
+        ending = self.doom or self.farewell
+        cut_off = self._router.lose(peer.member.id, cause) if self._router and not ending else []
+        if judged and self.needs(peer):
+            self._peer_went(peer, cause)
+        for beyond in (self.peers[each] for each in cut_off):
+            if self.needs(beyond):
+                text = f"{beyond.name} is unreachable: no path is left, since {cause.text}"
+                why = (
+                    cause if self.aborts else Cause("unreachable", (beyond.member.id,), clip(text))
+                )
+                self._peer_went(beyond, why)
+
+    def all_have_left(self, witness: Peer) -> None:
+        """A neighbour has ended well, so it has heard all leave. It relays that to us no more."""
+        for peer in [witness, *self._distant]:
+            if peer.cause is None:
+                self._peer_went(peer, lifeline.left(peer))
+
+    def _peer_went(self, peer: Peer, cause: Cause) -> None:
         """A peer has left its block, or has failed."""
         peer.cause = cause
         self.anyone_gone = True
@@ -154,6 +208,7 @@ class Engine:
             peer.disconnect()
             peer.parting.set()
             self.inbox.drop_incomplete(peer)
+            self.tasks.peer_failed(peer)
         self.calls.peer_went(peer)
         self.waiting.notify_all()
 

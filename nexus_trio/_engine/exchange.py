@@ -31,11 +31,18 @@ logger = logging.getLogger("nexus_trio")
 
 class Exchange:
     def __init__(
-        self, group: "Group", tag: int, dest: Peer | None, sources: Sequence[Peer] = ()
+        self,
+        group: "Group",
+        tag: int,
+        dest: Peer | None,
+        sources: Sequence[Peer] = (),
+        *,
+        name: str = "",
     ) -> None:
         self._group = group
         self._engine = group.engine
         self._tag = tag
+        self._given_name = name
         self._dest = dest
         self._sources = sources
         self._peers = sources if dest is None or dest in sources else (dest, *sources)
@@ -60,7 +67,7 @@ class Exchange:
         await trio.lowlevel.checkpoint()
 
         key = (group.context, self._tag)
-        engine.last_call = (self._tag, dest, self._sources)
+        engine.last_call = self._given_name or (self._tag, dest, self._sources)
         self._check()
         had_backlog = dest is not None and dest.backlog
         try:
@@ -181,7 +188,7 @@ class Exchange:
         )
 
     def _name(self) -> str:
-        return name_exchange(self._tag, self._dest, self._sources)
+        return self._given_name or name_exchange(self._tag, self._dest, self._sources)
 
     def _operation(self) -> str:
         return f"{self._name()} on {self._engine.me.name}"

@@ -38,6 +38,16 @@ class Kind(enum.IntEnum):
     HEARTBEAT = 14  # What the rank is doing follows the head.
     LEAVE = 15  # The rank has left its block.
 
+    # Remote tasks. The number is the call's id, which is unique for its caller.
+    CALL = 16  # The handler's name follows the head.
+    CANCEL = 17
+    ENDED = 18  # The payload is the error, if there is one.
+
+    # Relays. In the first two, the context and the tag are the ids of the two ends.
+    RELAYED = 19  # A frame, whose head follows this one. The number is its count.
+    READ = 20  # This many frames (the number) have been read.
+    LOST = 21  # The member with this id (the number) has failed. The payload is the cause.
+
 
 def head(kind: Kind, context: int = 0, tag: int = 0, number: int = 0) -> bytes:
     return HEAD.pack(kind, context, tag, number)

@@ -1,5 +1,6 @@
 """The engine's `Communicator`: an ordered list of peers, and a context that keeps it apart."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ import trio
 from .._arguments import integer
 from .._communicator import PeerStats
 from .._errors import NexusError
+from .._member import Member
+from .._topology import Network
 from .call import CollectiveCall
 from .causes import Cause
 from .engine import Engine
@@ -33,6 +36,7 @@ class Group:
         self.members = tuple(peer.member for peer in peers)
         self.local_rank = sum(peer.machine == engine.me.machine for peer in peers[: self.rank])
         self._ranks = {peer: rank for rank, peer in enumerate(peers)}
+        self._twins: dict[int, Group] = {}
         self._closed = False
 
     def __repr__(self) -> str:
@@ -65,10 +69,10 @@ class Group:
 
     # Collectives
 
-    def open_call(self, tag: int) -> CollectiveCall:
+    def open_call(self, tag: int, *, queued: bool = False) -> CollectiveCall:
         if self.closed:
             self.check_open()
-        return CollectiveCall(self, _tag(tag))
+        return CollectiveCall(self, _tag(tag), queued)
 
     # Groups
 
@@ -124,12 +128,42 @@ class Group:
     def error(self, cause: Cause, operation: str) -> NexusError:
         return cause.as_error(f"{operation} on {self.engine.me.name}", self.members, self.rank)
 
+    @functools.cached_property
+    def network(self) -> Network:
+        machines: dict[str, int] = {}
+        hosts = tuple(machines.setdefault(peer.machine, len(machines)) for peer in self.peers)
+        if (graph := self.engine.graph) is None:
+            return Network(hosts)
+        ranks = {member.id: rank for rank, member in enumerate(self.members)}
+        links = tuple(frozenset(ranks[id_] for id_ in graph[own] if id_ in ranks) for own in ranks)
+        return Network(hosts, None if all(len(each) == self.size - 1 for each in links) else links)
+
+    def twin(self, context: int) -> "Group":
+        """The same ranks in a context that the engine reserves."""
+        if context not in self._twins:
+            self._twins[context] = Group(self.engine, self.peers, context)
+        return self._twins[context]
+
+    def find(self, target: int | Member) -> Peer:
+        if not isinstance(target, Member):
+            return self._peer(target, "target")
+        if target not in self.members:
+            raise ValueError(f"{target} is not a member of this communicator")
+        return self.peers[self.members.index(target)]
+
     def _peer(self, rank: int, what: str) -> Peer:
         if type(rank) is not int:
             rank = integer(rank, what)
         if not 0 <= rank < self.size:
             raise ValueError(f"{what} must be from 0 to {self.size - 1}, but is {rank}")
         return self.peers[rank]
+
+
+def as_group(comm: object) -> Group:
+    if not isinstance(comm, Group):
+        raise TypeError(f"expected a communicator from open_world, not {type(comm).__name__}")
+    comm.check_open()
+    return comm
 
 
 def _tag(tag: int) -> int:

@@ -34,7 +34,7 @@ async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
             nursery.start_soon(_judge, engine, peer, connection.lifeline)
             await peer.parting.wait()
             with trio.move_on_after(5 * _GRACE):
-                await engine.waiting.sleep(peer.is_flushed, (peer,), lambda: "closing")
+                await engine.waiting.sleep(peer.is_flushed, (peer,), None)
             with trio.move_on_after(2 * _GRACE), suppress(*CHANNEL_ERRORS):
                 await connection.lifeline.send(engine.farewell or Farewell(because=peer.cause))
             nursery.cancel_scope.cancel()
@@ -58,8 +58,10 @@ async def _judge(engine: "Engine", peer: Peer, lifeline: Channel) -> None:
         await peer.link_ended.wait()
     while peer.step():
         pass
-    if engine.needs(peer):
-        engine.peer_went(peer, _verdict(engine, peer, ending))
+    if ending == Farewell():
+        engine.all_have_left(peer)
+    else:
+        engine.lose(peer, _verdict(engine, peer, ending))
     peer.disconnect()
 
 
@@ -74,9 +76,9 @@ def _verdict(engine: "Engine", peer: Peer, ending: Farewell | Exception | None) 
     ids = (peer.member.id,)
     if isinstance(ending, Farewell):
         # When all fall together, each should name the first to fall.
-        if ending.because is not None and (engine.aborts or ending.raised is None):
-            return ending.because
-        return ending.raised or left(peer)
+        cause = (ending.because if engine.aborts else None) or ending.raised or ending.because
+        assert cause is not None
+        return cause
     if isinstance(ending, EOFError):
         return Cause("exited", ids, f"{peer.name} has exited: it was killed, or it crashed")
     what, error = ("lifeline", ending) if ending else (f"{peer.transport} link", peer.link_error)

@@ -1,5 +1,6 @@
-"""The two links that the core provides: over a plugin's stream, and from a rank to itself."""
+"""The links that the core provides: over a plugin's stream, and from a rank to itself."""
 
+import abc
 from collections import deque
 
 import trio
@@ -47,8 +48,8 @@ class StreamLink:
         self._framer.fill(len(received))
 
 
-class LoopLink:
-    """A `Link` that receives what it sends, so that messages to oneself are no special case."""
+class QueueLink(abc.ABC):
+    """A `Link` whose incoming frames are put in a queue by other code of this engine."""
 
     polled = False
     backlog = False
@@ -57,15 +58,12 @@ class LoopLink:
         self._frames: deque[tuple[bytes, memoryview]] = deque()
         self._changes = trio.lowlevel.ParkingLot()
 
-    def send(self, head: bytes, payload: memoryview) -> bool:
-        if not self.writable():
-            return False
+    @abc.abstractmethod
+    def writable(self) -> bool: ...
+
+    def _enqueue(self, head: bytes, payload: memoryview) -> None:
         self._frames.append((head, memoryview(bytes(payload))))
         self._changes.unpark_all()
-        return True
-
-    def writable(self) -> bool:
-        return len(self._frames) < 8
 
     def peek(self) -> tuple[bytes, memoryview] | None:
         return self._frames[0] if self._frames else None
@@ -85,3 +83,15 @@ class LoopLink:
             await trio.lowlevel.checkpoint()
         else:
             await self._changes.park()
+
+
+class LoopLink(QueueLink):
+    """Receives what it sends, so that messages to oneself are no special case."""
+
+    def send(self, head: bytes, payload: memoryview) -> bool:
+        if room := self.writable():
+            self._enqueue(head, payload)
+        return room
+
+    def writable(self) -> bool:
+        return len(self._frames) < 8

@@ -49,7 +49,7 @@ class Peer:
         self.cause: Cause | None = None  # Set once it has left or failed.
         self.heard = False  # Since the watchdog last looked.
         self.polled = False  # Since the reader's rest was last reviewed.
-        self.doing = "starting"  # According to its last heartbeat.
+        self.doing = ""  # According to its last heartbeat.
         self.sleepers: dict[Wait, None] = {}
         self.wanted: set[bytes] = set()  # The heads of the chunks that tasks wait for.
         self.parting = trio.Event()  # It is time to say farewell and close.

@@ -28,7 +28,7 @@ class Wait:
     """One sleep of one task."""
 
     ready: Callable[[], object]
-    describe: Callable[[], str]
+    describe: Callable[[], str] | None  # None if it is not worth a warning, however long.
     # The watchdog calls this with the age of the wait, and wakes the task if it returns True.
     overdue: Callable[[float], bool] | None
     since: float = attrs.Factory(trio.current_time)  # When `age` was last brought up to date.
@@ -80,7 +80,7 @@ class Waiting:
         self,
         ready: Callable[[], object],
         peers: Sequence[Peer],
-        describe: Callable[[], str],
+        describe: Callable[[], str] | None,
         overdue: Callable[[float], bool] | None = None,
     ) -> None:
         """Sleep until `ready()` has been true. It may be false again when this returns."""

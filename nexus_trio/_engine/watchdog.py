@@ -47,13 +47,13 @@ class Watchdog:
 
     def _beat(self) -> None:
         head = frames.head(Kind.HEARTBEAT) + self._engine.doing().encode()
-        for peer in self._engine.others:
+        for peer in self._engine.neighbours:
             if not peer.backlog:
                 peer.post(head)
 
     def _check_peers(self, elapsed: float) -> None:
         engine = self._engine
-        for peer in engine.others:
+        for peer in engine.neighbours:
             if not engine.needs(peer):
                 continue
             before = self._silence.get(peer, 0.0)
@@ -65,7 +65,7 @@ class Watchdog:
                     f"{silence:.3g} s. If it computes for that long without an await, raise "
                     "NEXUS_TRIO_STALL_TIMEOUT."
                 )
-                engine.peer_went(peer, Cause("stalled", (peer.member.id,), text))
+                engine.lose(peer, Cause("stalled", (peer.member.id,), text))
             elif before < WARN_AFTER <= silence:
                 logger.warning(
                     "%s has heard nothing from %s for %d s: it is computing, or stopped",
@@ -80,7 +80,7 @@ class Watchdog:
             wait.since = now
             if wait.overdue is not None and wait.overdue(wait.age):
                 wait.over.set()
-            elif wait.age >= max(WARN_AFTER, 2 * wait.warned_at):
+            elif wait.describe is not None and wait.age >= max(WARN_AFTER, 2 * wait.warned_at):
                 wait.warned_at = wait.age
                 logger.warning(
                     "%s has waited %d s in %s", self._engine.me.name, wait.age, wait.describe()

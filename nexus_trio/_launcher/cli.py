@@ -13,7 +13,7 @@ import trio
 from .._config import Config
 from .._errors import NexusError, ungrouped
 from .._registry import load_transports
-from .job import Job
+from .job import Job, signals_to_forward
 
 _GROUP = "nexus_trio.commands"
 
@@ -88,4 +88,13 @@ def run(
     load_transports(config)
     command = [sys.executable, "-m" if module else "--", script, *args]
     job = Job(command, config, minimum=minimum or size, grace=grace, prefix=not no_prefix)
-    sys.exit(trio.run(job.run))
+    trio.run(_run_with_signals, job)
+    if job.signal is not None:
+        sys.exit(128 + job.signal)
+    if job.failure is not None:
+        sys.exit(job.failure.code if job.failure.code > 0 else 128 - job.failure.code)
+
+
+async def _run_with_signals(job: Job) -> None:
+    with trio.open_signal_receiver(*signals_to_forward()) as signals:
+        await job.run(signals)

@@ -30,6 +30,16 @@ class _Rank:
     stopped_by_us: bool = False
 
 
+@attrs.frozen
+class Failure:
+    """The first cause of a job's failure."""
+
+    rank: int
+    code: int  # Negative for a signal.
+    text: str
+    last_words: list[bytes]
+
+
 class Job:
     def __init__(
         self, command: list[str], config: Config, *, minimum: int, grace: float, prefix: bool
@@ -41,26 +51,24 @@ class Job:
         self._minimum = minimum
         self._grace = grace
         self._prefix = prefix
+        self.failure: Failure | None = None
+        self.signal: int | None = None  # The one that ended the job.
         self._console = Console()
         self._group = ProcessGroup()
         self._ranks: list[_Rank] = []
         self._failed: list[_Rank] = []  # In the order of their deaths.
-        self._signal: int | None = None
         self._ending = trio.Event()
         self._patience = trio.CancelScope()  # For output that is still to be written.
 
-    async def run(self) -> int:
-        """Return the exit code."""
+    async def run(self, signals: AsyncIterator[int]) -> None:
+        """Run until every rank has ended, and pass `signals` on to them."""
         try:
             key = cluster_key(self._config)
         except ConfigError as error:
             if not isinstance(error.__cause__, OSError):
                 raise
             key = new_key()  # There is no home to keep one in, and these ranks need none.
-        with (
-            trio.open_signal_receiver(*_wanted_signals()) as signals,
-            self._group,
-        ):
+        with self._group:
             async with (
                 open_rendezvous(await listen_on_loopback(), self._size, key) as rendezvous,
                 trio.open_nursery() as chores,
@@ -69,9 +77,8 @@ class Job:
                 chores.start_soon(self._end_stragglers)
                 with self._patience:
                     await self._run_ranks(rendezvous, key)
-                    code = await self._conclude(rendezvous)
+                    await self._conclude(rendezvous)
                 chores.cancel_scope.cancel()
-        return code if self._signal is None else 128 + self._signal
 
     async def _run_ranks(self, rendezvous: Rendezvous, key: str) -> None:
         environment = os.environ | thread_pool_sizes(self._size)
@@ -131,7 +138,7 @@ class Job:
         remaining = self._size - len(self._failed)
         if remaining < self._minimum:
             self._ending.set()
-        elif self._signal is None:
+        elif self.signal is None:
             await self._say(f"{_name(rank)} {describe_exit(code)}. {remaining} go on.")
 
     def _update_group(self) -> None:
@@ -145,8 +152,8 @@ class Job:
             self._send(number)
             if number == signal.SIGTSTP:
                 signal.raise_signal(signal.SIGSTOP)
-            if number in _ENDING_SIGNALS and self._signal is None:
-                self._signal = number
+            if number in _ENDING_SIGNALS and self.signal is None:
+                self.signal = number
                 self._ending.set()
                 self._patience.deadline = trio.current_time() + self._grace + 1
 
@@ -156,7 +163,7 @@ class Job:
         await trio.sleep(self._grace / 2)
         for rank in self._ranks:
             rank.stopped_by_us = rank.process.returncode is None
-        if self._signal is None:
+        if self.signal is None:
             self._send(signal.SIGTERM)
         await trio.sleep(self._grace / 2)
         self._group.kill()
@@ -166,24 +173,20 @@ class Job:
         for rank in self._ranks:
             rank.process.send_signal(number)
 
-    async def _conclude(self, rendezvous: Rendezvous) -> int:
-        if self._signal is not None:
-            await self._say(f"the job was ended by {signal.Signals(self._signal).name}")
-            return 128 + self._signal
-        if not self._ending.is_set():
-            return 0
-        with trio.move_on_after(1):
-            await rendezvous.visitors.wait_for_none()
-        rank = self._first_cause(rendezvous.blames)
-        code = rank.process.returncode
-        assert code is not None
-        how = "did not end by itself" if rank.stopped_by_us else describe_exit(code)
-        await self._say(f"the job failed, first on {_name(rank)}, which {how}")
-        if code > 0 or rank.stopped_by_us:
-            await self._console.write(
-                STDERR, f"[{rank.number}] ".encode(), rank.stderr.last_words()
-            )
-        return 1 if rank.stopped_by_us else code if code > 0 else 128 - code
+    async def _conclude(self, rendezvous: Rendezvous) -> None:
+        if self.signal is not None:
+            await self._say(f"the job was ended by {signal.Signals(self.signal).name}")
+        elif self._ending.is_set():
+            with trio.move_on_after(1):
+                await rendezvous.visitors.wait_for_none()
+            rank = self._first_cause(rendezvous.blames)
+            code = 1 if rank.stopped_by_us else rank.process.returncode
+            assert code is not None
+            how = "did not end by itself" if rank.stopped_by_us else describe_exit(code)
+            last_words = rank.stderr.last_words() if code > 0 else []
+            self.failure = Failure(rank.number, code, f"{_name(rank)}, which {how}", last_words)
+            await self._say(f"the job failed, first on {self.failure.text}")
+            await self._console.write(STDERR, f"[{rank.number}] ".encode(), last_words)
 
     def _first_cause(self, blames: dict[int, int]) -> _Rank:
         """The first rank to exit may only have been the quickest to react: follow its blame."""
@@ -201,7 +204,7 @@ def _name(rank: _Rank) -> str:
     return name_rank(rank.number, socket.gethostname(), rank.process.pid)
 
 
-def _wanted_signals() -> list[signal.Signals]:
+def signals_to_forward() -> list[signal.Signals]:
     """Under nohup, a hang-up is to be ignored."""
     ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [

@@ -1,4 +1,4 @@
-"""One rank's way into a world: from its settings to a connection with every peer."""
+"""One rank's way into a world: from its settings to a connection with each neighbour."""
 
 import logging
 import os
@@ -37,7 +37,8 @@ class Place:
     """A rank's place in a world that has formed."""
 
     me: Profile
-    connections: list[Connection]
+    profiles: list[Profile]  # Of all ranks.
+    connections: list[Connection]  # To its neighbours.
     _rendezvous: Channel | None = None
 
     async def blame(self, rank: int) -> None:
@@ -52,7 +53,8 @@ async def join_world(config: Config) -> AsyncIterator[Place]:
     if _is_alone(config):
         if config.transports != DEFAULT_TRANSPORTS:
             load_transports(config)  # A mistake should not wait for the first real run to show.
-        yield Place(profile_of(0, _card(config, {})), [])
+        me = profile_of(0, _card(config, {}))
+        yield Place(me, [me], [])
         return
     async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
         visit = _Visit(config, cluster_key(config), stack)
@@ -86,6 +88,7 @@ def _card(config: Config, addresses: dict[str, str]) -> Card:
         " ".join(machine),
         config.max_unread,
         config.stall_timeout,
+        config.topology,
         addresses,
     )
 
@@ -190,7 +193,8 @@ class _Visit:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(connect, roster)
             await self._hear(channel, Go)
-        return Place(profile_of(roster.rank, card), connections, channel)
+        profiles = [profile_of(rank, each) for rank, each in enumerate(roster.cards)]
+        return Place(profiles[roster.rank], profiles, connections, channel)
 
     async def _say(self, channel: Channel, message: Card | Connected | Refusal) -> None:
         with suppress(*CHANNEL_ERRORS):  # `_hear` finds out too.

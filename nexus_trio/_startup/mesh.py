@@ -1,4 +1,4 @@
-"""Connects a rank to each of its peers with a link and a lifeline. The higher rank dials.
+"""Connects a rank to each of its neighbours with a link and a lifeline. The higher rank dials.
 
 Transports give their streams as context managers, so each stream lives in a task of its own until
 the engine releases it.
@@ -21,6 +21,7 @@ from .._engine.links import StreamLink
 from .._errors import ProtocolError, TransportUnavailable, summarize, ungrouped
 from .._member import Member, name_rank
 from .._registry import load_transports, skip_transport
+from .._topology import build_graph
 from .._transport import Link
 from .auth import authenticate, serve_authenticated
 from .messages import Card, Hello, Roster
@@ -72,12 +73,15 @@ class Mesh:
     async def connect(self, roster: Roster) -> list[Connection]:
         """Raises `TransportUnavailable` if there is a peer that this rank cannot dial."""
         self._roster = roster
-        self._pairs = {rank: _Pair() for rank in range(len(roster.cards)) if rank != roster.rank}
+        graph = build_graph(self._config.topology, len(roster.cards))
+        neighbours = range(len(roster.cards)) if graph is None else sorted(graph[roster.rank])
+        self._pairs = {rank: _Pair() for rank in neighbours if rank != roster.rank}
         self._introduced.set()
         with ungrouped():
             async with trio.open_nursery() as nursery:
-                for rank in range(roster.rank):
-                    nursery.start_soon(self._dial_pair, roster, rank)
+                for rank in self._pairs:
+                    if rank < roster.rank:
+                        nursery.start_soon(self._dial_pair, roster, rank)
         connections = []
         for rank, pair in self._pairs.items():
             await pair.complete.wait()

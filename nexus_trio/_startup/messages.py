@@ -35,6 +35,7 @@ class Card(msgspec.Struct, frozen=True, tag=True):
     machine: str
     max_unread: int
     stall_timeout: float
+    topology: str
     addresses: dict[str, str]  # By transport.
 
 

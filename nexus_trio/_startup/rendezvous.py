@@ -48,6 +48,12 @@ class _Round:
         if card.rank != 0 and sum(seat.rank != 0 for seat in self.seats) == self.size - 1:
             return Refusal("config", f"the world at this rendezvous has its {self.size} ranks")
         for other in self.seats:
+            if other.card.topology != card.topology:
+                return Refusal(
+                    "config",
+                    f"its topology is {card.topology}, but another rank's is "
+                    f"{other.card.topology}. Give every rank the same NEXUS_TRIO_TOPOLOGY.",
+                )
             if card.rank is not None and other.rank == card.rank:
                 return Refusal(
                     "config",

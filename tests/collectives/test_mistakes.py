@@ -8,6 +8,7 @@ import pytest
 import trio
 import trio.testing
 
+import nexus_collectives as nc
 from nexus_collectives import all_reduce, barrier, broadcast
 from nexus_trio import (
     CollectiveAborted,
@@ -29,6 +30,10 @@ def broadcasting(root):
     return lambda comm: broadcast(comm, np.ones(4, "f"), root)
 
 
+def on(collective, *args, **options):
+    return lambda comm: collective(comm, *args, **options)
+
+
 MISMATCHES = {
     "length": (reducing(409_600), reducing(409_598), "(409600,)", "(409598,)"),
     "scale": (reducing(1), reducing(3_000_000), "(1,)", "(3000000,)"),
@@ -40,6 +45,16 @@ MISMATCHES = {
     "operation": (reducing(4), broadcasting(0), "all_reduce(", "broadcast("),
     "barrier": (broadcasting(0), barrier, "broadcast(", "barrier()"),
     "root": (broadcasting(0), broadcasting(1), "root=0", "root=1"),
+    "reduce": (on(nc.reduce, 1), on(nc.reduce, 1, root=1), "root=0", "root=1"),
+    "gather": (on(nc.gather, 1), on(nc.gather, 1.0), "int64", "float64"),
+    "scan": (on(nc.scan, 1), on(nc.exclusive_scan, 1), " scan(", "exclusive_scan("),
+    "values": (on(nc.broadcast_value, 1), on(nc.split, 1), "broadcast_value(", "split("),
+    "many": (
+        on(nc.all_reduce_many, [np.ones(n) for n in (1, 1, 1, 2, 3)]),
+        on(nc.all_reduce_many, [np.ones(n) for n in (1, 1, 1, 3, 2)]),
+        "all_reduce_many(",
+        "and 2 more",
+    ),
 }
 
 
@@ -124,16 +139,45 @@ class CancelAtStep(trio.abc.Instrument):
                 self.scope.cancel()
 
 
-@pytest.mark.parametrize(
-    "collective",
-    [
-        barrier,
-        reducing(4),
-        reducing(1_000_000),
-        reducing(900_000, algorithm="ring"),
-        broadcasting(2),
-    ],
-)
+async def started(comm):
+    async with trio.open_nursery() as nursery:
+        handle = nc.start(nursery, all_reduce, comm, 1)
+        try:
+            return await handle.wait()
+        except CollectiveAborted:
+            return None
+
+
+BIG = np.ones((3, 100_000))
+CANCELLED = {
+    "barrier": barrier,
+    "small all_reduce": reducing(4),
+    "large all_reduce": reducing(1_000_000),
+    "ring": reducing(900_000, algorithm="ring"),
+    "broadcast": broadcasting(2),
+    "many": lambda comm: nc.all_reduce_many(comm, [BIG.copy(), np.ones(1), np.ones(2, int)]),
+    "compressed": lambda comm: nc.all_reduce_compressed(comm, np.ones(9), nc.TopK(0.5)),
+    "split": on(nc.split, 0),
+    "start": started,
+    **{
+        name: on(getattr(nc, name), BIG)
+        for name in [
+            "reduce",
+            "reduce_scatter",
+            "scan",
+            "exclusive_scan",
+            "all_gather",
+            "gather",
+            "scatter",
+            "all_to_all",
+            "broadcast_value",
+            "all_gather_values",
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("collective", CANCELLED.values(), ids=CANCELLED)
 async def test_the_next_call_works_after_a_cancellation_at_any_await(config, collective):
     async def main(comm):
         steps, cancelled = 0, True

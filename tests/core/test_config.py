@@ -51,6 +51,7 @@ def test_variables_are_parsed(monkeypatch, field, text, value):
         ("rendezvous", "::1:80"),
         ("rendezvous", "a..b:80"),
         ("listen", "a b"),
+        ("topology", "k_regular:1"),
     ],
 )
 def test_a_bad_value_is_named_with_its_source(monkeypatch, field, value):

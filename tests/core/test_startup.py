@@ -120,6 +120,7 @@ async def test_incomplete_settings_are_named(free_address):
         ({"rank": 1, "key": "another key, just as long"}, AuthError, "different cluster key"),
         ({"rank": 1, "size": 3}, ConfigError, "has size 2"),
         ({"rank": 5, "size": None}, ConfigError, "has size 2"),
+        ({"rank": 1, "topology": "hypercube"}, ConfigError, "NEXUS_TRIO_TOPOLOGY"),
         ({"rank": 0}, ConfigError, "already at this rendezvous"),
     ],
 )

@@ -1,0 +1,136 @@
+"""The caller's arguments as arrays, and results in the form in which the arguments came."""
+
+import enum
+import functools
+import operator
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nexus_trio.lowlevel import Array, as_array, is_tensor, named_dtype, to_tensor
+
+from ._blocks import native
+
+SCALARS = (int, float, complex, np.generic)
+
+
+class Form(enum.IntEnum):
+    ARRAY = 0
+    TENSOR = 1
+    NUMPY_SCALAR = 2
+    PYTHON_SCALAR = 3
+
+    @classmethod
+    def of(cls, value: object) -> "Form":
+        if isinstance(value, SCALARS):
+            return cls.NUMPY_SCALAR if isinstance(value, np.generic) else cls.PYTHON_SCALAR
+        return cls.TENSOR if is_tensor(value) else cls.ARRAY
+
+    def restore(self, array: Array) -> Any:
+        if self is Form.ARRAY:
+            return array
+        if self is Form.TENSOR:
+            return to_tensor(array)
+        return array[()] if self is Form.NUMPY_SCALAR else array.item()
+
+
+def input_array(x: Any, *, writable: bool = False) -> Array:
+    """As `as_array`, but a scalar is put in a new array."""
+    if isinstance(x, SCALARS):
+        if isinstance(x, int) and not -(2**63) <= x < 2**63:
+            raise ValueError(f"a Python int is taken as an int64, and {x} does not fit one")
+        x = np.array(x)
+    return as_array(x, writable=writable)
+
+
+def result_array(out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """A view of `out`, which must have that dtype and shape; or a new array if it is None."""
+    if out is None:
+        return np.empty(shape, native(dtype))
+    result = as_array(out, writable=True)
+    if result.shape != shape:
+        raise ValueError(f"out has shape {result.shape}, but the result has {shape}")
+    if result.dtype != dtype and native(result.dtype) != native(dtype):
+        raise TypeError(f"out has dtype {result.dtype}, but the result has {dtype}")
+    return result
+
+
+def apart_from(source: Array, *results: Array) -> Array:
+    """`source`, or a copy of it if writing the results could change it."""
+    return source.copy() if any(np.may_share_memory(source, each) for each in results) else source
+
+
+def check_root(root: Any, size: int) -> int:
+    if isinstance(root, bool) or not hasattr(root, "__index__"):
+        raise TypeError(f"root must be an int, not {type(root).__name__}")
+    if not 0 <= root < size:
+        raise ValueError(f"root must be from 0 to {size - 1}, but is {root}")
+    return operator.index(root)
+
+
+def one_per_rank(values: Any, size: int, what: str) -> list[Any]:
+    """The items of a list, or the views along the first axis of an array."""
+    if isinstance(values, list | tuple):
+        items = list(values)
+    else:
+        whole = values if is_tensor(values) else as_array(values)
+        items = [whole[index, ...] for index in range(len(whole) if whole.ndim else 0)]
+    if len(items) != size:
+        raise ValueError(f"{what} must hold one array for each of {size} ranks, not {len(items)}")
+    return items
+
+
+_LAYOUT = struct.Struct("<BB14s64q")  # numpy allows 64 dimensions.
+
+
+class Layout(NamedTuple):
+    """What a rank must be told of an array before it can receive it."""
+
+    form: Form
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, value: object, array: Array) -> "Layout":
+        return cls(Form.of(value), array.dtype, array.shape)
+
+    @staticmethod
+    def blank() -> Array:
+        """Room for an encoded layout."""
+        return np.empty(_LAYOUT.size, np.uint8)
+
+    @staticmethod
+    def decode(encoded: Array) -> "Layout":
+        return _decode(encoded.tobytes())
+
+    def encode(self) -> Array:
+        return _encode(self)
+
+    def allocate(self, out: Any) -> Array:
+        return result_array(out, self.dtype, self.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode(layout: Layout) -> Array:
+    form, dtype, shape = layout
+    extents = shape + (0,) * (64 - len(shape))
+    return np.frombuffer(_LAYOUT.pack(form, len(shape), dtype.name.encode(), *extents), np.uint8)
+
+
+@functools.lru_cache(maxsize=1024)
+def _decode(encoded: bytes) -> Layout:
+    form, ndim, name, *extents = _LAYOUT.unpack(encoded)
+    return Layout(Form(form), named_dtype(name.rstrip(b"\0").decode()), tuple(extents[:ndim]))
+
+
+def allocate_all(layouts: list[Layout], out: Any) -> list[Array]:
+    """Room for one result from each rank."""
+    outs = [None] * len(layouts) if out is None else one_per_rank(out, len(layouts), "out")
+    return list(map(Layout.allocate, layouts, outs))
+
+
+def restore_all(layouts: list[Layout], results: list[Array], out: Any) -> Any:
+    if out is not None:
+        return out
+    return [layout.form.restore(each) for layout, each in zip(layouts, results, strict=True)]

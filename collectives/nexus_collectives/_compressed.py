@@ -1,0 +1,67 @@
+"""`all_reduce_compressed`."""
+
+from typing import TypeVar
+
+import numpy as np
+
+from nexus_trio import Communicator
+from nexus_trio.lowlevel import as_array, decode_value, describe_array, encode_value
+
+from ._broadcast import broadcast_bytes
+from ._compressors import Compressor
+from ._reduction import resolve_reduction
+
+T = TypeVar("T")
+
+
+async def all_reduce_compressed(
+    comm: Communicator, x: T, compressor: Compressor, op: str = "sum", *, tag: int = 0
+) -> T:
+    """Replace `x` with the ``sum`` or ``mean`` of what `compressor` keeps of each rank's `x`.
+
+    Every rank gets the same bytes. NaN and infinity always get through at once. If the call fails
+    or is cancelled, `x` and the compressor's residual are untouched.
+
+    Each rank's payload is broadcast in turn and added as it comes, so memory does not grow with the
+    number of ranks. For payloads of m bytes that is 2p log p steps, and m(p - 1) bytes on average.
+    """
+    async with comm.open_call(tag) as call:
+        array = as_array(x, writable=True)
+        if op not in ("sum", "mean"):
+            raise ValueError(f"op must be 'sum' or 'mean', not {op!r}")
+        if array.dtype.kind in "biuc":
+            raise TypeError(f"only real floats can be compressed, not {array.dtype}")
+        if isinstance(compressor, type) or not hasattr(compressor, "add_to"):
+            raise TypeError(f"compressor must be an object such as TopK(0.01), not {compressor!r}")
+        reduction = resolve_reduction(op, array.dtype, call.size)
+        values = array.astype(reduction.accumulator, order="C").reshape(-1)
+        if (residual := compressor.residual) is not None:
+            if residual.shape != values.shape:
+                raise ValueError(
+                    f"this compressor holds the residual of {residual.size} values, but x has "
+                    f"{values.size}: use one compressor for each array"
+                )
+            values += residual
+        name = type(compressor).__name__
+        await call.begin(f"all_reduce_compressed({describe_array(array)}, {name}, op={op})")
+
+        # What is not finite goes beside the payload: in the residual it would stay for ever.
+        odd_indices = np.flatnonzero(~np.isfinite(values))
+        odd_values = values[odd_indices]
+        values[odd_indices] = 0
+        payload = compressor.compress(values)
+        mine = encode_value([payload, odd_indices, odd_values])
+        total = np.zeros_like(values)
+        compressor.add_to(total, payload)
+        values -= total
+
+        total[...] = 0
+        for rank in range(call.size):
+            encoded = await broadcast_bytes(call, mine if rank == call.rank else None, rank)
+            payload, odd_indices, odd_values = decode_value(encoded)
+            compressor.add_to(total, payload)
+            total[odd_indices] += odd_values
+        reduction.finish(total)
+    array[...] = total.reshape(array.shape)
+    compressor.residual = values
+    return x

@@ -1,0 +1,90 @@
+"""`all_reduce_many`."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nexus_trio import Communicator
+from nexus_trio.lowlevel import Network, as_array
+
+from ._all_reduce import Plan, make_plan, reduce_blocks
+from ._barrier import hear_from_all
+from ._blocks import native
+from ._reduction import operator_name
+
+_BUCKET = 2**20  # An array of this size gains nothing from company.
+
+
+class _Bucket(NamedTuple):
+    plan: Plan
+    dtype: np.dtype[Any]
+    length: int
+    places: list[tuple[int, slice]]  # Which arrays are in it, and where.
+
+
+async def all_reduce_many(
+    comm: Communicator, arrays: Iterable[Any], op: str | np.ufunc = "sum", *, tag: int = 0
+) -> Any:
+    """`all_reduce` each of `arrays` in place, in one call, and return them.
+
+    Small arrays of one dtype are copied into buckets of up to 1 MiB, and each bucket costs one
+    all-reduce. The arrays must not overlap.
+    """
+    async with comm.open_call(tag) as call:
+        operator_name(op)  # Checks it, before it is hashed.
+        if not isinstance(arrays, list | tuple):
+            arrays = list(arrays)
+        views = [as_array(each, writable=True) for each in arrays]
+        if len(set(map(id, arrays))) < len(arrays):
+            raise ValueError("an array is in the list twice, and could be reduced twice")
+        layouts = tuple([(view.dtype, view.shape) for view in views])
+        signature, buckets = _plan(layouts, op, call.network)
+        await call.begin(signature)
+        if not buckets:
+            await hear_from_all(call)
+        for plan, dtype, length, places in buckets if call.size > 1 else ():
+            if len(places) == 1:
+                view = views[places[0][0]]
+                await reduce_blocks(call, view, view, plan)
+                continue
+            fused = np.empty(length, dtype)
+            np.concatenate([views[index] for index, _ in places], axis=None, out=fused)
+            await reduce_blocks(call, fused, fused, plan)
+            for index, place in places:
+                view = views[index]
+                view[...] = fused[place].reshape(view.shape)
+    return arrays
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(
+    layouts: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...], op: str | np.ufunc, network: Network
+) -> tuple[str, list[_Bucket]]:
+    groups: list[tuple[np.dtype[Any], list[tuple[int, slice]]]] = []
+    filling: dict[np.dtype[Any], list[tuple[int, slice]]] = {}
+    for index, (given, shape) in enumerate(layouts):
+        dtype, length = native(given), math.prod(shape)
+        places = filling.get(dtype)
+        if places is None or (places[-1][1].stop + length) * dtype.itemsize > _BUCKET:
+            groups.append((dtype, places := []))
+            if length * dtype.itemsize < _BUCKET:
+                filling[dtype] = places
+        start = places[-1][1].stop if places else 0
+        places.append((index, slice(start, start + length)))
+
+    buckets = []
+    for dtype, places in groups:
+        length = places[-1][1].stop
+        buckets.append(
+            _Bucket(make_plan(dtype, (length,), op, "auto", network), dtype, length, places)
+        )
+
+    # All the layouts would not fit a signature, so a digest stands for the later ones.
+    names = [f"{dtype.name}{shape}" for dtype, shape in layouts]
+    digest = hashlib.blake2b(" ".join(names).encode(), digest_size=8).hexdigest()
+    shown = names if len(names) <= 3 else [*names[:3], f"and {len(names) - 3} more: {digest}"]
+    return f"all_reduce_many([{', '.join(shown)}], op={operator_name(op)})", buckets

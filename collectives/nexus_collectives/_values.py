@@ -1,0 +1,56 @@
+"""Collectives on plain data, and `split`, which is built on them."""
+
+import operator
+from typing import Any
+
+from nexus_trio import Communicator
+from nexus_trio.lowlevel import decode_value, encode_value
+
+from ._arguments import check_root
+from ._broadcast import broadcast_bytes
+from ._gather import share_bytes
+from ._trees import report_up, tree_for
+
+
+async def broadcast_value(comm: Communicator, value: Any, root: int = 0, *, tag: int = 0) -> Any:
+    """Return the root's `value`, which is anything that `Communicator.send` takes.
+
+    It costs a `broadcast` of the encoded value, and log p more steps for its length.
+    """
+    async with comm.open_call(tag) as call:
+        root = check_root(root, call.size)
+        encoded = encode_value(value) if call.rank == root else None
+        await call.begin(f"broadcast_value(root={root})")
+        await report_up(call, tree_for(0, call, root))
+        return decode_value(await broadcast_bytes(call, encoded, root))
+
+
+async def all_gather_values(comm: Communicator, value: Any, *, tag: int = 0) -> list[Any]:
+    """Return every rank's `value`, by rank. It costs an `all_gather` of the encoded values."""
+    async with comm.open_call(tag) as call:
+        encoded = encode_value(value)
+        await call.begin("all_gather_values()")
+        return list(map(decode_value, await share_bytes(call, encoded)))
+
+
+async def split(
+    comm: Communicator, color: int | str | None, key: int = 0, *, tag: int = 0
+) -> Communicator | None:
+    """Return a new communicator of the ranks that gave the same `color`, or None if that is None.
+
+    Its ranks are in the order of their `key`, and then of their rank here.
+    """
+    async with comm.open_call(tag) as call:
+        try:
+            color = color if isinstance(color, str | None) else operator.index(color)
+            encoded = encode_value([color, operator.index(key)])
+        except TypeError:
+            raise TypeError(
+                f"color must be an int, a str or None, and key an int, not {color!r} and {key!r}"
+            ) from None
+        await call.begin("split()")
+        choices = map(decode_value, await share_bytes(call, encoded))
+        order = sorted((key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color)
+    if color is None:
+        return None
+    return comm.subgroup([rank for _, rank in order], name=f"split {tag} {call.number}")

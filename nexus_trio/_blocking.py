@@ -1,0 +1,122 @@
+"""`open_blocking_world`: a world for programs that do not run trio themselves."""
+
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+
+from ._communicator import Communicator
+from ._config import Config
+from ._world import OnFailure, open_world
+
+T = TypeVar("T")
+
+
+class BlockingWorld:
+    """A world whose loop runs in a thread, and answers its peers while the program works."""
+
+    comm: Communicator
+
+    def __init__(self) -> None:
+        self._token: Future[trio.lowlevel.TrioToken] = Future()
+        self._opened: Future[trio.Nursery] = Future()
+        self._closed: Future[None] = Future()
+        self._scope = trio.CancelScope()
+        self._leaving = trio.Event()
+        self._error: BaseException | None = None  # What left the program's block.
+
+    def run(self, async_fn: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+        """Return ``await async_fn(world.comm, *args, **options)``. Any thread may call this.
+
+        Ctrl-C cancels the call, and is raised once that has ended. If another rank has failed and
+        that has ended the world, this raises what `open_world` would.
+        """
+        outcome: Future[T] = Future()
+        scope = trio.CancelScope()
+
+        async def run_call() -> None:
+            try:
+                with scope:
+                    outcome.set_result(await async_fn(self.comm, *args, **options))
+                    return
+                outcome.cancel()
+                outcome.set_running_or_notify_cancel()
+            except Exception as error:
+                outcome.set_exception(error)
+
+        def begin() -> None:
+            with suppress(RuntimeError):  # The nursery has closed.
+                self._opened.result().start_soon(run_call)
+
+        try:
+            self._soon(begin)
+            self._wait_for(outcome)
+        except BaseException:
+            self._soon(scope.cancel)
+            self._wait_for(outcome)
+            raise
+        if outcome.done():
+            return outcome.result()
+        if self._error is None:
+            self._closed.result()
+        raise trio.ClosedResourceError("the open_blocking_world block has ended")
+
+    def _wait_for(self, future: Future[Any]) -> None:
+        wait([future, self._closed], return_when="FIRST_COMPLETED")
+
+    def _soon(self, action: Callable[[], object]) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.result().run_sync_soon(action)
+
+    def _run_loop(self, config: Config | None, on_failure: OnFailure) -> None:
+        try:
+            trio.run(self._hold_world, config, on_failure)
+        except BaseException as error:
+            self._closed.set_exception(error)
+        else:
+            self._closed.set_result(None)
+
+    async def _hold_world(self, config: Config | None, on_failure: OnFailure) -> None:
+        self._token.set_result(trio.lowlevel.current_trio_token())
+        with self._scope:
+            async with open_world(config, on_failure=on_failure) as self.comm:
+                async with trio.open_nursery() as nursery:
+                    self._opened.set_result(nursery)
+                    await self._leaving.wait()
+                    nursery.cancel_scope.cancel()
+                if self._error is not None:
+                    raise self._error  # So that the other ranks see its traceback.
+
+
+@contextmanager
+def open_blocking_world(
+    config: Config | None = None, *, on_failure: OnFailure = "abort"
+) -> Iterator[BlockingWorld]:
+    """As `open_world`, for a synchronous program.
+
+    Nothing can cancel such a program's own code. So another rank's failure is raised by the next
+    `BlockingWorld.run`, or else at the end of the block.
+    """
+    world = BlockingWorld()
+    loop = partial(world._run_loop, config, on_failure)
+    thread = threading.Thread(target=loop, name="nexus-trio", daemon=True)
+    thread.start()
+    try:
+        world._wait_for(world._opened)
+        if world._opened.done():
+            try:
+                yield world
+            except BaseException as error:
+                world._error = error
+            world._soon(world._leaving.set)
+        wait([world._closed])
+    finally:
+        world._soon(world._scope.cancel)  # In case Ctrl-C came while the ranks met or parted.
+        thread.join()
+    if world._error is not None:
+        raise world._error
+    world._closed.result()

@@ -1,0 +1,94 @@
+"""`launch`: a job of several processes as a function call. Each rank runs `launched`."""
+
+import importlib.util
+import os
+import signal
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import trio
+
+from .._arguments import integer
+from .._config import Config, resolve_config
+from .._errors import PeerFailed, RemoteError, ungrouped
+from .._registry import load_transports
+from .._values import decode_value, encode_value
+from .job import Job
+
+
+def launch(n: int, function: str, *args: Any, config: Config | None = None) -> list[Any]:
+    """Run ``await function(comm, *args)`` in `n` new processes, and return the results by rank.
+
+    This blocks, and works from a notebook or any thread. Ctrl-C ends the processes. If one raises,
+    this raises `RemoteError` with its traceback; if one is killed, `PeerFailed`.
+
+    Args:
+        function: ``"module:name"``. The module is imported with this process's `sys.path`.
+        args: Anything that can be a message. So are the results.
+        config: Its transports must be given by name. Where it says how ranks meet, it is ignored.
+    """
+    if integer(n, "n") < 1:
+        raise ValueError(f"a world has at least one rank, but n is {n}")
+    _check_function(function)
+    config = attrs.evolve(resolve_config(config), size=n, rank=0)
+    if not all(isinstance(each, str) for each in config.transports):
+        raise TypeError("a class cannot be passed to other processes: give transports by name")
+    load_transports(config)
+
+    with tempfile.TemporaryDirectory(prefix="nexus-trio-") as folder:
+        settings = attrs.asdict(config, filter=lambda field, value: field.name in _SETTINGS)
+        search_path = [os.path.abspath(entry) for entry in sys.path]
+        encode_value([search_path, function, settings, args]).tofile(Path(folder, "request"))
+        command = [sys.executable, "-P", "-m", f"{__package__}.launched", folder]
+        job = Job(command, config, minimum=n, grace=3.0, prefix=True)
+        _run_in_thread(job)
+        if (failure := job.failure) is not None:
+            message = f"launch of {function} failed, first on {failure.text}"
+            if failure.code < 0:
+                raise PeerFailed(message, ranks=[failure.rank])
+            last_words = b"".join(failure.last_words).decode(errors="replace").rstrip()
+            raise RemoteError(f"{message}:\n\n{last_words}", rank=failure.rank)
+        return [_result(Path(folder, str(rank))) for rank in range(n)]
+
+
+_SETTINGS = ("topology", "timeout", "unreachable_timeout", "stall_timeout", "max_unread")
+
+
+def _check_function(function: object) -> None:
+    if not isinstance(function, str):
+        raise TypeError(f"function must be a str such as 'module:name', not {function!r}")
+    module, _, name = function.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), *name.split(".")]):
+        raise ValueError(f"function must look like 'module:name', but is {function!r}")
+    package = module.partition(".")[0]
+    if package == "__main__" or not (package in sys.modules or importlib.util.find_spec(package)):
+        raise ValueError(f"other processes cannot import {module!r}: name a module on sys.path")
+
+
+def _run_in_thread(job: Job) -> None:
+    """The caller's thread may have an event loop of its own, and must stay free for Ctrl-C."""
+    reader, writer = os.pipe()
+
+    async def run() -> None:
+        async with trio.lowlevel.FdStream(reader) as pipe:
+            with ungrouped():
+                await job.run(data[0] async for data in pipe)
+
+    with open(writer, "wb", buffering=0) as signals, ThreadPoolExecutor(1) as thread:
+        running = thread.submit(trio.run, run)
+        try:
+            running.result()
+        except BaseException:
+            if not running.done():
+                signals.write(bytes([signal.SIGINT]))
+            raise
+
+
+def _result(path: Path) -> Any:
+    """A rank that has called ``sys.exit(0)`` has none."""
+    return decode_value(np.fromfile(path, np.uint8)) if path.exists() else None

@@ -1,0 +1,23 @@
+"""The program that `launch` runs for each rank."""
+
+import pkgutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import trio
+
+from .._config import Config
+from .._values import decode_value, encode_value
+from .._world import open_world
+
+
+async def main(folder: Path) -> None:
+    sys.path[:], name, settings, args = decode_value(np.fromfile(folder / "request", np.uint8))
+    function = pkgutil.resolve_name(name)
+    async with open_world(Config(**settings)) as comm:
+        encode_value(await function(comm, *args)).tofile(folder / str(comm.rank))
+
+
+if __name__ == "__main__":
+    trio.run(main, Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Remote tasks. `_engine/tasks.py` shows the conversation."""

@@ -1,0 +1,55 @@
+"""Which ranks have links to which."""
+
+import re
+from typing import TypeAlias
+
+import attrs
+
+Graph: TypeAlias = tuple[frozenset[int], ...]  # The neighbours of each rank.
+
+
+@attrs.frozen(eq=False)
+class Network:
+    """How the ranks of a communicator are connected. It is the same on all of them.
+
+    Attributes:
+        hosts: A number for each rank, which is equal for ranks on one host.
+        neighbours: For each rank, those that it reaches without a relay. None if that is all.
+    """
+
+    hosts: tuple[int, ...]
+    neighbours: Graph | None = None
+
+
+def check_topology(topology: str) -> None:
+    if not re.fullmatch("full_mesh|hypercube|k_regular:([2-9]|[1-9][0-9]+)", topology):
+        raise ValueError("expected full_mesh, hypercube, or k_regular:K with K of 2 or more")
+
+
+def build_graph(topology: str, size: int) -> Graph | None:
+    """None stands for a full mesh."""
+    if topology == "full_mesh" or size <= 2:
+        return None
+    if topology == "hypercube":
+        bits = [1 << bit for bit in range(size.bit_length())]
+        return tuple(frozenset(r ^ bit for bit in bits if r ^ bit < size) for r in range(size))
+    degree = int(topology.partition(":")[2])
+    return None if degree >= size - 1 else _circulant(degree, size)
+
+
+def _circulant(degree: int, size: int) -> Graph:
+    """A ring, with chords whose lengths grow geometrically so that paths are short.
+
+    An odd degree adds a link across the ring. If the size is odd too, the last rank lacks that.
+    """
+    count, across = divmod(degree, 2)
+    longest = size // 2 - 1 if across else (size - 1) // 2
+    lengths = [1]
+    for index in range(1, count):
+        ideal = max(round(size ** (index / count)), lengths[-1] + 1)
+        lengths.append(min(ideal, longest - (count - 1 - index)))
+    graph = [{(r + way * each) % size for each in lengths for way in (1, -1)} for r in range(size)]
+    for rank in range(size // 2 if across else 0):
+        graph[rank].add(rank + size // 2)
+        graph[rank + size // 2].add(rank)
+    return tuple(map(frozenset, graph))

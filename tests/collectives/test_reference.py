@@ -1,0 +1,187 @@
+"""Every collective equals plain numpy, wherever it runs."""
+
+import functools
+
+import msgspec
+import numpy as np
+import pytest
+import trio
+
+import nexus_collectives as nc
+from memory_communicator import run_in_memory
+from nexus_trio import Config, run_local
+from nexus_trio._startup import join
+from nexus_trio._topology import build_graph
+from nexus_trio.lowlevel import Network
+from support import TRANSPORTS, config_for
+
+SMALL, LARGE = 5, 70_001  # Within one chunk, and across two.
+
+
+def values(rank, length, salt=0):
+    """Distinct by rank and place, and not contiguous on odd ranks."""
+    x = (np.arange(2 * length) * (rank + 2) + salt).reshape(length, 2)
+    return np.asfortranarray(x) if rank % 2 else x
+
+
+def ragged(rank, length, salt=0):
+    return values(rank, length * (rank + salt) % (2 * length + 1), salt)
+
+
+def assert_same(got, expected):
+    if isinstance(expected, list):
+        assert isinstance(got, list)
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair)
+    elif expected is None:
+        assert got is None
+    else:
+        assert got.dtype == expected.dtype
+        assert np.array_equal(got, expected)
+
+
+async def check_everything(comm, length):
+    rank, ranks = comm.rank, range(comm.size)
+    every = [values(r, length) for r in ranks]
+    mine = every[rank].copy("K")
+    for op, ufunc in [("sum", np.add), (np.subtract, np.subtract)]:
+        partials = list(ufunc.accumulate(every))
+        assert_same(await nc.all_reduce(comm, mine.copy("K"), op), partials[-1])
+        assert_same(await nc.scan(comm, mine, op), partials[rank])
+        part = np.array_split(partials[-1], comm.size)[rank]
+        assert_same(await nc.reduce_scatter(comm, mine, op), part)
+        for root in ranks:
+            assert_same(
+                await nc.reduce(comm, mine, op, root), partials[-1] if rank == root else None
+            )
+    assert_same(await nc.exclusive_scan(comm, mine), sum(every[:rank], np.zeros_like(mine)))
+    assert_same(await nc.all_reduce(comm, mine / 1, "mean"), sum(every) / comm.size)
+    assert_same(mine, every[rank])
+
+    uneven = [ragged(r, length) for r in ranks]
+    assert_same(await nc.all_gather(comm, uneven[rank]), uneven)
+    got = await nc.all_to_all(comm, [ragged(rank, length, salt) for salt in ranks])
+    assert_same(got, [ragged(r, length, rank) for r in ranks])
+    for root in ranks:
+        assert_same(await nc.broadcast(comm, mine.copy("K"), root), every[root])
+        assert_same(await nc.gather(comm, uneven[rank], root), uneven if rank == root else None)
+        assert_same(await nc.scatter(comm, uneven if rank == root else None, root), uneven[rank])
+        value = await nc.broadcast_value(comm, {"rank": rank, "x": mine}, root)
+        assert value["rank"] == root
+        assert_same(value["x"], every[root])
+    assert await nc.all_gather_values(comm, "x" * rank) == ["x" * r for r in ranks]
+
+    def several(r):
+        return [
+            values(r, 3),
+            values(r, length).astype("f"),
+            np.array(r),
+            values(r, 0),
+            values(r, 2),
+        ]
+
+    totals = [np.array(sum(each)) for each in zip(*map(several, ranks), strict=True)]
+    assert_same(await nc.all_reduce_many(comm, several(rank)), totals)
+    assert_same(await nc.all_reduce_compressed(comm, mine / 1, nc.TopK(1)), sum(every) / 1)
+
+    half = await nc.split(comm, rank % 2, key=-rank)
+    assert await nc.all_gather_values(half, rank) == [r for r in ranks if r % 2 == rank % 2][::-1]
+    async with trio.open_nursery() as nursery:
+        handles = [nc.start(nursery, nc.all_reduce, comm, rank + index) for index in range(4)]
+        await nc.barrier(comm)
+        assert [await each.wait() for each in handles] == [
+            sum(ranks) + index * comm.size for index in range(4)
+        ]
+
+
+async def check(comm):
+    for length in (SMALL, LARGE):
+        await check_everything(comm, length)
+
+
+every_size = pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+
+
+@every_size
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_on_each_transport(size, transport):
+    await run_local(size, check, config=config_for(transport))
+
+
+@every_size
+@pytest.mark.parametrize("topology", ["k_regular:2", "k_regular:3", "hypercube"])
+async def test_on_each_topology(size, topology):
+    await run_local(size, check, config=Config(topology=topology))
+
+
+@every_size
+@pytest.mark.parametrize("topology", ["full_mesh", "k_regular:2"])
+async def test_on_a_subgroup(size, topology):
+    ranks = [rank for rank in reversed(range(size + 2)) if rank not in (0, (size + 2) // 2)]
+
+    async def main(comm):
+        if comm.rank in ranks:
+            await check(comm.subgroup(ranks))
+
+    await run_local(size + 2, main, config=Config(topology=topology))
+
+
+async def test_on_ranks_that_believe_they_are_on_two_hosts(monkeypatch):
+    def card(config, addresses, real=join._card):
+        return msgspec.structs.replace(real(config, addresses), machine=str(config.rank % 2))
+
+    monkeypatch.setattr(join, "_card", card)
+
+    async def main(comm):
+        assert comm.local_rank == comm.rank // 2
+        assert {r: s.transport for r, s in comm.stats().items()} == {
+            r: "shm" if r % 2 == comm.rank % 2 else "tcp" for r in range(5) if r != comm.rank
+        }
+        await check(comm)
+
+    await run_local(5, main)
+
+
+NETWORKS = {
+    **{f"{size} ranks": Network((0,) * size) for size in (1, 2, 3, 5, 8, 11)},
+    "three hosts": Network((0, 1, 0, 2, 1, 0)),
+    "hypercube": Network((0,) * 6, build_graph("hypercube", 6)),
+    "ring": Network((0,) * 5, build_graph("k_regular:2", 5)),
+}
+
+
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
+async def test_on_memory_channels(network, autojump_clock):
+    with trio.fail_after(1):  # The clock moves only if every rank is stuck.
+        await run_in_memory(network, check)
+
+
+async def test_arrays_long_enough_for_chains_and_rings(autojump_clock):
+    with trio.fail_after(1):
+        await run_in_memory(Network((0,) * 3), functools.partial(check_everything, length=110_000))
+
+
+@pytest.mark.parametrize("length", [1, 600_000])
+@pytest.mark.parametrize("topology", ["k_regular:2", "k_regular:4", "hypercube"])
+async def test_collectives_keep_to_direct_links(topology, length):
+    async def main(comm):
+        await nc.all_reduce(comm, np.ones(length))
+        await nc.broadcast(comm, np.ones(length), root=3)
+        await nc.reduce(comm, np.ones(length), root=5)
+        await nc.barrier(comm)
+
+    graph = build_graph(topology, 11)
+    traffic = await run_in_memory(Network((0,) * 11, graph), main)
+    assert all(dest in graph[source] for source, dest in traffic)
+
+
+@pytest.mark.parametrize(
+    ("collective", "copies"), [(nc.broadcast, 1), (nc.all_reduce, 2), (nc.all_gather, 8)]
+)
+async def test_data_crosses_between_two_hosts_no_more_than_it_must(collective, copies):
+    hosts, nbytes = (0, 1) * 4, 2_000_000
+    traffic = await run_in_memory(
+        Network(hosts), lambda comm: collective(comm, np.ones(nbytes // 8))
+    )
+    crossing = sum(count for (a, b), count in traffic.items() if hosts[a] != hosts[b])
+    assert crossing == pytest.approx(copies * nbytes, rel=0.01)
