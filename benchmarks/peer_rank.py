@@ -3,13 +3,21 @@
 import json
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import trio
 
-from nexus_collectives._bench.loop import Prepare, time_all_reduce
+from nexus_collectives._bench.loop import Prepare, Run, time_collective
 from nexus_trio.lowlevel import Array
+
+
+def awaitable(blocking: Callable[[], object]) -> Run:
+    async def run() -> None:
+        blocking()
+
+    return run
 
 
 def gloo(store_path: str) -> tuple[Prepare, int, int]:
@@ -20,13 +28,16 @@ def gloo(store_path: str) -> tuple[Prepare, int, int]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store_path}", rank=rank, world_size=size)
 
-    def prepare(x: Array) -> Callable[[], Awaitable[None]]:
-        tensor = torch.from_numpy(x)
-
-        async def all_reduce() -> None:
-            dist.all_reduce(tensor)
-
-        return all_reduce
+    def prepare(collective: str, x: Array, out: Array) -> Run:
+        source, result = (torch.from_numpy(each).flatten() for each in (x, out))
+        calls = {
+            "all_reduce": partial(dist.all_reduce, source),
+            "broadcast": partial(dist.broadcast, source, 0),
+            "all_gather": partial(dist.all_gather_into_tensor, result, source),
+            "reduce_scatter": partial(dist.reduce_scatter_tensor, result, source),
+            "all_to_all": partial(dist.all_to_all_single, result, source),
+        }
+        return awaitable(calls[collective])
 
     return prepare, rank, size
 
@@ -36,23 +47,28 @@ def mpi(store_path: str) -> tuple[Prepare, int, int]:
 
     comm = MPI.COMM_WORLD
 
-    def prepare(x: Array) -> Callable[[], Awaitable[None]]:
-        async def all_reduce() -> None:
-            comm.Allreduce(MPI.IN_PLACE, x)
-
-        return all_reduce
+    def prepare(collective: str, x: Array, out: Array) -> Run:
+        calls = {
+            "all_reduce": partial(comm.Allreduce, MPI.IN_PLACE, x),
+            "broadcast": partial(comm.Bcast, x),
+            "all_gather": partial(comm.Allgather, x, out),
+            "reduce_scatter": partial(comm.Reduce_scatter_block, x, out),
+            "all_to_all": partial(comm.Alltoall, x, out),
+        }
+        return awaitable(calls[collective])
 
     return prepare, comm.rank, comm.size
 
 
-async def main(library: str, store_path: str, sizes: str, seconds: str) -> None:
+async def main(library: str, store_path: str, collectives: str, sizes: str, seconds: str) -> None:
     prepare, rank, size = {"gloo": gloo, "mpi": mpi}[library](store_path)
-    for nbytes in map(int, sizes.split(",")):
-        latency = await time_all_reduce(
-            prepare, rank, size, nbytes, np.dtype(np.float32), float(seconds)
-        )
-        if rank == 0:
-            print(json.dumps({"bytes": nbytes, "seconds": latency}), flush=True)
+    for name in collectives.split(","):
+        for nbytes in map(int, sizes.split(",")):
+            latency = await time_collective(
+                prepare, name, rank, size, nbytes, np.dtype(np.float32), float(seconds)
+            )
+            if rank == 0:
+                print(json.dumps({"collective": name, "bytes": nbytes, "seconds": latency}))
     if library == "gloo":
         sys.modules["torch.distributed"].destroy_process_group()
 

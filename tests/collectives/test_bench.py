@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from nexus_collectives._bench.loop import time_all_reduce
+from nexus_collectives._bench.loop import COLLECTIVES, time_collective
 
 
 def test_bench_prints_a_table(processes):
@@ -29,12 +29,20 @@ def test_bench_refuses_bad_sizes(processes, sizes):
     assert "--sizes" in result.stderr
 
 
-async def test_bench_notices_a_wrong_sum():
-    def prepare(x):
+def test_bench_runs_every_collective(processes):
+    options = [f"--collective={name}" for name in COLLECTIVES]
+    result = processes.command("bench", "-n3", *options, "--sizes=8,1m", "--seconds=.01")
+    assert result.stdout.count("correct") == 2 * len(COLLECTIVES)
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+async def test_bench_notices_a_wrong_result(collective):
+    def prepare(collective, x, out):
         async def off_by_one():
-            x[-1] += 1
+            out[...] = x
+            out.flat[-1] += 1
 
         return off_by_one
 
     with pytest.raises(AssertionError, match="wrong"):
-        await time_all_reduce(prepare, 0, 1, 8 * 2**20, np.dtype("f"), 0.01)
+        await time_collective(prepare, collective, 0, 1, 2**20, np.dtype("f"), 0.01)

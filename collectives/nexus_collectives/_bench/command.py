@@ -10,9 +10,11 @@ import click
 import trio
 
 from nexus_trio import Config
+from nexus_trio.lowlevel import named_dtype
 
 from .._all_reduce import ALGORITHMS
 from . import rank
+from .loop import COLLECTIVES
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30}
 
@@ -35,6 +37,15 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> lis
     help="Start this many ranks here.  [default: 2, or be one rank under a launcher]",
 )
 @click.option("--transports", metavar="LIST", help="Transports, in order of preference.")
+@click.option(
+    "--collective",
+    "collectives",
+    type=click.Choice(COLLECTIVES),
+    multiple=True,
+    default=COLLECTIVES[:1],
+    show_default=True,
+    help="May be given several times.",
+)
 @click.option(
     "--sizes",
     metavar="LIST",
@@ -63,14 +74,15 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> lis
 def bench(
     ranks: int | None,
     transports: str | None,
+    collectives: list[str],
     sizes: list[int],
     dtype: str,
     algorithm: str,
     seconds: float,
     as_json: bool,
 ) -> None:
-    """Measure the latency and bus bandwidth of all_reduce, and check its results."""
-    itemsize = rank.named_dtype(dtype).itemsize
+    """Measure the latency and bus bandwidth of collectives, and check their results."""
+    itemsize = named_dtype(dtype).itemsize
     if any(size % itemsize for size in sizes):
         raise click.BadParameter(f"each must be a multiple of {itemsize}", param_hint="--sizes")
     if max(sizes) * (ranks or 2) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -79,7 +91,7 @@ def bench(
         raise click.BadParameter("nan is not a time", param_hint="--seconds")
     if transports is not None:
         os.environ["NEXUS_TRIO_TRANSPORTS"] = transports
-    arguments = (sizes, dtype, algorithm, seconds, as_json)
+    arguments = (collectives, sizes, dtype, algorithm, seconds, as_json)
     if ranks is None and Config().rendezvous is not None:
         trio.run(rank.run, *arguments)
         return

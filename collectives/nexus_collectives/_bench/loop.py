@@ -9,59 +9,92 @@ import numpy as np
 
 from nexus_trio.lowlevel import Array
 
-# Given an array, returns the call that sums it over all ranks in place.
-Prepare = Callable[[Array], Callable[[], Awaitable[object]]]
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
+
+Run = Callable[[], Awaitable[object]]
+
+# Given a collective's name, its input and its output, returns the call that runs it. Reductions are
+# sums and the root is 0. For all_reduce and broadcast, the input is the output.
+Prepare = Callable[[str, Array, Array], Run]
 
 _BATCHES = 5
-_CHECK_BLOCK = 2**20
 
 
-async def time_all_reduce(
-    prepare: Prepare, rank: int, size: int, nbytes: int, dtype: np.dtype[Any], seconds: float
+async def time_collective(
+    prepare: Prepare,
+    collective: str,
+    rank: int,
+    size: int,
+    nbytes: int,
+    dtype: np.dtype[Any],
+    seconds: float,
 ) -> float:
     """Seconds per call: the median over batches of back-to-back calls, as the slowest rank saw it.
 
-    Raises `AssertionError` if a result is wrong, before the timing or after it.
+    `nbytes` is the size of the larger of the input and the output, rounded to whole parts. Raises
+    `AssertionError` if a result is wrong, before the timing or after it.
     """
-    x = np.empty(max(1, nbytes // dtype.itemsize), dtype)
-    all_reduce = prepare(x)
+    whole = max(1, nbytes // dtype.itemsize)
+    part = max(1, whole // size)
+    if collective in ("all_reduce", "broadcast"):
+        x = out = np.empty(whole, dtype)
+    else:
+        x = np.empty(part if collective == "all_gather" else (size, part), dtype)
+        out = np.empty((1 if collective == "reduce_scatter" else size, part), dtype)
+    run = prepare(collective, x, out)
     times = np.zeros(size)
-    share_times = prepare(times)
+    share_times = prepare("all_reduce", times, times)
+    inputs = [_input(each, x.shape) for each in range(size)]
+    expected = _expected(collective, inputs, rank)
+
+    async def check() -> None:
+        out[...] = -1
+        x[...] = inputs[rank]
+        await run()
+        if not np.array_equal(out, expected.reshape(out.shape)):
+            raise AssertionError(f"{collective} of {nbytes} bytes is wrong on rank {rank}")
 
     async def time_batch(calls: int) -> float:
         times[:] = 0
         await share_times()  # So that all start together.
         start = time.perf_counter()
         for _ in range(calls):
-            await all_reduce()
+            await run()
         times[rank] = (time.perf_counter() - start) / calls
         await share_times()
         return float(times.max())
 
-    await _check(x, all_reduce, rank, size)
-    x[:] = 0  # Any other value would overflow as it is summed over and over.
+    await check()
+    x[...] = 0  # Any other value would overflow as it is summed over and over.
     calls = 1
     while (estimate := await time_batch(calls)) * calls < seconds / _BATCHES / 4:
         calls *= 4
     calls = max(1, round(seconds / _BATCHES / estimate))
     result = statistics.median([await time_batch(calls) for _ in range(_BATCHES)])
-    await _check(x, all_reduce, rank, size)
+    await check()
     return result
 
 
-async def _check(
-    x: Array, all_reduce: Callable[[], Awaitable[object]], rank: int, size: int
-) -> None:
-    # Small whole numbers, which add up exactly in any order, with a period that fits no chunk.
-    pattern = np.arange(min(x.size, _CHECK_BLOCK - 1)) % 251 % 3
-    starts = range(0, x.size, len(pattern))
-    for start in starts:
-        x[start : start + len(pattern)] = (pattern + rank % 2)[: x.size - start]
-    await all_reduce()
-    expected = (size * pattern + size // 2).astype(x.dtype)
-    for start in starts:
-        if not np.array_equal(x[start : start + len(pattern)], expected[: x.size - start]):
-            raise AssertionError(f"the sum of {x.nbytes} bytes is wrong on rank {rank}")
+def _input(rank: int, shape: tuple[int, ...]) -> Array:
+    """Small whole numbers, which add up exactly in any order, with a period that fits no chunk."""
+    period = np.random.default_rng(rank).integers(0, 3, 65_521, np.int8)
+    return np.resize(period, shape)
+
+
+def _expected(collective: str, inputs: list[Array], rank: int) -> Array:
+    if collective == "broadcast":
+        return inputs[0]
+    if collective in ("reduce_scatter", "all_to_all"):
+        inputs = [each[rank] for each in inputs]
+    if collective in ("all_gather", "all_to_all"):
+        return np.stack(inputs)
+    return sum(inputs[1:], inputs[0].astype(np.int16))
+
+
+def bus_bandwidth(collective: str, nbytes: int, size: int, latency: float) -> float:
+    """By the least that a rank has to move, so that figures compare across rank counts."""
+    share = (size - 1) / size
+    return nbytes * {"all_reduce": 2 * share, "broadcast": 1}.get(collective, share) / latency
 
 
 def format_size(nbytes: int) -> str:
