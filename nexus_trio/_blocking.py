@@ -1,17 +1,19 @@
 """`open_blocking_world`: a world for programs that do not run trio themselves."""
 
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 import trio
 
 from ._communicator import Communicator
 from ._config import Config
-from ._world import OnFailure, open_world
+from ._errors import NexusError
+from ._fork import end_child
+from ._world import OnFailure, is_clean_exit, open_world
 
 T = TypeVar("T")
 
@@ -21,7 +23,11 @@ class BlockingWorld:
 
     comm: Communicator
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config | None, on_failure: OnFailure) -> None:
+        self._pid = os.getpid()
+        self._thread = threading.Thread(
+            target=self._run_loop, args=(config, on_failure), name="nexus-trio", daemon=True
+        )
         self._token: Future[trio.lowlevel.TrioToken] = Future()
         self._opened: Future[trio.Nursery] = Future()
         self._closed: Future[None] = Future()
@@ -35,6 +41,10 @@ class BlockingWorld:
         Ctrl-C cancels the call, and is raised once that has ended. If another rank has failed and
         that has ended the world, this raises what `open_world` would.
         """
+        if os.getpid() != self._pid:
+            raise NexusError("a forked child cannot use its parent's world")
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("this is the world's own thread: await the function instead")
         outcome: Future[T] = Future()
         scope = trio.CancelScope()
 
@@ -101,10 +111,8 @@ def open_blocking_world(
     Nothing can cancel such a program's own code. So another rank's failure is raised by the next
     `BlockingWorld.run`, or else at the end of the block.
     """
-    world = BlockingWorld()
-    loop = partial(world._run_loop, config, on_failure)
-    thread = threading.Thread(target=loop, name="nexus-trio", daemon=True)
-    thread.start()
+    world = BlockingWorld(config, on_failure)
+    world._thread.start()
     try:
         world._wait_for(world._opened)
         if world._opened.done():
@@ -112,11 +120,14 @@ def open_blocking_world(
                 yield world
             except BaseException as error:
                 world._error = error
+            if os.getpid() != world._pid:
+                end_child(world._error)
             world._soon(world._leaving.set)
         wait([world._closed])
     finally:
         world._soon(world._scope.cancel)  # In case Ctrl-C came while the ranks met or parted.
-        thread.join()
+        world._thread.join()
+    if world._error is None or is_clean_exit(world._error):
+        world._closed.result()
     if world._error is not None:
         raise world._error
-    world._closed.result()

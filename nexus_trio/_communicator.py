@@ -132,8 +132,7 @@ class Communicator(Protocol):
         """Take the next number on `tag`, for the authors of collectives.
 
         Enter the result at once; that raises `trio.BusyResourceError` while another such call is
-        running. A `queued` call may be entered later, and its `begin` waits for the queued calls
-        before it.
+        open. A `queued` call may be entered later. Entering waits for the earlier calls on the tag.
 
         An exception that leaves the block makes the call fail on the other ranks too, so arguments
         are checked inside it.

@@ -52,7 +52,7 @@ async def open_world(
                     except BaseException as error:
                         if world.engine.forked:
                             end_child(error)
-                        if not _is_clean_exit(error):
+                        if not is_clean_exit(error):
                             raise
                         outcome = error
                     if world.engine.forked:
@@ -63,7 +63,7 @@ async def open_world(
             except BaseException as error:
                 outcome = error
             nursery.cancel_scope.shield = True
-            rank.close(None if _is_clean_exit(outcome) else outcome)
+            rank.close(None if is_clean_exit(outcome) else outcome)
     if outcome is not None:
         try:
             raise outcome
@@ -71,7 +71,7 @@ async def open_world(
             del outcome  # Or its traceback, which holds this frame, would form a cycle.
 
 
-def _is_clean_exit(error: BaseException | None) -> bool:
+def is_clean_exit(error: BaseException | None) -> bool:
     return isinstance(error, SystemExit) and error.code in (0, None)
 
 

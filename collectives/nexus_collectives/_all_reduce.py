@@ -44,7 +44,8 @@ async def all_reduce(
     scalar. If the call fails or is cancelled the result is undefined; with `out`, `x` is untouched.
 
     Args:
-        x: An array, a PyTorch tensor, a DLPack or buffer object, or a scalar.
+        x: An array, a PyTorch tensor, a DLPack or buffer object, or a scalar. A Python int counts
+            as an int64, and wraps as that does.
         op: ``sum``, ``mean``, ``prod``, ``min``, ``max``, ``and``, ``or``, ``xor``, or a binary
             ufunc. Any other than these may not commute, so it always runs as ``ordered``. The
             dtype is kept. float16 and bfloat16 add up in float32 and round once.

@@ -36,12 +36,12 @@ async def all_reduce_compressed(
         reduction = resolve_reduction(op, array.dtype, call.size)
         values = array.astype(reduction.accumulator, order="C").reshape(-1)
         if (residual := compressor.residual) is not None:
-            if residual.shape != values.shape:
+            if (residual.shape, residual.dtype) != (array.shape, values.dtype):
                 raise ValueError(
-                    f"this compressor holds the residual of {residual.size} values, but x has "
-                    f"{values.size}: use one compressor for each array"
+                    f"this compressor holds a residual of {describe_array(residual)}, but x is "
+                    f"{describe_array(array)}: use one compressor for each array"
                 )
-            values += residual
+            values += residual.reshape(-1)
         name = type(compressor).__name__
         await call.begin(f"all_reduce_compressed({describe_array(array)}, {name}, op={op})")
 
@@ -63,5 +63,5 @@ async def all_reduce_compressed(
             total[odd_indices] += odd_values
         reduction.finish(total)
     array[...] = total.reshape(array.shape)
-    compressor.residual = values
+    compressor.residual = values.reshape(array.shape)
     return x

@@ -86,7 +86,8 @@ class Quantize8:
 
     def compress(self, values: Array) -> Any:
         groups = np.pad(values, (0, -len(values) % 256)).reshape(-1, 256)
-        scales = np.abs(groups).max(axis=1, keepdims=True) / 127
+        limit = np.nextafter(np.finfo(values.dtype).max / 127, 0)  # 127 of these are finite.
+        scales = np.minimum(np.abs(groups).max(axis=1, keepdims=True) / 127, limit)
         levels = np.divide(groups, scales, out=np.zeros_like(groups), where=scales > 0)
         return scales, np.rint(levels).clip(-127, 127).astype(np.int8)
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import Network, as_array
+from nexus_trio.lowlevel import Array, Network, as_array
 
 from ._all_reduce import Plan, make_plan, reduce_blocks
 from ._barrier import hear_from_all
@@ -39,10 +40,10 @@ async def all_reduce_many(
         if not isinstance(arrays, list | tuple):
             arrays = list(arrays)
         views = [as_array(each, writable=True) for each in arrays]
-        if len(set(map(id, arrays))) < len(arrays):
-            raise ValueError("an array is in the list twice, and could be reduced twice")
         layouts = tuple([(view.dtype, view.shape) for view in views])
         signature, buckets = _plan(layouts, op, call.network)
+        if len(buckets) > 1:
+            _refuse_overlap(views)
         await call.begin(signature)
         if not buckets:
             await hear_from_all(call)
@@ -58,6 +59,17 @@ async def all_reduce_many(
                 view = views[index]
                 view[...] = fused[place].reshape(view.shape)
     return arrays
+
+
+def _refuse_overlap(views: list[Array]) -> None:
+    """Memory that is in two buckets, as tied weights may be, would be reduced twice."""
+    unfinished: list[tuple[int, int]] = []
+    for (low, high), index in sorted((byte_bounds(view), i) for i, view in enumerate(views)):
+        unfinished = [(end, other) for end, other in unfinished if end > low]
+        for _, other in unfinished:
+            if np.shares_memory(views[other], views[index]):
+                raise ValueError(f"arrays {other} and {index} share memory: pass it only once")
+        unfinished.append((high, index))
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,5 +98,10 @@ def _plan(
     # All the layouts would not fit a signature, so a digest stands for the later ones.
     names = [f"{dtype.name}{shape}" for dtype, shape in layouts]
     digest = hashlib.blake2b(" ".join(names).encode(), digest_size=8).hexdigest()
-    shown = names if len(names) <= 3 else [*names[:3], f"and {len(names) - 3} more: {digest}"]
+    total = sum(bucket.length for bucket in buckets)
+    shown = (
+        names
+        if len(names) <= 3
+        else [*names[:3], f"and {len(names) - 3} more: {total} elements in all, {digest}"]
+    )
     return f"all_reduce_many([{', '.join(shown)}], op={operator_name(op)})", buckets

@@ -39,11 +39,7 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
         if op.reproducible:  # Both compute it, with the operands in the same order.
             await call.send(source, partner)
             theirs = await call.recv(partner, source)
-            low, high = (source, theirs) if rank < partner else (theirs, source)
-            if len(result) == 1:  # In place, numpy would use a loop that picks another NaN.
-                result[...] = op.ufunc(low, high)
-            else:
-                op.ufunc(low, high, out=result)
+            op.fold((source, theirs) if rank < partner else (theirs, source), result)
         elif rank < partner:
             op.ufunc(source, await call.recv(partner, source), out=result)
             await call.send(result, partner)

@@ -49,7 +49,11 @@ class Reduction:
             total[...] = partial
             partial = total
         for operand in operands[1:]:
-            partial = self.ufunc(partial, operand, out=total)
+            if len(total) == 1:  # In place, numpy would use another loop, which gives other bits.
+                total[...] = self.ufunc(partial, operand)
+            else:
+                self.ufunc(partial, operand, out=total)
+            partial = total
         return total
 
     def identity(self) -> Array:

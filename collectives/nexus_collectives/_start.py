@@ -1,7 +1,7 @@
 """`start`: a collective that runs in the background."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -21,6 +21,7 @@ class Handle(Generic[T]):
         self._ended = trio.Event()
         self._error: BaseException | None = None
         self._waiters = 0
+        self._delivered = False
 
     @property
     def done(self) -> bool:
@@ -34,11 +35,24 @@ class Handle(Generic[T]):
         finally:
             self._waiters -= 1
         if isinstance(self._error, Exception):
+            self._delivered = True
             raise self._error
         if self._error is not None:
             await trio.lowlevel.checkpoint()
             raise trio.BrokenResourceError("the collective was cancelled with its nursery")
         return self._result
+
+    async def _run(self, collective: Callable[[], Awaitable[T]]) -> None:
+        try:
+            self._result = await collective()
+        except BaseException as error:
+            self._error = error
+            self._ended.set()
+            while self._waiters:  # They are about to take the error, unless they were cancelled.
+                await trio.lowlevel.cancel_shielded_checkpoint()
+            if not self._delivered:
+                raise
+        self._ended.set()
 
 
 def start(
@@ -51,48 +65,48 @@ def start(
     """Run ``collective(comm, *args, **options)`` in `nursery`.
 
     The call takes its number before this returns, so calls pair across ranks in the order in which
-    they were started. Those on one tag run one after another. Leave their arrays alone until they
-    are done.
+    they were started. All calls on one tag run one after another. Leave a call's arrays alone
+    until it is done.
 
     An error goes to the tasks that are in `Handle.wait`. If there are none it goes to the nursery,
     so that it is never lost.
     """
-    handle = Handle[T]()
-    tag = options.get("tag", 0)
-    reserved = _Reserved(comm, tag)
+    reserved = _Reserved(comm)
 
-    async def run() -> None:
+    async def run() -> T:
         try:
-            try:
-                handle._result = await collective(reserved, *args, **options)
-            except BaseException:
-                if reserved.call is not None:  # It never got that far. The others must be told.
-                    async with reserved.call:
-                        raise
-                raise
+            result = await collective(reserved, *args, **options)
             if reserved.call is not None:
+                raise TypeError(f"start needs a collective, and {collective!r} made no call")
+        except BaseException:
+            if reserved.call is not None:  # It never got that far, but the others must be told.
                 async with reserved.call:
-                    raise TypeError(f"start needs a collective, and {collective!r} made no call")
-        except BaseException as error:
-            handle._error = error
-            if not (handle._waiters and isinstance(error, Exception)):
-                raise
-        finally:
-            handle._ended.set()
+                    raise
+            raise
+        return result
 
-    nursery.start_soon(run, name=collective)
+    handle = Handle[T]()
+    # The task comes first, since a number that no task took up would hold up all later calls.
+    nursery.start_soon(handle._run, run, name=collective)
+    with suppress(Exception):  # A bad tag or a closed communicator is reported like any error.
+        reserved.reserve(options.get("tag", 0))
     return handle
 
 
 class _Reserved:
     """A communicator whose one call already has its number."""
 
-    def __init__(self, comm: Communicator, tag: int) -> None:
-        self.call: AbstractAsyncContextManager[Call] | None = comm.open_call(tag, queued=True)
+    def __init__(self, comm: Communicator) -> None:
+        self.call: AbstractAsyncContextManager[Call] | None = None
         self._comm = comm
-        self._tag = tag
+        self._tag: int | None = None
+
+    def reserve(self, tag: int) -> None:
+        self.call, self._tag = self._comm.open_call(tag, queued=True), tag
 
     def open_call(self, tag: int) -> AbstractAsyncContextManager[Call]:
+        if self._tag is None:
+            return self._comm.open_call(tag)  # `reserve` failed, and this fails in the same way.
         if self.call is None or tag != self._tag:
             raise TypeError("start runs one collective call, on the tag that is passed to start")
         call, self.call = self.call, None

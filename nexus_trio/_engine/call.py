@@ -57,8 +57,7 @@ class CollectiveCall:
         self._lane = lane
         self._state = calls.open(lane, group.context, tag, group.peers)
         self._queued = queued
-        if queued:
-            lane.queue.append(self._state)
+        lane.queue.append(self._state)
         self._head = b""
         self._lenders: list[Peer] = []
         self._sent: dict[Peer, int] = {}
@@ -76,37 +75,45 @@ class CollectiveCall:
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> "CollectiveCall":
-        if self._queued:
-            return self
-        if self._lane.busy:
-            error = trio.BusyResourceError(
-                f"another collective is running on this communicator with tag {self._state.key[1]}"
-                ": give concurrent calls different tags, or use start"
-            )
-            self._group.engine.calls.close(self._state, self._cause_for(error))
-            raise error
-        self._lane.busy = True
+        lane, state = self._lane, self._state
+        try:
+            if not self._queued:
+                if lane.racer is not None:
+                    raise trio.BusyResourceError(
+                        f"another collective is running on this communicator with tag "
+                        f"{state.key[1]}: give concurrent calls different tags, or use start"
+                    )
+                lane.racer = state
+            if lane.queue[0] is not state:
+                engine = self._group.engine
+                await engine.waiting.sleep(lambda: lane.queue[0] is state, (engine.me,), None)
+        except BaseException as error:
+            self._close(error)
+            raise
         return self
 
     @trio.lowlevel.enable_ki_protection
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        engine = self._group.engine
         try:
             self._give_back()
-            if error is None and engine.waiting.clogged:
+            if error is None and self._group.engine.waiting.clogged:
                 await self._flush()
         except BaseException as late:
             error = late
             raise
         finally:
-            if self._queued:
-                self._lane.queue.remove(self._state)
-                engine.me.notify()
-            else:
-                self._lane.busy = False
-            engine.calls.close(self._state, None if error is None else self._cause_for(error))
+            self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
+        engine, lane, state = self._group.engine, self._lane, self._state
+        if lane.racer is state:
+            lane.racer = None
+        lane.queue.remove(state)
+        if lane.queue:
+            engine.me.notify()
+        engine.calls.close(state, None if error is None else self._cause_for(error))
 
     @trio.lowlevel.enable_ki_protection
     async def begin(self, signature: str) -> None:
@@ -114,11 +121,6 @@ class CollectiveCall:
         encoded = signature.encode()
         if len(encoded) > _MAX_SIGNATURE:
             raise ValueError(f"a call's signature has at most {_MAX_SIGNATURE} bytes")
-        if self._queued and (queue := self._lane.queue)[0] is not state:
-            # In turn, since calls that ran together would each poll for a peer busy with another.
-            await engine.waiting.sleep(
-                lambda: queue[0] is state, (engine.me,), lambda: f"{signature}, for earlier calls"
-            )
         self._head = HEAD.pack(_CHUNK, *state.key) + encoded
         engine.last_call = signature
         engine.calls.sign(state, encoded)

@@ -57,8 +57,9 @@ class CallState:
 @attrs.define
 class Lane:
     count: int = 0
-    busy: bool = False
-    queue: list[CallState] = attrs.Factory(list)  # The queued calls that have not ended.
+    queue: list[CallState] = attrs.Factory(list)  # The calls that have not ended. They run in turn.
+    # The one of them that was not queued. A second might have got its number in another order.
+    racer: CallState | None = None
 
 
 class Calls:

@@ -175,12 +175,22 @@ class Engine:
 
     def needs(self, peer: Peer) -> bool:
         """Whether it would matter if `peer` failed now."""
-        return not (self.farewell or peer.failed or (peer.cause and self.me.cause))
+        if self.farewell or peer.failed:
+            return False
+        if peer.cause is None or self.me.cause is None:
+            return True
+        # Both have left, but the peer may be a relay for those that have not.
+        return self._router is not None and not all(other.cause for other in self.others)
 
     def lose(self, peer: Peer, cause: Cause, *, judged: bool = True) -> None:
         """A peer has failed, and with it every path through it."""
-        ending = self.doom or self.farewell
-        cut_off = self._router.lose(peer.member.id, cause) if self._router and not ending else []
+        if self.me.member.id in cause.members:
+            # It is this rank that was given up, so it accuses no one.
+            for other in filter(self.needs, self.others):
+                self._peer_went(other, cause)
+            return
+        router = None if self.farewell else self._router
+        cut_off = router.lose(peer.member.id, cause) if router else []
         if judged and self.needs(peer):
             self._peer_went(peer, cause)
         for beyond in (self.peers[each] for each in cut_off):

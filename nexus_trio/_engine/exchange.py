@@ -166,7 +166,7 @@ class Exchange:
     def _overdue(self, age: float) -> bool:
         if self._receive is not None and self._receive.widen():
             return True
-        send = self._send
+        send = None if self._given_name else self._send  # A remote call only waits its turn.
         if send is None or not send.offered or not self._engine.inbox.has_offer(send.peer):
             self._deadlocked_since = None
             return False
@@ -194,7 +194,7 @@ class Exchange:
         return f"{self._name()} on {self._engine.me.name}"
 
     def _describe(self) -> str:
-        if self._send is not None and self._send.offered:
+        if self._send is not None and self._send.offered and not self._given_name:
             return (
                 f"{self._name()}: {self._send.size} bytes do not fit max_unread, and no receive is "
                 "posted. If that rank is itself sending, this is a deadlock: use sendrecv"

@@ -35,8 +35,10 @@ async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
             await peer.parting.wait()
             with trio.move_on_after(5 * _GRACE):
                 await engine.waiting.sleep(peer.is_flushed, (peer,), None)
+            farewell = Farewell(because=peer.cause) if peer.failed else engine.farewell
+            assert farewell is not None
             with trio.move_on_after(2 * _GRACE), suppress(*CHANNEL_ERRORS):
-                await connection.lifeline.send(engine.farewell or Farewell(because=peer.cause))
+                await connection.lifeline.send(farewell)
             nursery.cancel_scope.cancel()
     finally:
         peer.disconnect()

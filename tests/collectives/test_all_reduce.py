@@ -326,3 +326,14 @@ def test_real_processes_agree_at_every_size(processes, transport):
                     assert np.array_equal(x, 6 * base + 3 * repeat), (length, algorithm)
 
     processes.check(3, main, transport, ALGORITHMS)
+
+
+async def test_the_bits_of_ordered_do_not_depend_on_the_length():
+    inputs = np.random.default_rng(2).normal(size=(4, 40, 2)).view(complex)[..., 0]
+
+    async def main(comm):
+        x = inputs[comm.rank]
+        alone = [await all_reduce(comm, each, "prod", algorithm="ordered") for each in x]
+        assert np.array_equal(alone, await all_reduce(comm, x.copy(), "prod", algorithm="ordered"))
+
+    await run_local(4, main)

@@ -40,9 +40,7 @@ async def test_nothing_is_lost_only_late_and_fewer_bytes_move(make, share):
 
     results, residuals, sent = zip(*await run_local(3, main), strict=True)
     assert len({each.tobytes() for each in results}) == 1
-    np.testing.assert_allclose(
-        results[0].sum(0).ravel() + sum(residuals), inputs.sum((0, 1)).ravel(), atol=1e-9
-    )
+    np.testing.assert_allclose(results[0].sum(0) + sum(residuals), inputs.sum((0, 1)), atol=1e-9)
     assert sum(sent) < share * 2 * inputs.nbytes
 
 
@@ -98,3 +96,8 @@ def test_memory_does_not_grow_with_the_number_of_ranks(processes):
 
     two, six = (max(map(int, processes.check(n, main).stdout.split()[1::2])) for n in (2, 6))
     assert six < two + 3 * 16_000_000  # Four more payloads would be 64 MB.
+
+
+async def test_the_largest_float_stays_finite():
+    x = np.full(1, np.finfo("f").max)
+    assert np.isfinite(await run_local(1, all_reduce_compressed, x, Quantize8())).all()

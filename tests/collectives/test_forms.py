@@ -100,6 +100,7 @@ async def test_halves_round_once_and_means_count_their_ranks():
     assert (await run_local(3, main))[2] == ([258, 258, 258], 2)
 
 
+BIG = np.ones(200_000)
 REFUSED = {
     "no identity": (ValueError, lambda comm: nc.exclusive_scan(comm, 1, np.subtract)),
     "no axis": (ValueError, lambda comm: nc.reduce_scatter(comm, np.array(1))),
@@ -108,7 +109,7 @@ REFUSED = {
     "root": (ValueError, lambda comm: nc.gather(comm, 1, 2)),
     "value": (TypeError, lambda comm: nc.all_gather_values(comm, object())),
     "color": (TypeError, lambda comm: nc.split(comm, 0.5)),
-    "twice": (ValueError, lambda comm: nc.all_reduce_many(comm, [np.ones(1)] * 2)),
+    "twice": (ValueError, lambda comm: nc.all_reduce_many(comm, [BIG, np.ones(1), BIG[5:]])),
     "integers": (
         TypeError,
         lambda comm: nc.all_reduce_compressed(comm, np.ones(1, int), nc.TopK(1)),
@@ -177,3 +178,27 @@ async def test_a_started_calls_error_goes_to_its_waiter_or_else_to_the_nursery()
         return await nc.all_reduce(comm, 1)
 
     assert await run_local(2, main) == [2, 2]
+
+
+async def test_every_call_on_a_tag_waits_its_turn_before_it_reads_its_input():
+    async def main(comm):
+        x = np.ones(1)
+        async with trio.open_nursery() as nursery:
+            nc.start(nursery, nc.all_reduce, comm, x)
+            seen = nc.start(nursery, nc.broadcast_value, comm, x)
+            await nc.all_reduce(comm, x)
+        return (await seen.wait())[0], x[0]
+
+    assert await run_local(2, main) == [(2, 4)] * 2
+
+
+async def test_a_start_that_is_refused_holds_up_nothing():
+    async def main(comm):
+        async with trio.open_nursery() as nursery:
+            with pytest.raises(TypeError, match="tag"):
+                await nc.start(nursery, nc.barrier, comm, tag="a").wait()
+        with pytest.raises(RuntimeError, match="closed"):
+            nc.start(nursery, nc.barrier, comm)
+        await nc.barrier(comm)
+
+    await run_local(2, main)

@@ -139,3 +139,23 @@ def test_ctrl_c_cancels_a_blocking_call_and_the_world_goes_on(processes):
             assert world.run(lambda comm: comm.sendrecv(7, 1 - comm.rank, 1 - comm.rank)) == 7
 
     processes.check(2, main)
+
+
+def test_a_blocking_world_refuses_its_own_thread_and_forks(processes):
+    def main():
+        import pytest
+
+        async def nested(comm):
+            world.run(barrier)
+
+        with open_blocking_world() as world:
+            with pytest.raises(RuntimeError, match="own thread"):
+                world.run(nested)
+            if not (child := os.fork()):
+                with pytest.raises(Exception, match="forked child"):
+                    world.run(barrier)
+                sys.exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            world.run(barrier)
+
+    processes.check(2, main)

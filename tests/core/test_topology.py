@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from nexus_collectives import all_reduce, barrier
-from nexus_trio import Config, PeerFailed, RemoteError, open_world, run_local
+from nexus_trio import Config, Evicted, PeerFailed, RemoteError, open_world, run_local
 from nexus_trio._topology import build_graph
 from support import MiB, config_for, until
 
@@ -135,3 +135,45 @@ def test_64_processes_hold_four_links_each_and_all_reduce(processes):
                 assert np.array_equal(x, 64 * np.arange(length) + 2016)
 
     processes.check(64, main)
+
+
+async def test_shielded_clean_up_finds_a_way_while_the_world_aborts():
+    got = []
+
+    async def main(comm):
+        await barrier(comm)
+        if comm.rank == 1:
+            await trio.testing.wait_all_tasks_blocked()
+            raise KeyError
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                got.append(await all_reduce(comm.subgroup([0, 2, 3, 4]), 1))
+                if comm.rank in (0, 2):
+                    got.append(await comm.sendrecv(4, 2 - comm.rank, 2 - comm.rank))
+                await barrier(comm.subgroup([0, 2, 3, 4]))
+
+    with pytest.raises(KeyError):
+        await run_local(5, main, config=Config(topology="k_regular:2"))
+    assert got == [4] * 6
+
+
+def test_a_rank_that_one_neighbour_gives_up_accuses_no_one(processes):
+    async def main():
+        import pytest
+
+        impatient = os.environ["NEXUS_TRIO_RANK"] == "0"
+        config = config_for("shm", topology="k_regular:2", stall_timeout=2 if impatient else 300)
+        async with open_world(config, on_failure="manual") as comm:
+            await barrier(comm)
+            if comm.rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            with pytest.raises(Evicted if comm.rank == 1 else PeerFailed):
+                await comm.recv(3 if comm.rank == 1 else 1)
+            if impatient:
+                os.kill(comm.members[1].pid, signal.SIGCONT)
+            if comm.rank != 1:
+                assert await all_reduce(comm.subgroup([0, 2, 3]), 1) == 3
+
+    processes.check(4, main)
