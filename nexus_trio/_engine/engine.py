@@ -273,4 +273,4 @@ class Engine:
     def _disown(self) -> None:
         self.closed = self.forked = True
         for peer in self.others:
-            peer.disconnect()
+            peer.disown()

@@ -78,9 +78,13 @@ class Peer:
 
     def disconnect(self) -> None:
         """Never touch the link again."""
-        self._reading = False
-        self._frame = None
+        self.disown()
         self._stop_writing()
+
+    def disown(self) -> None:
+        """The same, but wake no task: a forked child may have no event loop."""
+        self._reading = self._writing = False
+        self._frame = None
 
     # Sending
 

@@ -168,3 +168,25 @@ def test_a_death_is_seen_while_the_forked_child_lives(processes, transport):
             os.kill(child, 0)  # It is still there.
 
     processes.check(2, main, transport, options=["--min", "1"])
+
+
+def test_a_fork_from_another_thread_closes_its_sockets(processes):
+    async def main():
+        import warnings
+
+        import psutil
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
+
+        def fork():
+            if not (child := os.fork()):
+                os._exit(len(psutil.Process().net_connections("tcp")))
+            return os.waitpid(child, 0)[1]
+
+        async with open_world(config_for("tcp")) as comm:
+            for _ in range(20):
+                for _ in range(50):  # So that the link is polled, and its reader rests.
+                    await barrier(comm)
+                assert await trio.to_thread.run_sync(fork) == 0
+
+    assert processes.check(2, main).stderr == ""
