@@ -270,7 +270,8 @@ class CollectiveCall:
         for peer in others:
             if peer not in state.reports:
                 missing[peer] = (
-                    f"does not answer: it is computing, or stopped. It was last {peer.doing}"
+                    "does not answer: it is computing, or stopped. "
+                    f"At its last heartbeat it was {peer.doing}"
                     if peer.doing
                     else "does not answer: it, or a relay on the way, is computing or stopped"
                 )
