@@ -63,7 +63,10 @@ class Peer:
         self._reading = True
         self._writing = True
         self._frame: tuple[bytes, memoryview] | None = None  # What the link last showed.
-        self._lent = False
+        # Handling or sending a frame may test sleepers' conditions, which come back to this peer.
+        # These two keep them from seeing the same frame again.
+        self._lent = False  # The link's first frame is with a call or a handler.
+        self._flushing = False
         self._reader_rest = trio.lowlevel.ParkingLot()
         self._writer_rest = trio.lowlevel.ParkingLot()
 
@@ -119,9 +122,10 @@ class Peer:
 
     def flush(self) -> bool:
         """Move the backlog along. Return whether `try_send` would succeed."""
-        if not self._writing:
+        if not self._writing or self._flushing:
             return False
         link = self._link
+        self._flushing = True
         try:
             while (room := link.writable()) and self._outbox:
                 if link.send(*self._outbox[0]):
@@ -129,6 +133,8 @@ class Peer:
         except Exception as error:
             self._stop_writing(error)
             return False
+        finally:
+            self._flushing = False
         if not room or link.backlog:
             self._clog()
         elif self in self._waiting.clogged:
@@ -193,10 +199,11 @@ class Peer:
         if head in self.wanted:
             return False
         self._frame = None
-        self.heard = True
+        self._lent = self.heard = True
         self.bytes_received += len(payload)
         try:
             self._dispatch(self, head, payload)
+            self._lent = False
             if self._reading:
                 self._link.release()
         except Exception as error:
