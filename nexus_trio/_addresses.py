@@ -21,3 +21,11 @@ def split_address(address: str) -> tuple[str, int]:
 def join_address(host: str, port: int) -> str:
     """The inverse of `split_address`."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_scheme(address: str) -> tuple[str | None, str]:
+    """Return the transport that ``quic://host:port`` names, if one is named, and the rest."""
+    scheme, found, rest = address.partition("://")
+    if found and not re.fullmatch(r"[\w-]+", scheme):
+        raise ValueError("expected the name of a transport before ://")
+    return (scheme, rest) if found else (None, address)

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from ._addresses import split_address
+from ._addresses import split_address, split_scheme
 from ._errors import ConfigError
 from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
 from ._topology import check_topology
@@ -21,6 +21,8 @@ MIN_KEY_LENGTH = 16
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True)
+_SWITCHES |= dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 def _setting(parse: Callable[[Any], object], default: object = None, secret: bool = False) -> Any:
@@ -87,11 +89,23 @@ def _address(value: object) -> str:
     return address
 
 
+def _addresses(value: object) -> str:
+    return ",".join(_address(address.strip()) for address in _text(value).split(","))
+
+
 def _rendezvous(value: object) -> str:
     addresses = [address.strip() for address in _text(value).split(",")]
-    if not all(split_address(address)[1] for address in addresses):
-        raise ValueError("expected host:port, with a port above 0")
+    if not all(split_address(split_scheme(address)[1])[1] for address in addresses):
+        raise ValueError("expected host:port or quic://host:port, with a port above 0")
     return ",".join(addresses)
+
+
+def _switch(value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    if str(value).lower() not in _SWITCHES:
+        raise ValueError("expected 1 or 0")
+    return _SWITCHES[str(value).lower()]
 
 
 def _topology(value: object) -> str:
@@ -126,13 +140,15 @@ class Config:
     default. A bad value raises `ConfigError`.
 
     Attributes:
-        rendezvous: ``host:port`` where ranks meet; several with commas.
+        rendezvous: ``host:port`` or ``quic://host:port`` where ranks meet; several with commas.
+        job: A name for the job. Ranks pass over a rendezvous that has another.
         size: The number of ranks.
         rank: This rank. Without one, ranks are given in order of arrival.
         key: The cluster's secret. Without one, the user's key file is read.
+        encrypt: Whether links are encrypted. By default, those between hosts are.
         transports: Names or classes, in order of preference.
         listen: ``host`` or ``host:port`` on which transports listen.
-        advertise: ``host`` or ``host:port`` that peers are told in its place.
+        advertise: ``host`` or ``host:port`` that peers are told in its place; several with commas.
         topology: ``full_mesh``, ``k_regular:K`` or ``hypercube``: who has links to whom.
         timeout: Seconds that start-up or a collective may go without progress.
         unreachable_timeout: Seconds until a host that does not answer has failed.
@@ -141,12 +157,14 @@ class Config:
     """
 
     rendezvous: str | None = _setting(_rendezvous)
+    job: str | None = _setting(_text)
     size: int | None = _setting(_whole_number(1))
     rank: int | None = _setting(_whole_number(0))
     key: str | None = _setting(_key, secret=True)
+    encrypt: bool | None = _setting(_switch)
     transports: tuple[str | type, ...] = _setting(_transports, DEFAULT_TRANSPORTS)
     listen: str | None = _setting(_address)
-    advertise: str | None = _setting(_address)
+    advertise: str | None = _setting(_addresses)
     topology: str = _setting(_topology, "full_mesh")
     timeout: float = _setting(_seconds, 600.0)
     unreachable_timeout: float = _setting(_seconds, 10.0)

@@ -25,7 +25,11 @@ def test_an_argument_beats_the_variable_which_beats_the_default(monkeypatch):
         ("max_unread", "2kb", 2000),
         ("transports", "tcp, shm", ("tcp", "shm")),
         ("rendezvous", "[::1]:80, node-1.example:81", "[::1]:80,node-1.example:81"),
+        ("rendezvous", "quic://node:80", "quic://node:80"),
         ("listen", "0.0.0.0", "0.0.0.0"),
+        ("advertise", "node, [::1]:80", "node,[::1]:80"),
+        ("encrypt", "0", False),
+        ("encrypt", "Yes", True),
     ],
 )
 def test_variables_are_parsed(monkeypatch, field, text, value):
@@ -50,7 +54,9 @@ def test_variables_are_parsed(monkeypatch, field, text, value):
         ("rendezvous", "host:99999"),
         ("rendezvous", "::1:80"),
         ("rendezvous", "a..b:80"),
+        ("rendezvous", "://host:80"),
         ("listen", "a b"),
+        ("encrypt", "maybe"),
         ("topology", "k_regular:1"),
     ],
 )
