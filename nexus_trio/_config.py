@@ -197,6 +197,15 @@ class Config:
                 warnings.warn(f"{name} is not a setting, and is ignored.{hint}", stacklevel=4)
 
 
+def setting_sources() -> dict[str, str]:
+    """Where each field of ``Config()`` would come from now, in words."""
+    variables = {field.name: PREFIX + field.name.upper() for field in attrs.fields(Config)}
+    return {
+        name: variable if os.environ.get(variable, "").strip() else "default"
+        for name, variable in variables.items()
+    }
+
+
 def resolve_config(config: object) -> Config:
     """The `config` argument of a public function, with its default filled in."""
     if config is None:

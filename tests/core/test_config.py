@@ -4,6 +4,7 @@ import attrs
 import pytest
 
 from nexus_trio import Config, ConfigError
+from nexus_trio._config import setting_sources
 
 
 def test_an_argument_beats_the_variable_which_beats_the_default(monkeypatch):
@@ -86,3 +87,10 @@ def test_a_misspelt_variable_is_warned_about_but_a_transports_own_is_not(monkeyp
     with pytest.warns(UserWarning, match="TIMOUT.*Did you mean NEXUS_TRIO_TIMEOUT") as caught:
         Config()
     assert len(caught) == 1
+
+
+def test_every_setting_says_where_it_would_come_from(monkeypatch):
+    monkeypatch.setenv("NEXUS_TRIO_SIZE", "2")
+    monkeypatch.setenv("NEXUS_TRIO_RANK", " ")
+    defaults = dict.fromkeys(attrs.fields_dict(Config), "default")
+    assert setting_sources() == defaults | {"size": "NEXUS_TRIO_SIZE"}
