@@ -18,6 +18,7 @@ PUBLIC = {
         describe_array join_address read_elements split_address write_elements
         Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
     """,
+    "nexus_trio.testing": "TransportTests",
     "nexus_collectives": """
         Compressor Handle Quantize8 RandomK TopK all_gather all_gather_values all_reduce
         all_reduce_compressed all_reduce_many all_to_all barrier broadcast broadcast_value
@@ -30,7 +31,8 @@ PUBLIC = {
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_names(name):
     module = importlib.import_module(name)
-    visible = {each for each in vars(module) if not each.startswith("_")} - {"lowlevel"}
+    assert all(hasattr(module, each) for each in module.__all__)  # Some load on first use.
+    visible = {each for each in vars(module) if not each.startswith("_")} - {"lowlevel", "testing"}
     assert set(module.__all__) == visible == set(PUBLIC[name].split())
 
 

@@ -1,0 +1,17 @@
+"""For tests of transports, and of programs that use nexus-trio."""
+
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from ._conformance import TransportTests
+
+__all__ = ["TransportTests"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "TransportTests":  # It needs pytest, which the rest of this package does not.
+        from ._conformance import TransportTests
+
+        globals()[name] = TransportTests
+        return TransportTests
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
