@@ -15,7 +15,6 @@ import pytest
 import trio
 
 from ..._config import Config
-from ..._errors import ungrouped
 from ..._registry import load_transports, transport_name
 from ..._startup.key import new_key
 from ..._transport import Transport
@@ -114,8 +113,8 @@ def timed(test: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
         async def main() -> None:
             try:
-                with trio.fail_after(subject.time_limit), ungrouped():
-                    await test(self, subject, **parameters)
+                with trio.fail_after(subject.time_limit):
+                    await _first_failure(test(self, subject, **parameters))
             except trio.TooSlowError as error:
                 raise AssertionError(f"it still waits after {subject.time_limit:g} s") from error
 
@@ -131,6 +130,19 @@ def timed(test: Callable[..., Awaitable[None]]) -> Callable[..., None]:
         result.result()
 
     return run
+
+
+async def _first_failure(test: Awaitable[None]) -> None:
+    """Several tasks often trip over one fault. The first says enough."""
+    try:
+        await test
+    except BaseExceptionGroup as group:
+        first: BaseException | None = group.split(trio.Cancelled)[1]
+        if first is None:
+            raise
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__
 
 
 async def until_full(taken: Callable[[], int]) -> None:
