@@ -4,7 +4,7 @@ import logging
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
-from ._errors import ConfigError, TransportUnavailable, summarize
+from ._errors import ConfigError, NexusError, TransportUnavailable, summarize
 from ._transport import API_VERSION, Traits, Transport
 
 if TYPE_CHECKING:
@@ -14,6 +14,10 @@ DEFAULT_TRANSPORTS = ("cuda_ipc", "shm", "tcp", "quic")
 _GROUP = "nexus_trio.transports"
 
 logger = logging.getLogger("nexus_trio")
+
+
+class BrokenPlugin(Exception):
+    """A transport's package is at fault, and not this host."""
 
 
 def installed_transports() -> dict[str, list[EntryPoint]]:
@@ -30,26 +34,64 @@ def transport_name(wanted: str | type) -> str:
 
 def load_transports(config: "Config") -> dict[str, Transport]:
     """The transports that can run here, by name, in order of preference."""
+    names = [transport_name(wanted) for wanted in config.transports]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(
+            f"two of the transports are called {twice[0]!r}, and ranks tell them apart by name. "
+            "Rename one."
+        )
     installed = installed_transports()
     transports = {}
-    for wanted in config.transports:
-        name = transport_name(wanted)
+    for name, wanted in zip(names, config.transports, strict=True):
         try:
-            plugin = _import(name, installed) if isinstance(wanted, str) else wanted
-            transports[name] = _instantiate(plugin, config)
+            transports[name] = load_transport(config, wanted, installed)
         except Exception as error:
             skip_transport(config, name, error)
     return transports
 
 
+def load_transport(
+    config: "Config", wanted: str | type, installed: dict[str, list[EntryPoint]]
+) -> Transport:
+    """Raises `BrokenPlugin`, or whatever the transport's own ``__init__`` does."""
+    plugin = _import(wanted, installed) if isinstance(wanted, str) else wanted
+    version = getattr(plugin, "api_version", None)
+    if version != API_VERSION:
+        raise BrokenPlugin(
+            f"its api_version is {version!r}, and this nexus-trio needs {API_VERSION}. Install "
+            "releases of the two that agree."
+        )
+    transport: Transport = plugin(config)
+    if not isinstance(getattr(transport, "traits", None), Traits):
+        raise BrokenPlugin("its `traits` is not a nexus_trio.Traits")
+    for method in ("listen", "connect"):
+        if not callable(getattr(transport, method, None)):
+            raise BrokenPlugin(f"it has no method `{method}`")
+    return transport
+
+
 def skip_transport(config: "Config", name: str, error: Exception) -> None:
-    """Go on without a transport that does not work, unless the user asked for it by name."""
+    """Go on without a transport that does not work, unless the user asked for it by name.
+
+    One that cannot run here is routine. One that is faulty is worth a warning, since the job may
+    be much slower without it.
+    """
     if isinstance(error, ConfigError):
         raise error
-    reason = str(error) if isinstance(error, TransportUnavailable) else summarize(error)
     if config.transports != DEFAULT_TRANSPORTS:
-        raise TransportUnavailable(f"transport {name!r} cannot be used: {reason}") from error
-    logger.debug("transport %r is skipped: %s", name, reason)
+        message = f"transport {name!r} cannot be used: {explain(error)}"
+        raise TransportUnavailable(message) from error
+    level = logging.DEBUG if isinstance(error, TransportUnavailable) else logging.WARNING
+    logger.log(level, "transport %r is skipped: %s", name, explain(error))
+
+
+def explain(error: Exception) -> str:
+    """Why a transport cannot be used, given what it raised."""
+    return str(error) if isinstance(error, BrokenPlugin | NexusError) else summarize(error)
+
+
+def name_provider(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
 
 
 def _import(name: str, installed: dict[str, list[EntryPoint]]) -> type:
@@ -57,20 +99,14 @@ def _import(name: str, installed: dict[str, list[EntryPoint]]) -> type:
     if not entries:
         known = ", ".join(sorted(installed)) or "none"
         raise TransportUnavailable(f"no installed package provides it. Installed: {known}.")
-    targets = sorted({entry.value for entry in entries})
-    if len(targets) > 1:
-        raise TransportUnavailable(f"{' and '.join(targets)} claim that name. Keep only one.")
-    plugin: type = entries[0].load()
+    claims = {entry.value: f"{name_provider(entry)} ({entry.value})" for entry in entries}
+    claimants = " and ".join(sorted(claims.values()))
+    if len(claims) > 1:
+        raise BrokenPlugin(f"{claimants} claim that name. Keep only one.")
+    try:
+        plugin: type = entries[0].load()
+    except TransportUnavailable:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BrokenPlugin(f"{claimants} cannot be imported: {summarize(error)}") from error
     return plugin
-
-
-def _instantiate(plugin: type, config: "Config") -> Transport:
-    version = getattr(plugin, "api_version", None)
-    if version != API_VERSION:
-        raise TransportUnavailable(
-            f"its api_version is {version!r}, and this nexus-trio needs {API_VERSION}"
-        )
-    transport: Transport = plugin(config)
-    if not isinstance(getattr(transport, "traits", None), Traits):
-        raise TransportUnavailable("its `traits` is not a nexus_trio.Traits")
-    return transport

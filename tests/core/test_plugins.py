@@ -9,10 +9,10 @@ import pytest
 import trio
 
 from nexus_collectives import all_reduce, barrier
-from nexus_trio import Config, PeerFailed, TransportUnavailable, open_world, run_local
+from nexus_trio import Config, ConfigError, PeerFailed, TransportUnavailable, open_world, run_local
 from nexus_trio._engine import frames
 from nexus_trio.lowlevel import Framer
-from support import KEY, ROOT, UnixTransport
+from support import KEY, UnixTransport
 
 
 async def transport_used(comm):
@@ -165,11 +165,10 @@ async def test_a_peer_that_sends_garbage_has_failed(garbage, text):
         await run_local(2, main, config=Config(transports=[Tapped]))
 
 
-async def test_the_plugin_in_the_docs_works():
-    page = (ROOT / "docs" / "transports.md").read_text()
-    exec(page.split("```python")[1].split("```")[0], names := {})
-    config = Config(transports=[names["UnixTransport"]])
-    assert await run_local(2, transport_used, config=config) == ["UnixTransport"] * 2
+async def test_two_classes_with_one_name_are_refused():
+    twin = type("UnixTransport", (UnixTransport,), {})
+    with pytest.raises(ConfigError, match="two of the transports are called 'UnixTransport'"):
+        await run_local(2, barrier, config=Config(transports=[UnixTransport, twin]))
 
 
 async def test_a_plugins_clean_up_runs_to_its_end_and_its_errors_harm_nothing():

@@ -1,0 +1,78 @@
+"""Tries one transport, in a process of its own: a plugin may crash, hang or print."""
+
+import os
+import random
+import subprocess
+import sys
+from typing import Literal
+
+import msgspec
+import trio
+
+from .._communicator import Communicator
+from .._config import PREFIX, Config
+from .._errors import ConfigError, TransportUnavailable
+from .._launcher.processes import describe_exit
+from .._local import run_local
+from .._registry import explain, installed_transports, load_transport
+
+_SIZES = (0, 1, 2**20)
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """`unavailable` is routine, as for a transport whose hardware is not fitted."""
+
+    verdict: Literal["works", "unavailable", "misconfigured", "broken"]
+    reason: str = ""
+
+
+async def probe(name: str, seconds: float) -> Finding:
+    async def kill(process: trio.Process) -> None:
+        process.kill()
+
+    with trio.move_on_after(seconds):
+        result = await trio.run_process(
+            [sys.executable, "-P", "-m", __name__, name],
+            env={key: value for key, value in os.environ.items() if key != f"{PREFIX}KEY"},
+            stdin=subprocess.DEVNULL,
+            capture_stdout=True,
+            capture_stderr=True,
+            check=False,
+            deliver_cancel=kill,
+        )
+        if result.returncode == 0 and result.stdout:
+            return msgspec.json.decode(result.stdout, type=Finding)
+        last_words = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        ending = f"its self-test {describe_exit(result.returncode)}"
+        return Finding("broken", ": ".join([ending, *last_words]))
+    return Finding("broken", f"its self-test had not ended after {seconds:g} s")
+
+
+async def _examine(name: str) -> Finding:
+    config = Config(transports=(name,), size=1, rank=0)
+    try:
+        load_transport(config, name, installed_transports())
+    except TransportUnavailable as error:
+        return Finding("unavailable", explain(error))
+    except ConfigError as error:
+        return Finding("misconfigured", explain(error))
+    except Exception as error:
+        return Finding("broken", explain(error))
+    try:
+        intact = await run_local(2, _exchange, config=config)
+    except Exception as error:
+        return Finding("broken", f"its self-test failed: {explain(error)}")
+    return Finding("works") if all(intact) else Finding("broken", "it delivered wrong bytes")
+
+
+async def _exchange(comm: Communicator) -> bool:
+    peer = 1 - comm.rank
+    mine, theirs = random.Random(comm.rank), random.Random(peer)
+    received = [await comm.sendrecv(mine.randbytes(size), peer, peer) for size in _SIZES]
+    return received == [theirs.randbytes(size) for size in _SIZES]
+
+
+if __name__ == "__main__":
+    with open(os.dup(1), "wb") as report:
+        os.dup2(2, 1)
+        report.write(msgspec.json.encode(trio.run(_examine, sys.argv[1])))
