@@ -21,7 +21,8 @@ class Side:
 
     def __init__(self, transport: Transport) -> None:
         self.gone = trio.Event()
-        self.scope = trio.CancelScope()
+        # Shielded, so that a cancelled test has stopped using a link before that is closed.
+        self.scope = trio.CancelScope(shield=True)
         self._transport = transport
         self._leaving = trio.Event()
         self._streams_closed = trio.Event()
@@ -99,7 +100,11 @@ async def open_side(transport: Transport) -> AsyncIterator[Side]:
     side = Side(transport)
     async with trio.open_nursery() as nursery:
         await nursery.start(side.run)
-        yield side
+        try:
+            yield side
+        except BaseException:
+            side.scope.cancel()
+            raise
         side.leave()
         side.scope.relative_deadline = _CLOSING_TIME
 
