@@ -35,7 +35,9 @@ class Channel:
     async def receive(self, expected: type[T] | Any) -> T:
         size = int.from_bytes(await read_exactly(self.stream, 4), "little")
         if size > MAX_CONTROL_MESSAGE:
-            raise ProtocolError(f"a control message of {size} bytes is over the limit")
+            raise ProtocolError(
+                f"a control message of {size} bytes is over the limit of {MAX_CONTROL_MESSAGE}"
+            )
         encoded = await read_exactly(self.stream, size)
         try:
             message: T = msgspec.msgpack.decode(encoded, type=expected)
@@ -44,8 +46,9 @@ class Channel:
         return message
 
 
-async def read_exactly(stream: trio.abc.Stream, count: int) -> bytes:
-    data = bytearray()
+async def read_exactly(stream: trio.abc.Stream, count: int, data: bytearray | None = None) -> bytes:
+    """With `data`, go on from the bytes in it, and keep in it what a cancellation would lose."""
+    data = bytearray() if data is None else data
     while len(data) < count:
         if not (more := await stream.receive_some(count - len(data))):
             raise EOFError("the connection was closed")

@@ -1,5 +1,6 @@
 """The errors that users catch, and one that they never see."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -9,12 +10,19 @@ from ._member import Member
 if TYPE_CHECKING:
     from ._engine.causes import Cause
 
+# Control characters other than tab and newline, and those that reverse the direction of text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 class NexusError(Exception):
     """The base of all of nexus-trio's errors. A wrong argument is a `TypeError` or `ValueError`."""
 
     # Set when the error is this rank's view of something that went wrong elsewhere.
     _cause: "Cause | None" = None
+
+    def __init__(self, *args: object) -> None:
+        # Messages quote peers.
+        super().__init__(*(printable(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(NexusError):
@@ -86,11 +94,16 @@ class ProtocolError(Exception):
     """A peer sent bytes that make no sense. That is never the caller's fault: the peer fails."""
 
 
+def printable(text: str) -> str:
+    """A peer's text, with every character spelt out that could steer a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def summarize(error: BaseException) -> str:
     """An exception in one phrase, for use inside another message."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    return printable(f"{type(error).__name__}: {error}") if str(error) else type(error).__name__
 
 
 @contextmanager

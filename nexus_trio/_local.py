@@ -11,7 +11,8 @@ from ._config import Config, resolve_config
 from ._engine.causes import cause_of
 from ._errors import ungrouped
 from ._startup.key import new_key
-from ._startup.rendezvous import listen_on_loopback, open_rendezvous
+from ._startup.rendezvous import open_rendezvous
+from ._startup.venue import listen_on_loopback
 from ._world import OnFailure, open_world
 
 T = TypeVar("T")
@@ -68,7 +69,8 @@ async def run_local(
 
     with ungrouped():
         async with (
-            open_rendezvous(await listen_on_loopback(), n, key) as rendezvous,
+            listen_on_loopback() as venue,
+            open_rendezvous(venue, n, key) as rendezvous,
             trio.open_nursery() as nursery,
         ):
             for rank in range(n):

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import attrs
 
+FIRST_JOINER_ID = 2**32
+
 
 @attrs.frozen
 class Member:
@@ -20,6 +22,13 @@ class Member:
 def name_rank(rank: int, host: str, pid: int) -> str:
     """The words by which every message refers to a rank."""
     return f"rank {rank} (host {host}, pid {pid})"
+
+
+def name_member(member: Member) -> str:
+    """A founder goes by the rank with which it started."""
+    if member.id < FIRST_JOINER_ID:
+        return name_rank(member.id, member.host, member.pid)
+    return f"a joiner (host {member.host}, pid {member.pid})"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -14,7 +14,9 @@ from ._engine.engine import Engine
 from ._engine.group import Group
 from ._errors import ungrouped
 from ._fork import end_child
+from ._site import SITE
 from ._startup.join import join_world
+from ._startup.messages import Blame
 
 OnFailure = Literal["abort", "manual"]
 
@@ -38,7 +40,7 @@ async def open_world(
     """
     if on_failure not in ("abort", "manual"):
         raise ValueError(f"on_failure must be 'abort' or 'manual', not {on_failure!r}")
-    rank = _Rank(resolve_config(config), aborts=on_failure == "abort")
+    rank = _Rank(SITE.get().adapt(resolve_config(config)), aborts=on_failure == "abort")
     outcome: BaseException | None = None
     with ungrouped():
         async with trio.open_nursery() as nursery:
@@ -91,16 +93,15 @@ class _Rank:
     async def run(self) -> None:
         with self._scope:
             async with join_world(self._config) as place:
+                profiles = [card.profile for card in place.cards]
                 engine = Engine(
-                    self._config, place.me, place.profiles, place.connections, aborts=self._aborts
+                    self._config, place.me.profile, profiles, place.connections, aborts=self._aborts
                 )
-                self._world = Group(
-                    engine, [engine.peers[each.member.id] for each in place.profiles]
-                )
+                self._world = Group(engine, [engine.peers[card.id] for card in place.cards])
                 self._opened.set()
                 await engine.run()
                 if self._culprit is not None:
-                    await place.blame(self._culprit)
+                    await place.tell(Blame(self._culprit))
 
     async def wait_open(self) -> Group:
         await self._opened.wait()

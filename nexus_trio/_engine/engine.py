@@ -9,6 +9,7 @@ import trio
 from .._config import Config
 from .._errors import NexusError, ProtocolError
 from .._fork import on_fork
+from .._site import SITE
 from .._topology import build_graph
 from .._transport import Link
 from . import frames, lifeline
@@ -105,6 +106,7 @@ class Engine:
             self._handlers[Kind.RELAYED] = self._handlers[Kind.READ] = self._router.on_relayed
             self._handlers[Kind.LOST] = self._on_lost
         on_fork(self, Engine._disown)
+        SITE.get().observe(self)
 
     def _add_peer(self, profile: Profile, transport: str, link: Link, me: Profile) -> Peer:
         # Polling for a peer in this process would only keep it from running.

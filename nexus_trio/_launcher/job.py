@@ -13,7 +13,8 @@ from .._config import PREFIX, Config
 from .._errors import ConfigError, summarize
 from .._member import name_rank
 from .._startup.key import cluster_key, new_key
-from .._startup.rendezvous import Rendezvous, listen_on_loopback, open_rendezvous
+from .._startup.rendezvous import Rendezvous, open_rendezvous
+from .._startup.venue import listen_on_loopback
 from .output import STDERR, STDOUT, Console, Relay
 from .processes import ProcessGroup, describe_exit, thread_pool_sizes
 
@@ -70,7 +71,8 @@ class Job:
             key = new_key()  # There is no home to keep one in, and these ranks need none.
         with self._group:
             async with (
-                open_rendezvous(await listen_on_loopback(), self._size, key) as rendezvous,
+                listen_on_loopback() as venue,
+                open_rendezvous(venue, self._size, key) as rendezvous,
                 trio.open_nursery() as chores,
             ):
                 chores.start_soon(self._forward_signals, signals)

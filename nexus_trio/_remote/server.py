@@ -14,6 +14,7 @@ from .._engine.exchange import Exchange
 from .._engine.group import Group, as_group
 from .._engine.tasks import REPLIES, REQUESTS, Key
 from .._errors import ungrouped
+from .._site import SITE
 from .caller import check_name
 
 Handler = Callable[..., Any]
@@ -104,5 +105,5 @@ class _Server:
         if inspect.iscoroutinefunction(handler):
             return await handler(*args)
         # In a list, or trio would refuse the coroutine that a lambda or a callable object gives.
-        (result,) = await trio.to_thread.run_sync(lambda: [handler(*args)], limiter=self._threads)
+        (result,) = await SITE.get().run_blocking(lambda: [handler(*args)], self._threads)
         return await result if inspect.iscoroutine(result) else result

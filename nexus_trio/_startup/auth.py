@@ -1,97 +1,158 @@
 """The handshake that opens every stream: both ends prove that they hold the cluster key.
 
     dialer                                  acceptor
-      magic, version, nonce          ->
-                                     <-     magic, version, nonce
+      greeting                       ->
+                                     <-     greeting
       HMAC(key, "dialer", both)      ->
                                      <-     HMAC(key, "acceptor", both), or zeros to refuse
+      TLS 1.3, if it is called for   <->
 
-Each proof covers both greetings and its sender's role, so it cannot be replayed or reflected. The
-acceptor proves nothing to a stranger, and nothing of variable length is read before the end.
+Each proof covers both greetings and its sender's role, so it cannot be replayed or reflected, and
+nobody on the way can turn encryption off. If the transport encrypts by itself, the proofs cover its
+session too. The acceptor proves nothing to a stranger, and reads nothing of variable length before
+the proof. docs/security.md has the layout.
 """
 
+import hashlib
 import hmac
-import logging
 import secrets
+import ssl
 import struct
-from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import NamedTuple
 
+import attrs
 import trio
 
 from .._channel import Channel, read_exactly
-from .._errors import AuthError, ProtocolError, summarize, ungrouped
+from .._errors import AuthError, ProtocolError
 from .._fork import close_on_fork
+from .._site import SITE
+from .._transport import Traits
+from .tls import Session, TlsStream
 
 WIRE_VERSION = 1
-HANDSHAKE_TIMEOUT = 30.0
+ANYONE = bytes(16)
 
 _MAGIC = b"nexus-trio"
-_GREETING = struct.Struct(f"<{len(_MAGIC)}sH32s")
+_VERSION = struct.Struct("<H")
+_GREETING = struct.Struct("<32s16s16s16sB")
 _REFUSAL = bytes(32)
-_WRONG_KEY = "the other end has a different cluster key. Give every rank the same NEXUS_TRIO_KEY."
+_NEVER, _BETWEEN_HOSTS, _ALWAYS = range(3)
+_WRONG_KEY = (
+    "the other end has a different cluster key. Make one with `nexus-trio keygen`, and give it to "
+    "every host: in NEXUS_TRIO_KEY, or as the file ~/.config/nexus-trio/key."
+)
 
-logger = logging.getLogger("nexus_trio")
+
+class _Greeting(NamedTuple):
+    nonce: bytes
+    job: bytes  # A hash of the job's name.
+    token: bytes  # Of the process that the dialer wants. The acceptor repeats it if it is that one.
+    machine: bytes  # A hash, salted with the dialer's nonce.
+    encrypt: int
 
 
-async def authenticate(stream: trio.abc.Stream, key: str, *, dialed: bool) -> Channel:
-    """Raises `AuthError`, or one of `CHANNEL_ERRORS` if the other end is not nexus-trio at all."""
-    close_on_fork(stream)
-    ours = _GREETING.pack(_MAGIC, WIRE_VERSION, secrets.token_bytes(32))
-    if dialed:
-        await stream.send_all(ours)
+@attrs.frozen
+class Credentials:
+    """What one end brings to its handshakes. `job` and `encrypt` are as in `Config`."""
+
+    key: str = attrs.field(repr=False)
+    job: str | None = None
+    encrypt: bool | None = None
+    token: bytes = attrs.Factory(lambda: SITE.get().new_token())
+    machine: str = attrs.Factory(lambda: SITE.get().machine)
+    _contexts: dict[bool, ssl.SSLContext] = attrs.field(factory=dict, init=False)
+
+    async def authenticate(
+        self, stream: trio.abc.Stream, traits: Traits, *, dialed: bool, wanted: bytes = ANYONE
+    ) -> Channel:
+        """Raises `AuthError`, or one of `CHANNEL_ERRORS` if the other end is not the one meant."""
+        close_on_fork(stream)
+        nonce = secrets.token_bytes(32)
+        if dialed:
+            ours = self._greeting(nonce, nonce, wanted, traits)
+            await _send_greeting(stream, ours)
+        if (version := await _receive_version(stream)) != WIRE_VERSION:
+            if not dialed:
+                await stream.send_all(_MAGIC + _VERSION.pack(WIRE_VERSION))
+                await stream.receive_some()  # To close with unread data would discard the answer.
+            raise AuthError(
+                f"the other end speaks wire version {version}, and this one {WIRE_VERSION}. "
+                "Install the same nexus-trio for every rank."
+            )
+        theirs = _Greeting(*_GREETING.unpack(await read_exactly(stream, _GREETING.size)))
+        if not dialed:
+            token = self.token if theirs.token == self.token else ANYONE
+            ours = self._greeting(nonce, theirs.nonce, token, traits)
+            await _send_greeting(stream, ours)
+        if ours.token != theirs.token:
+            raise ProtocolError("another process has that address")
+        if ours.job != theirs.job and ANYONE not in (ours.job, theirs.job):
+            raise ProtocolError("the other end belongs to another job")
+
+        greetings = (ours, theirs) if dialed else (theirs, ours)
+        transcript = b"".join(_GREETING.pack(*each) for each in greetings)
+        await self._prove(stream, transcript + _channel_binding(stream, traits), dialed)
+        threshold = _ALWAYS if ours.machine == theirs.machine else _BETWEEN_HOSTS
+        if max(ours.encrypt, theirs.encrypt) >= threshold:
+            stream = await self._encrypt(stream, dialed)
+        return Channel(stream)
+
+    def _greeting(self, nonce: bytes, salt: bytes, token: bytes, traits: Traits) -> _Greeting:
+        job = ANYONE if self.job is None else _hash(b"job", self.job)
+        if traits.encrypted or traits.same_host or self.encrypt is False:
+            encrypt = _NEVER
+        else:
+            encrypt = _ALWAYS if self.encrypt else _BETWEEN_HOSTS
+        return _Greeting(nonce, job, token, _hash(salt, self.machine), encrypt)
+
+    async def _prove(self, stream: trio.abc.Stream, transcript: bytes, dialed: bool) -> None:
+        dialer, acceptor = (
+            hmac.digest(_encode(self.key), role + transcript, "sha256")
+            for role in (b"dialer", b"acceptor")
+        )
+        if dialed:
+            await stream.send_all(dialer)
+        proof = await read_exactly(stream, len(_REFUSAL))
+        genuine = hmac.compare_digest(proof, acceptor if dialed else dialer)
+        if not dialed:
+            await stream.send_all(acceptor if genuine else _REFUSAL)
+        if not genuine:
+            raise AuthError(_WRONG_KEY)
+
+    async def _encrypt(self, stream: trio.abc.Stream, dialed: bool) -> TlsStream:
+        if dialed not in self._contexts:
+            from .certificate import make_context  # A job on one host never pays for the import.
+
+            self._contexts[dialed] = make_context(_encode(self.key), dialed=dialed)
+        encrypted = TlsStream(stream, Session(self._contexts[dialed], dialed=dialed))
+        try:
+            await encrypted.shake_hands()
+        except ssl.SSLError as error:
+            raise AuthError(
+                f"the other end holds the cluster key, but TLS failed ({error.reason}). Something "
+                "on the way changes the traffic."
+            ) from None
+        return encrypted
+
+
+async def _send_greeting(stream: trio.abc.Stream, greeting: _Greeting) -> None:
+    await stream.send_all(_MAGIC + _VERSION.pack(WIRE_VERSION) + _GREETING.pack(*greeting))
+
+
+async def _receive_version(stream: trio.abc.Stream) -> int:
     if await read_exactly(stream, len(_MAGIC)) != _MAGIC:
         raise ProtocolError("the other end is not nexus-trio")
-    theirs = _MAGIC + await read_exactly(stream, _GREETING.size - len(_MAGIC))
-    if not dialed:
-        await stream.send_all(ours)
-    if (version := _GREETING.unpack(theirs)[1]) != WIRE_VERSION:
-        raise AuthError(
-            f"the other end speaks wire version {version}, and this one {WIRE_VERSION}. Install "
-            "the same nexus-trio for every rank."
-        )
-
-    greetings = ours + theirs if dialed else theirs + ours
-    dialer, acceptor = (
-        hmac.digest(key.encode(errors="surrogateescape"), role + greetings, "sha256")
-        for role in (b"dialer", b"acceptor")
-    )
-    if dialed:
-        await stream.send_all(dialer)
-    proof = await read_exactly(stream, len(_REFUSAL))
-    genuine = hmac.compare_digest(proof, acceptor if dialed else dialer)
-    if not dialed:
-        await stream.send_all(acceptor if genuine else _REFUSAL)
-    if not genuine:
-        raise AuthError(_WRONG_KEY)
-    return Channel(stream)
+    return int(_VERSION.unpack(await read_exactly(stream, _VERSION.size))[0])
 
 
-async def serve_authenticated(
-    listener: trio.abc.Listener[Any], key: str, handler: Callable[[Channel], Awaitable[None]]
-) -> None:
-    """Call `handler` for everyone who connects and holds the key. The rest harm nothing."""
+def _channel_binding(stream: trio.abc.Stream, traits: Traits) -> bytes:
+    return bytes(getattr(stream, "channel_binding", b"")) if traits.encrypted else b""
 
-    @trio.lowlevel.enable_ki_protection
-    async def attend(stream: trio.abc.Stream) -> None:
-        try:
-            with ungrouped():
-                async with stream:
-                    with trio.fail_after(HANDSHAKE_TIMEOUT):
-                        channel = await authenticate(stream, key, dialed=False)
-                    await handler(channel)
-        except AuthError as error:
-            logger.warning("refused a connection: %s", error)
-        except Exception:
-            logger.debug("dropped a connection", exc_info=True)
 
-    close_on_fork(listener)
-    async with trio.open_nursery() as nursery:
-        pause = 0.05
-        while True:
-            try:
-                nursery.start_soon(attend, await listener.accept())
-                pause = 0.05
-            except Exception as error:  # Out of descriptors, say. Those we have must go on.
-                logger.warning("cannot accept a connection: %s", summarize(error))
-                await trio.sleep(pause := 2 * pause)
+def _hash(salt: bytes, text: str) -> bytes:
+    return hashlib.sha256(salt + _encode(text)).digest()[:16]
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,71 +1,82 @@
 """One rank's way into a world: from its settings to a connection with each neighbour."""
 
 import logging
-import os
-import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
-from typing import TypeVar
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import attrs
+import msgspec
 import trio
 
-from .._addresses import split_address
+from .._addresses import split_address, split_scheme
 from .._channel import CHANNEL_ERRORS, Channel
 from .._config import Config
-from .._engine.connection import Connection, Profile
+from .._engine.connection import Connection
 from .._engine.watchdog import WARN_AFTER
-from .._errors import AuthError, ConfigError, TransportUnavailable, summarize, ungrouped
+from .._errors import ConfigError, TransportUnavailable, summarize, ungrouped
 from .._member import name_rank, name_ranks
 from .._registry import DEFAULT_TRANSPORTS, load_transports
-from .auth import authenticate
+from .._site import SITE
+from .._topology import build_graph
+from .auth import Credentials
 from .key import cluster_key
-from .mesh import Mesh, profile_of
-from .messages import Blame, Card, Connected, Go, Refusal, Roster, Waiting
-from .rendezvous import Rendezvous, open_rendezvous
-
-T = TypeVar("T", Roster, Go)
-
-_GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
+from .mesh import Mesh
+from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
+from .venue import EVERYWHERE, LOOPBACK, hides_own_address, own_host
+from .visit import GRACE, Visit
 
 logger = logging.getLogger("nexus_trio")
 
 
 @attrs.frozen
 class Place:
-    """A rank's place in a world that has formed."""
+    """A rank's place in a world that has formed. A joiner's is outside: `me` is not in `cards`."""
 
-    me: Profile
-    profiles: list[Profile]  # Of all ranks.
+    me: Card
+    cards: list[Card]
     connections: list[Connection]  # To its neighbours.
+    mesh: Mesh | None = None
     _rendezvous: Channel | None = None
 
-    async def blame(self, rank: int) -> None:
-        """Tell the launcher, if there is one, where a failure began."""
+    async def tell(self, message: Blame | Card | Over) -> None:
+        """Tell the rendezvous, if it is still there."""
         if self._rendezvous is not None:
-            with trio.move_on_after(_GRACE), suppress(*CHANNEL_ERRORS):
-                await self._rendezvous.send(Blame(rank))
+            with trio.move_on_after(GRACE), suppress(*CHANNEL_ERRORS):
+                await self._rendezvous.send(message)
+                if isinstance(message, Over):
+                    # It hangs up, and will then take this process for a founder if it calls again.
+                    await self._rendezvous.stream.receive_some()
 
 
 @asynccontextmanager
-async def join_world(config: Config) -> AsyncIterator[Place]:
-    if _is_alone(config):
+async def join_world(config: Config, *, elastic: bool = False) -> AsyncIterator[Place]:
+    alone = _is_alone(config, elastic)
+    if alone and not elastic:
         if config.transports != DEFAULT_TRANSPORTS:
             load_transports(config)  # A mistake should not wait for the first real run to show.
-        me = profile_of(0, _card(config, {}))
+        me = msgspec.structs.replace(_card(config, b"", {}, elastic), id=0)
         yield Place(me, [me], [])
         return
-    async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
-        visit = _Visit(config, cluster_key(config), stack)
-        mesh = Mesh(nursery, config, visit.key)
-        yield await visit.run(mesh)
+    credentials = Credentials(cluster_key(config), config.job, config.encrypt)
+    async with trio.open_nursery() as nursery:
+        mesh = Mesh(nursery, config, credentials)
+        if alone:
+            host = LOOPBACK if config.listen is None else split_address(config.listen)[0]
+            addresses = await mesh.listen(host, SITE.get().host)
+            me = msgspec.structs.replace(_card(config, credentials.token, addresses, elastic), id=0)
+            mesh.introduce(me)
+            yield Place(me, [me], [], mesh)
+        else:
+            meeting = _Meeting(nursery, config, credentials, mesh, elastic)
+            yield await meeting.run()
+            meeting.visit.end()
         await mesh.close()
 
 
-def _is_alone(config: Config) -> bool:
+def _is_alone(config: Config, elastic: bool) -> bool:
     if config.rendezvous is not None:
-        return config.size == 1
+        return config.size == 1 and not elastic
     if (config.size or 1) > 1 or config.rank:
         raise ConfigError(
             "a world of more than one rank needs a place to meet: set NEXUS_TRIO_RENDEZVOUS to "
@@ -74,21 +85,19 @@ def _is_alone(config: Config) -> bool:
     return True
 
 
-def _card(config: Config, addresses: dict[str, str]) -> Card:
-    host = socket.gethostname()
-    machine = [host]
-    with suppress(OSError):  # Containers share a kernel but not its local sockets.
-        machine.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
-        machine.append(os.readlink("/proc/self/ns/net"))
+def _card(config: Config, token: bytes, addresses: dict[str, list[str]], elastic: bool) -> Card:
+    site = SITE.get()
     return Card(
         config.rank,
         config.size,
-        host,
-        os.getpid(),
-        " ".join(machine),
+        site.host,
+        site.pid,
+        site.machine,
         config.max_unread,
         config.stall_timeout,
         config.topology,
+        elastic,
+        token,
         addresses,
     )
 
@@ -98,112 +107,108 @@ class _Refused(Exception):
         self.refusal = refusal
 
 
-class _Visit:
+class _Meeting:
     """The conversation with the rendezvous."""
 
-    def __init__(self, config: Config, key: str, stack: AsyncExitStack) -> None:
-        assert config.rendezvous is not None
-        self.key = key
-        self._config = config
-        self._addresses = config.rendezvous.split(",")
-        self._stack = stack
-        self._missing = [0]
-        self._trouble = "no answer yet"  # Why the rendezvous has not been reached, until it is.
-        self._progress = trio.CancelScope()
-        host, pid = socket.gethostname(), os.getpid()
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        config: Config,
+        credentials: Credentials,
+        mesh: Mesh,
+        elastic: bool,
+    ) -> None:
+        site = SITE.get()
         self._name = (
-            f"a process without a rank (host {host}, pid {pid})"
+            f"a process without a rank (host {site.host}, pid {site.pid})"
             if config.rank is None
-            else name_rank(config.rank, host, pid)
+            else name_rank(config.rank, site.host, site.pid)
         )
+        self.visit = Visit(nursery, config, credentials, self._name)
+        self._config = config
+        self._token = credentials.token
+        self._mesh = mesh
+        self._elastic = elastic
+        self._missing = [0]
+        self._progress = trio.CancelScope()
 
-    async def run(self, mesh: Mesh) -> Place:
-        """Rank 0 hosts the rendezvous, unless one is there already."""
-        if self._config.rank != 0:
-            return await self._meet(mesh)
-        host, port = split_address(self._addresses[0])
-        try:
-            listeners = await trio.open_tcp_listeners(port, host=host)
-        except OSError as error:
-            channel = await self._dial_in_place_of_hosting(error)
-        else:
-            return await self._host(mesh, listeners)
-        return await self._meet(mesh, channel)
-
-    async def _host(self, mesh: Mesh, listeners: list[trio.SocketListener]) -> Place:
-        if self._config.size is None:
-            for listener in listeners:
-                listener.socket.close()
-            raise ConfigError("rank 0 founds the world, so it needs NEXUS_TRIO_SIZE")
-        async with open_rendezvous(listeners, self._config.size, self.key) as hosted:
-            try:
-                return await self._meet(mesh, hosted=hosted)
-            finally:
-                with trio.move_on_after(_GRACE):
-                    await hosted.uninformed.wait_for_none()
-
-    async def _dial_in_place_of_hosting(self, error: OSError) -> Channel:
-        with trio.move_on_after(_GRACE):
-            if (channel := await self._dial_any()) is not None:
-                return channel
-        raise ConfigError(
-            f"{self._name} cannot listen on {self._addresses[0]} ({error.strerror or error}), and "
-            "no rendezvous answers there. Set NEXUS_TRIO_RENDEZVOUS to a free port on its host."
-        ) from error
-
-    async def _meet(
-        self, mesh: Mesh, channel: Channel | None = None, hosted: Rendezvous | None = None
-    ) -> Place:
+    async def run(self) -> Place:
         self._note_progress()
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._warn_while_waiting)
                     with self._progress:
-                        place = await self._converse(mesh, channel or await self._dial())
+                        place = await self._converse(await self.visit.arrive())
                         nursery.cancel_scope.cancel()
-                        return place
-                    text = f"no progress for {self._config.timeout:g} s: {self._status()}"
-                    raise _Refused(Refusal("timeout", text, self._missing))
+                    if self._progress.cancelled_caught:
+                        text = f"no progress for {self._config.timeout:g} s: {self._status()}"
+                        raise _Refused(Refusal("timeout", text, self._missing))
         except _Refused as refused:
-            if hosted is not None:
-                hosted.refuse_all(refused.refusal)
+            if self.visit.hosted is not None:
+                self.visit.hosted.refuse_all(refused.refusal)
+            await self.visit.stop_hosting()
             raise refused.refusal.as_error(self._name) from None
+        if not self._elastic:
+            await self.visit.stop_hosting()
+        return place
 
-    async def _converse(self, mesh: Mesh, channel: Channel) -> Place:
-        assert isinstance(channel.stream, trio.SocketStream)
-        # Peers can reach the address that reached the rendezvous. A host name may mislead.
-        host = channel.stream.socket.getsockname()[0]
-        if self._config.listen is not None:
-            host = split_address(self._config.listen)[0]
-        card = _card(self._config, await mesh.listen(host))
+    async def _converse(self, channel: Channel) -> Place:
+        card = _card(self._config, self._token, await self._listen(channel), self._elastic)
+        await self._say(channel, card)
+        roster = await self._hear(channel, Roster | Formed)
+        if isinstance(roster, Formed):
+            me = msgspec.structs.replace(card, id=SITE.get().new_member_id())
+            self._mesh.introduce(me)
+            return Place(me, roster.cards, [], self._mesh, channel)
         connections: list[Connection] = []
 
-        async def connect(roster: Roster) -> None:
+        async def connect() -> None:
             try:
-                connections.extend(await mesh.connect(roster))
+                connections.extend(await self._connect(roster))
             except TransportUnavailable as error:
                 await trio.sleep(0.1)  # If the peer has died, the rendezvous is about to say so.
                 await self._say(channel, Refusal("transport", str(error)))
             else:
                 await self._say(channel, Connected())
 
-        await self._say(channel, card)
-        roster = await self._hear(channel, Roster)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(connect, roster)
+            nursery.start_soon(connect)
             await self._hear(channel, Go)
-        profiles = [profile_of(rank, each) for rank, each in enumerate(roster.cards)]
-        return Place(profiles[roster.rank], profiles, connections, channel)
+        return Place(roster.cards[roster.rank], roster.cards, connections, self._mesh, channel)
+
+    async def _listen(self, channel: Channel) -> dict[str, list[str]]:
+        # Peers can reach the address that reached the rendezvous. A host name may mislead.
+        own = own_host(channel.stream)
+        if own == LOOPBACK:
+            for address in self.visit.addresses:
+                if await hides_own_address(split_address(split_scheme(address)[1])[0]):
+                    own = EVERYWHERE  # The rendezvous will see which address that is.
+        listen = self._config.listen
+        return await self._mesh.listen(own if listen is None else split_address(listen)[0], own)
+
+    async def _connect(self, roster: Roster) -> list[Connection]:
+        """The higher rank of each pair dials."""
+        self._mesh.introduce(roster.cards[roster.rank])
+        graph = build_graph(self._config.topology, len(roster.cards))
+        others = set(range(len(roster.cards)) if graph is None else graph[roster.rank])
+        others.discard(roster.rank)
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                for rank in sorted(others):
+                    if rank < roster.rank:
+                        nursery.start_soon(self._mesh.dial, roster.cards[rank])
+        connections = [(await self._mesh.connections.receive())[1] for _ in others]
+        return sorted(connections, key=lambda connection: connection.profile.member.id)
 
     async def _say(self, channel: Channel, message: Card | Connected | Refusal) -> None:
         with suppress(*CHANNEL_ERRORS):  # `_hear` finds out too.
             await channel.send(message)
 
-    async def _hear(self, channel: Channel, expected: type[T]) -> T:
+    async def _hear(self, channel: Channel, expected: Any) -> Any:
         while True:
             try:
-                news: Waiting | Refusal | T = await channel.receive(Waiting | Refusal | expected)
+                news: object = await channel.receive(Waiting | Refusal | expected)
             except CHANNEL_ERRORS as error:
                 text = f"the rendezvous ended before the world had formed ({summarize(error)})"
                 raise _Refused(Refusal("exited", text)) from error
@@ -214,43 +219,14 @@ class _Visit:
                 return news
             self._missing = news.missing
 
-    async def _dial(self) -> Channel:
-        """Ranks start in any order, so the rendezvous may not be there yet."""
-        pause = 0.005
-        while (channel := await self._dial_any()) is None:
-            await trio.sleep(pause)
-            pause = min(2 * pause, 0.5)
-        return channel
-
-    async def _dial_any(self) -> Channel | None:
-        for address in self._addresses:
-            async with AsyncExitStack() as attempt:
-                try:
-                    with trio.fail_after(self._config.unreachable_timeout):
-                        stream = await trio.open_tcp_stream(*split_address(address))
-                        attempt.enter_context(stream.socket)
-                        channel = await authenticate(stream, self.key, dialed=True)
-                except AuthError as error:
-                    raise AuthError(
-                        f"{self._name} cannot join at the rendezvous {address}: {error}"
-                    ) from None
-                except (*CHANNEL_ERRORS, trio.TooSlowError) as error:
-                    self._trouble = summarize(error.__cause__ or error)
-                else:
-                    self._trouble = ""
-                    self._stack.push_async_exit(attempt.pop_all())
-                    return channel
-        return None
-
     def _note_progress(self) -> None:
         self._progress.deadline = trio.current_time() + self._config.timeout
 
     def _status(self) -> str:
         where = f"the rendezvous at {self._config.rendezvous}"
-        if self._trouble:
+        if troubles := "; ".join(dict.fromkeys(self.visit.troubles.values())):
             return (
-                f"{where} cannot be reached ({self._trouble}). Rank 0 or a launcher must listen "
-                "there."
+                f"{where} cannot be reached ({troubles}). Rank 0 or a launcher must listen there."
             )
         return f"{where} is waiting for {name_ranks(self._missing)}"
 

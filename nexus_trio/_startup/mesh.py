@@ -1,217 +1,317 @@
-"""Connects a rank to each of its neighbours with a link and a lifeline. The higher rank dials.
+"""Connects a rank to other ranks, each by a lifeline and a link. `messages` shows what they say."""
 
-Transports give their streams as context managers, so each stream lives in a task of its own until
-the engine releases it.
-"""
-
-import logging
-import math
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
-from typing import Any
+from math import inf
+from typing import Any, TypeVar
 
 import attrs
 import trio
 
+from .._addresses import join_address, split_address
 from .._channel import Channel
 from .._config import Config
-from .._engine.connection import Connection, Profile
+from .._engine.connection import Connection
 from .._engine.links import StreamLink
-from .._errors import ProtocolError, TransportUnavailable, summarize, ungrouped
-from .._member import Member, name_rank
+from .._errors import ProtocolError, TransportUnavailable
+from .._member import name_member
 from .._registry import load_transports, skip_transport
-from .._topology import build_graph
-from .._transport import Link
-from .auth import authenticate, serve_authenticated
-from .messages import Card, Hello, Roster
+from .._transport import Link, Traits
+from .accepting import serve_authenticated
+from .auth import Credentials
+from .dialing import as_ip, expand, explain, first_to_open, network_address
+from .keeper import keep
+from .messages import Answer, Card, Chosen, Hello
 from .tally import Tally
+from .tls import TlsLink, TlsStream
+from .venue import LOOPBACK, listen_on_tcp
 
-_Started = Callable[[object], None]
-
-logger = logging.getLogger("nexus_trio")
+T = TypeVar("T")
 
 
-def profile_of(rank: int, card: Card) -> Profile:
-    member = Member(rank, card.host, card.pid)
-    return Profile(member, card.machine, card.max_unread, card.stall_timeout)
+class Declined(Exception):
+    """The other rank will not take the call: it is making the same one, or has given us up."""
+
+    def __init__(self, *, crossed: bool) -> None:
+        super().__init__("it has given this rank up")
+        self.crossed = crossed
 
 
 @attrs.define
 class _Pair:
     """The streams to one peer, as they come."""
 
+    dialed: bool
     links: dict[str, Link] = attrs.Factory(dict)
-    lifeline: tuple[str, Channel] | None = None  # With the transport of the link that it is for.
-    complete: trio.Event = attrs.Factory(trio.Event)
+    opening: Tally = attrs.Factory(Tally)
     released: trio.Event = attrs.Factory(trio.Event)
 
 
 class Mesh:
-    def __init__(self, nursery: trio.Nursery, config: Config, key: str) -> None:
+    """Every connection that is complete, whichever end dialed, comes out of `connections`."""
+
+    def __init__(self, nursery: trio.Nursery, config: Config, credentials: Credentials) -> None:
+        self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
+        self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
+        self._completed, self.connections = trio.open_memory_channel[tuple[Card, Connection]](inf)
         self._nursery = nursery
         self._config = config
-        self._key = key
+        self._credentials = credentials
         self._transports = load_transports(config)
-        self._roster: Roster | None = None
+        self._me: Card | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
         self._held = Tally()
         self._closing = trio.Event()
 
-    async def listen(self, host: str) -> dict[str, str]:
-        """Start accepting peers. Return the address of each transport."""
+    async def listen(self, host: str, own_address: str) -> dict[str, list[str]]:
+        """Start accepting peers on `host`. Return what to tell them, by transport."""
         addresses = {}
-        for name in list(self._transports):
+        for name, transport in list(self._transports.items()):
             try:
-                addresses[name] = await self._start(self._accept_all, name, host)
+                address = await keep(self._nursery, self._listening(name, host), self._closing)
             except Exception as error:
                 skip_transport(self._config, name, error)
                 del self._transports[name]
+            else:
+                local = transport.traits.same_host
+                addresses[name] = [address] if local else self._advertised(address, own_address)
         return addresses
 
-    async def connect(self, roster: Roster) -> list[Connection]:
-        """Raises `TransportUnavailable` if there is a peer that this rank cannot dial."""
-        self._roster = roster
-        graph = build_graph(self._config.topology, len(roster.cards))
-        neighbours = range(len(roster.cards)) if graph is None else sorted(graph[roster.rank])
-        self._pairs = {rank: _Pair() for rank in neighbours if rank != roster.rank}
+    async def open_door(self, card: Card) -> str:
+        """An address that a joiner can take for its rendezvous."""
+        for name in sorted(self._transports, key=lambda name: name != "tcp"):
+            address = card.addresses[name][0]
+            if network_address(address) and not self._transports[name].traits.same_host:
+                return address if name == "tcp" else f"{name}://{address}"
+        venue = await keep(self._nursery, listen_on_tcp(LOOPBACK, 0, LOOPBACK), self._closing)
+        await keep(self._nursery, self._serving("", venue.listeners[0], Traits()), self._closing)
+        return venue.address
+
+    def introduce(self, me: Card) -> None:
+        """No call is made or answered before this."""
+        self._me = me
         self._introduced.set()
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                for rank in self._pairs:
-                    if rank < roster.rank:
-                        nursery.start_soon(self._dial_pair, roster, rank)
-        connections = []
-        for rank, pair in self._pairs.items():
-            await pair.complete.wait()
-            assert pair.lifeline is not None
-            name, lifeline = pair.lifeline
-            profile = profile_of(rank, roster.cards[rank])
-            connections.append(Connection(profile, name, pair.links[name], lifeline, pair.released))
-        return connections
 
     async def close(self) -> None:
         """Have every task end by itself, so that the transports' own clean-up is not cancelled."""
+        self._completed.close()
+        for pair in self._pairs.values():
+            pair.released.set()
         await self._held.wait_for_none()
         self._closing.set()
 
-    async def _start(self, async_fn: Callable[..., Awaitable[None]], *args: object) -> Any:
-        """As `trio.Nursery.start`, with a function to call in place of `task_status`.
-
-        What a transport raises after that must not end the rank. If it breaks a stream, the engine
-        finds that out and fails the one peer.
-        """
-
-        @trio.lowlevel.enable_ki_protection
-        async def contained(task_status: trio.TaskStatus[Any]) -> None:
-            running = False
-
-            def started(value: object) -> None:
-                nonlocal running
-                running = True
-                task_status.started(value)
-
-            try:
-                with ungrouped():
-                    await async_fn(*args, started)
-            except Exception:
-                if not running:
-                    raise
-                logger.debug("a transport has raised", exc_info=True)
-
-        return await self._nursery.start(contained)
+    def _advertised(self, address: str, own_address: str) -> list[str]:
+        if (parts := network_address(address)) is None:
+            return [address]
+        host, port = parts
+        if self._config.advertise is not None:
+            told = map(split_address, self._config.advertise.split(","))
+            return [join_address(name, other_port or port) for name, other_port in told]
+        ip = as_ip(host)
+        return [join_address(own_address, port) if ip and ip.is_unspecified else address]
 
     # Accepting
 
-    async def _accept_all(self, name: str, host: str, started: _Started) -> None:
-        async with self._transports[name].listen(host) as (address, listener):
+    @asynccontextmanager
+    async def _listening(self, name: str, host: str) -> AsyncIterator[str]:
+        transport = self._transports[name]
+        async with transport.listen(host) as (address, listener):
             if not isinstance(address, str):
                 raise TransportUnavailable(f"its address is {address!r}, which is not a str")
-            started(address)
-            async with trio.open_nursery() as nursery:
-                accept = partial(self._accept, name)
-                nursery.start_soon(serve_authenticated, listener, self._key, accept)
-                await self._closing.wait()
-                nursery.cancel_scope.cancel()
+            async with self._serving(name, listener, transport.traits):
+                yield address
+
+    @asynccontextmanager
+    async def _serving(
+        self, name: str, listener: trio.abc.Listener[Any], traits: Traits
+    ) -> AsyncIterator[None]:
+        async with trio.open_nursery() as nursery:
+            accept = partial(self._accept, name)
+            nursery.start_soon(serve_authenticated, listener, traits, self._credentials, accept)
+            yield
+            nursery.cancel_scope.cancel()
 
     async def _accept(self, name: str, channel: Channel) -> None:
-        hello: Hello = await channel.receive(Hello)
+        """If this raises, the dialer finds the stream closed and tries its next transport."""
+        hello: Hello | Card = await channel.receive(Hello | Card)
+        if isinstance(hello, Card):
+            if self.on_arrival is not None:
+                await self.on_arrival(channel, hello)
+            return
         await self._introduced.wait()
-        assert self._roster is not None
-        pair = self._pairs.get(hello.dialer)
-        for_us = (hello.world, hello.acceptor) == (self._roster.world, self._roster.rank)
-        if not for_us or pair is None or pair.complete.is_set():
-            raise ProtocolError("a rank of another world has called")
-        await channel.send(hello)
-        # If this raises, the dialer finds the stream closed and tries its next transport.
-        await self._hold(name, channel, hello, lambda value: None)
+        if hello.lifeline:
+            await self._accept_lifeline(channel, hello.dialer)
+            return
+        pair = self._pairs[hello.dialer.id]
+        with pair.opening:
+            await channel.send(Answer("welcome"))
+            link = self._open_link(name, channel, dialed=False)
+            pair.links[name] = await self._keep(link, pair)
+        await pair.released.wait()
+
+    async def _accept_lifeline(self, channel: Channel, card: Card) -> None:
+        assert self._me is not None
+        if card.id in self.unwanted:
+            await channel.send(Answer("unwanted"))
+            return
+        ours = self._pairs.get(card.id)
+        if ours is not None and not (ours.dialed and self._me.id < card.id and not ours.links):
+            await channel.send(Answer("crossed"))
+            return
+        pair = self._pairs[card.id] = _Pair(dialed=False)
+        with self._held:
+            try:
+                async with channel.stream:
+                    await channel.send(Answer("welcome"))
+                    chosen: Chosen = await channel.receive(Chosen)
+                    await pair.opening.wait_for_none()
+                    self._complete(card, pair, chosen.transport, channel)
+                    await pair.released.wait()
+            finally:
+                self._forget(card, pair)
 
     # Dialing
 
-    async def _dial_pair(self, roster: Roster, rank: int) -> None:
-        mine, theirs = roster.cards[roster.rank], roster.cards[rank]
-        usable, reasons = [], []
+    async def dial(self, card: Card) -> None:
+        """Connect to a rank, unless that is done or under way.
+
+        Raises `TransportUnavailable` or `Declined`.
+        """
+        if card.id in self._pairs:
+            return
+        pair = self._pairs[card.id] = _Pair(dialed=True)
+        reasons: list[str] = []
+        usable = self._usable(card, reasons)
+        try:
+            by_fitness = sorted(usable, key=lambda name: not self._transports[name].traits.lifeline)
+            first, lifeline = await self._first(by_fitness, self._lifeline, card, pair, reasons)
+            failed = by_fitness[: by_fitness.index(first)]
+            untried = [name for name in usable if name not in failed]
+            name, link = await self._first(untried, self._link, card, pair, reasons)
+            pair.links[name] = link
+            await lifeline.send(Chosen(name))
+            self._complete(card, pair, name, lifeline)
+        except (OSError, trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            self._forget(card, pair)
+            raise self._unavailable(card, [explain(error)]) from error
+        except BaseException:
+            self._forget(card, pair)
+            raise
+        self._nursery.start_soon(self._forget_later, card, pair)
+
+    def _usable(self, card: Card, reasons: list[str]) -> list[str]:
+        assert self._me is not None
+        usable = []
         for name, transport in self._transports.items():
-            if name not in theirs.addresses:
+            if name not in card.addresses:
                 reasons.append(f"{name}: that rank does not offer it")
-            elif transport.traits.same_host and theirs.machine != mine.machine:
+            elif transport.traits.same_host and card.machine != self._me.machine:
                 reasons.append(f"{name}: it only connects ranks on one host")
             else:
                 usable.append(name)
+        return usable
 
-        async def first_that_works(names: list[str], link_transport: str | None) -> str:
-            for name in names:
-                hello = Hello(
-                    roster.world, roster.rank, rank, link_transport or name, bool(link_transport)
+    async def _first(
+        self,
+        names: list[str],
+        opener: Callable[[str, Card], AbstractAsyncContextManager[T]],
+        card: Card,
+        pair: _Pair,
+        reasons: list[str],
+    ) -> tuple[str, T]:
+        for name in names:
+            try:
+                return name, await self._keep(opener(name, card), pair)
+            except Declined:
+                raise
+            except Exception as error:
+                reasons.append(
+                    f"{name}: {error if type(error) is ConnectionError else explain(error)}"
                 )
-                try:
-                    await self._start(self._dial, name, theirs.addresses[name], hello)
-                except Exception as error:
-                    reasons.append(f"{name} at {theirs.addresses[name]}: {summarize(error)}")
-                else:
-                    return name
-            raise TransportUnavailable(
-                f"no transport connects {name_rank(roster.rank, mine.host, mine.pid)} to "
-                f"{name_rank(rank, theirs.host, theirs.pid)}. " + "; ".join(reasons)
-            )
+        raise self._unavailable(card, reasons)
 
-        link = await first_that_works(usable, None)
-        lifelines = [name for name in usable[usable.index(link) :] if self._is_lifeline(name)]
-        await first_that_works(lifelines if link in lifelines else [*lifelines, link], link)
+    def _unavailable(self, card: Card, reasons: list[str]) -> TransportUnavailable:
+        assert self._me is not None
+        ours, theirs = (name_member(each.profile.member) for each in (self._me, card))
+        return TransportUnavailable(
+            f"no transport connects {ours} to {theirs}. " + "; ".join(reasons)
+        )
 
-    def _is_lifeline(self, name: str) -> bool:
-        return self._transports[name].traits.lifeline
+    @asynccontextmanager
+    async def _lifeline(self, name: str, card: Card) -> AsyncIterator[Channel]:
+        async with self._call(name, card, lifeline=True) as channel, channel.stream:
+            yield channel
 
-    async def _dial(self, name: str, address: str, hello: Hello, started: _Started) -> None:
-        with trio.move_on_after(self._config.unreachable_timeout) as connecting:
-            async with self._transports[name].connect(address) as stream:
-                connecting.deadline = math.inf  # From here on a slow answer is a busy rank.
-                channel = await authenticate(stream, self._key, dialed=True)
-                await channel.send(hello)
-                await channel.receive(Hello)
-                await self._hold(name, channel, hello, started)
+    @asynccontextmanager
+    async def _link(self, name: str, card: Card) -> AsyncIterator[Link]:
+        async with (
+            self._call(name, card, lifeline=False) as channel,
+            self._open_link(name, channel, dialed=True) as link,
+        ):
+            yield link
+
+    @asynccontextmanager
+    async def _call(self, name: str, card: Card, *, lifeline: bool) -> AsyncIterator[Channel]:
+        assert self._me is not None
+        addresses = card.addresses[name]
+        if not self._transports[name].traits.same_host:
+            addresses = await expand(addresses)
+        async with first_to_open(addresses, partial(self._reach, name, card)) as channel:
+            await channel.send(Hello(self._me, lifeline))
+            answer: Answer = await channel.receive(Answer)
+            if answer.verdict != "welcome":
+                raise Declined(crossed=answer.verdict == "crossed")
+            yield channel
+
+    @asynccontextmanager
+    async def _reach(self, name: str, card: Card, address: str) -> AsyncIterator[Channel]:
+        transport = self._transports[name]
+        seconds = self._config.unreachable_timeout
+        with trio.move_on_after(seconds) as connecting:
+            async with transport.connect(address) as stream:
+                connecting.deadline = inf  # From here on a slow answer is a busy rank.
+                yield await self._credentials.authenticate(
+                    stream, transport.traits, dialed=True, wanted=card.token
+                )
         if connecting.cancelled_caught:
-            raise TimeoutError(f"no answer in {self._config.unreachable_timeout:g} s")
+            raise TimeoutError(f"no answer in {seconds:g} s")
 
     # Both
 
-    async def _hold(self, name: str, channel: Channel, hello: Hello, started: _Started) -> None:
-        assert self._roster is not None
-        dialed = hello.dialer == self._roster.rank
-        pair = self._pairs[hello.acceptor if dialed else hello.dialer]
+    @asynccontextmanager
+    async def _open_link(self, name: str, channel: Channel, *, dialed: bool) -> AsyncIterator[Link]:
         transport, stream = self._transports[name], channel.stream
-        async with AsyncExitStack() as stack:
-            stack.enter_context(self._held)
-            await stack.enter_async_context(stream)
-            if hello.lifeline:
-                pair.lifeline = (hello.link_transport, channel)
-            elif hasattr(transport, "open_link"):
-                opening = transport.open_link(stream, dialed=dialed)
-                pair.links[name] = await stack.enter_async_context(opening)
-            else:
-                pair.links[name] = StreamLink(stream)
-            if pair.lifeline is not None and pair.lifeline[0] in pair.links:
-                pair.complete.set()
-            started(None)
-            await pair.released.wait()
+        bare = stream.transport_stream if isinstance(stream, TlsStream) else stream
+        opening: AbstractAsyncContextManager[Link]
+        if hasattr(transport, "open_link"):
+            opening = transport.open_link(bare, dialed=dialed)
+        else:
+            opening = nullcontext(StreamLink(bare))
+        async with bare, opening as link:
+            yield TlsLink(link, stream.session) if isinstance(stream, TlsStream) else link
+
+    async def _keep(self, manager: AbstractAsyncContextManager[T], pair: _Pair) -> T:
+        @asynccontextmanager
+        async def held() -> AsyncIterator[T]:
+            with self._held:
+                async with manager as value:
+                    yield value
+
+        return await keep(self._nursery, held(), pair.released)
+
+    def _complete(self, card: Card, pair: _Pair, name: str, lifeline: Channel) -> None:
+        if name not in pair.links:
+            raise ProtocolError(f"the {name} link works at one end only")
+        connection = Connection(card.profile, name, pair.links[name], lifeline, pair.released)
+        self._completed.send_nowait((card, connection))
+
+    async def _forget_later(self, card: Card, pair: _Pair) -> None:
+        await pair.released.wait()
+        self._forget(card, pair)
+
+    def _forget(self, card: Card, pair: _Pair) -> None:
+        pair.released.set()
+        if self._pairs.get(card.id) is pair:
+            del self._pairs[card.id]

@@ -8,21 +8,29 @@
       Connected         ->
                         <-      Go, once all have connected
       Blame             ->      much later, and only if the rank's block fails
+      Over              ->      when an elastic world has ended well
 
 Either side may send a `Refusal` in place of anything before `Go`, and that ends start-up for all.
+Once an elastic world has formed, the answer to a `Card` is `Formed`. Any member gives that too.
+
+Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. The first is the
+lifeline, on which the dialer says `Chosen` once it has a link that works.
 """
 
 from typing import Literal
 
 import msgspec
 
+from .._engine.connection import Profile
 from .._errors import (
     CollectiveTimeout,
     ConfigError,
     NexusError,
     PeerFailed,
     TransportUnavailable,
+    printable,
 )
+from .._member import Member
 
 
 class Card(msgspec.Struct, frozen=True, tag=True):
@@ -36,7 +44,26 @@ class Card(msgspec.Struct, frozen=True, tag=True):
     max_unread: int
     stall_timeout: float
     topology: str
-    addresses: dict[str, str]  # By transport.
+    elastic: bool
+    token: bytes  # Random, so that no other process is ever taken for this one.
+    addresses: dict[str, list[str]]  # By transport.
+    id: int = -1  # As a member.
+
+    @property
+    def profile(self) -> Profile:
+        member = Member(self.id, printable(self.host), self.pid)
+        return Profile(member, self.machine, self.max_unread, self.stall_timeout)
+
+    def disagreement(self, other: "Card") -> str | None:
+        """Why this rank cannot be in a world with `other`."""
+        if self.topology != other.topology:
+            return (
+                f"its topology is {self.topology}, but another rank's is {other.topology}. Give "
+                "every rank the same NEXUS_TRIO_TOPOLOGY."
+            )
+        if self.elastic != other.elastic:
+            return "some ranks have called open_world, and others open_elastic_world"
+        return None
 
 
 class Waiting(msgspec.Struct, frozen=True, tag=True):
@@ -44,9 +71,18 @@ class Waiting(msgspec.Struct, frozen=True, tag=True):
 
 
 class Roster(msgspec.Struct, frozen=True, tag=True):
-    world: bytes  # Random, so that a rank of another world is never taken for a peer.
     rank: int
     cards: list[Card]
+
+
+class Formed(msgspec.Struct, frozen=True, tag=True):
+    """You are a joiner. Ask these members, some of whom may have gone."""
+
+    cards: list[Card]
+
+
+class Over(msgspec.Struct, frozen=True, tag=True):
+    pass
 
 
 class Connected(msgspec.Struct, frozen=True, tag=True):
@@ -77,11 +113,15 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
         return (ConfigError if self.kind == "config" else TransportUnavailable)(message)
 
 
-class Hello(msgspec.Struct, frozen=True):
-    """Opens a stream between two ranks, which is a link or a lifeline. The acceptor echoes it."""
-
-    world: bytes
-    dialer: int
-    acceptor: int
-    link_transport: str
+class Hello(msgspec.Struct, frozen=True, tag=True):
+    dialer: Card
     lifeline: bool
+
+
+class Answer(msgspec.Struct, frozen=True):
+    # "crossed": both ends have dialed, and the acceptor's call goes ahead.
+    verdict: Literal["welcome", "crossed", "unwanted"]
+
+
+class Chosen(msgspec.Struct, frozen=True):
+    transport: str

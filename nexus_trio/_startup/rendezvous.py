@@ -1,9 +1,8 @@
 """The rendezvous server. It only introduces ranks; `messages` shows the conversation."""
 
 import logging
-import secrets
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 
 import attrs
 import msgspec
@@ -11,10 +10,14 @@ import trio
 
 from .._addresses import join_address
 from .._channel import CHANNEL_ERRORS, Channel
+from .._errors import printable
 from .._member import name_rank, name_ranks
-from .auth import serve_authenticated
-from .messages import Blame, Card, Connected, Go, Refusal, Roster, Waiting
+from .accepting import serve_authenticated
+from .auth import Credentials
+from .dialing import as_ip, network_address
+from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
 from .tally import Tally
+from .venue import EVERYWHERE, LOOPBACK, Venue, own_host
 
 logger = logging.getLogger("nexus_trio")
 
@@ -35,9 +38,9 @@ class _Round:
         self.cards: list[Card] | None = None  # By rank, once all seats are taken.
         self.outcome: Go | Refusal | None = None
         self.changed = trio.Event()
-        self._world = secrets.token_bytes(16)
 
-    def admit(self, card: Card) -> _Seat | Refusal:
+    def admit(self, card: Card, own_address: str) -> _Seat | Refusal:
+        """`own_address` is the one by which ranks on other hosts reach the rendezvous."""
         if card.size not in (None, self.size) or not 0 <= (card.rank or 0) < self.size:
             wrong = f"RANK {card.rank}" if card.size in (None, self.size) else f"SIZE {card.size}"
             return Refusal(
@@ -45,15 +48,11 @@ class _Round:
                 f"NEXUS_TRIO_{wrong} does not fit the world at this rendezvous, which has size "
                 f"{self.size}",
             )
-        if card.rank != 0 and sum(seat.rank != 0 for seat in self.seats) == self.size - 1:
+        if self.is_full_for(card):
             return Refusal("config", f"the world at this rendezvous has its {self.size} ranks")
         for other in self.seats:
-            if other.card.topology != card.topology:
-                return Refusal(
-                    "config",
-                    f"its topology is {card.topology}, but another rank's is "
-                    f"{other.card.topology}. Give every rank the same NEXUS_TRIO_TOPOLOGY.",
-                )
+            if (disagreement := card.disagreement(other.card)) is not None:
+                return Refusal("config", disagreement)
             if card.rank is not None and other.rank == card.rank:
                 return Refusal(
                     "config",
@@ -67,9 +66,16 @@ class _Round:
             free = iter(self._unclaimed())
             for each in self.seats:
                 each.rank = next(free) if each.rank is None else each.rank
-            self.cards = [each.card for each in sorted(self.seats, key=lambda s: s.rank or 0)]
+            self.cards = [
+                _complete(each.card, rank, own_address)
+                for rank, each in enumerate(sorted(self.seats, key=lambda s: s.rank or 0))
+            ]
         self._touch()
         return seat
+
+    def is_full_for(self, card: Card) -> bool:
+        others = sum(seat.rank != 0 for seat in self.seats)
+        return self.cards is not None or (card.rank != 0 and others == self.size - 1)
 
     def connected(self, seat: _Seat) -> None:
         seat.connected = True
@@ -99,7 +105,7 @@ class _Round:
             founder = [] if any(each.rank == 0 for each in self.seats) else [0]
             return Waiting(founder + self._unclaimed()[arrived_unranked:])
         if not introduced:
-            return Roster(self._world, seat.rank or 0, self.cards)
+            return Roster(seat.rank or 0, self.cards)
         return Waiting(sorted(each.rank or 0 for each in self.seats if not each.connected))
 
     def _unclaimed(self) -> list[int]:
@@ -111,8 +117,22 @@ class _Round:
         self.changed = trio.Event()
 
 
+def _complete(card: Card, member_id: int, own_address: str) -> Card:
+    """Fill in the address of a rank that shares this host and could not tell it by itself."""
+
+    def fill(address: str) -> str:
+        host, port = network_address(address) or ("", 0)
+        return join_address(own_address, port) if host == EVERYWHERE else address
+
+    addresses = {name: list(map(fill, each)) for name, each in card.addresses.items()}
+    return msgspec.structs.replace(card, id=member_id, addresses=addresses)
+
+
 class Rendezvous:
-    """Forms worlds of one size, one after another, for as long as it is open."""
+    """Forms worlds of one size, one after another, for as long as it is open.
+
+    While an elastic world is running, it sends every arrival on to that world's members.
+    """
 
     def __init__(self, size: int, address: str) -> None:
         self.address = address
@@ -120,6 +140,8 @@ class Rendezvous:
         self._round = _Round(size)
         self._forming = [self._round]
         self._refusal: Refusal | None = None
+        self._own_address = LOOPBACK
+        self._members: dict[Channel, Card] = {}  # Of the elastic world, if they are in touch.
         self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
         self.uninformed = Tally()  # Ranks that have not been told how start-up ended.
 
@@ -133,34 +155,62 @@ class Rendezvous:
         for round_ in self._forming:
             round_.end(refusal)
 
+    @property
+    def is_elastic(self) -> bool:
+        """Whether an elastic world is running, which a new process would join."""
+        return bool(self._members)
+
     async def attend(self, channel: Channel) -> None:
         card: Card = await channel.receive(Card)
+        if (ip := as_ip(own_host(channel.stream))) is not None and not ip.is_loopback:
+            self._own_address = str(ip)
+        while card.elastic and self._round.is_full_for(card) and not self._round.outcome:
+            await self._round.changed.wait()  # It is a joiner that has come early.
+        with self.visitors:
+            try:
+                await (self._refer if self._members else self._seat)(channel, card)
+            finally:
+                self._members.pop(channel, None)
+
+    async def _refer(self, channel: Channel, card: Card) -> None:
+        await refer(channel, card, list(self._members.values()))
+        # Once the joiner is a member it shows its card again, to be named to later ones.
+        joined: Card = await channel.receive(Card)
+        self._members[channel] = _complete(joined, joined.id, self._own_address)
+        if isinstance(await channel.receive(Blame | Over), Over):
+            self._members.clear()
+
+    async def _seat(self, channel: Channel, card: Card) -> None:
         if self._round.cards is not None or self._round.outcome is not None:
             self._round = _Round(self._round.size)
             self._forming = [each for each in self._forming if not each.outcome] + [self._round]
         round_ = self._round
-        seat = self._refusal or round_.admit(card)
+        seat = self._refusal or round_.admit(card, self._own_address)
         if isinstance(seat, Refusal):
             if seat is not self._refusal:
-                logger.warning("refused pid %d on host %s: %s", card.pid, card.host, seat.text)
+                logger.warning("%s", printable(f"refused {_name(card)}: {seat.text}"))
             await channel.send(seat)
             return
-        with self.visitors:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._inform, channel, round_, seat)
-                with suppress(*CHANNEL_ERRORS):
-                    await self._listen(channel, round_, seat)
-                round_.vacate(seat)
-                nursery.cancel_scope.cancel()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._inform, channel, round_, seat)
+            with suppress(*CHANNEL_ERRORS):
+                await self._listen(channel, round_, seat)
+            round_.vacate(seat)
+            nursery.cancel_scope.cancel()
 
     async def _listen(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
         while True:
-            message: Connected | Refusal | Blame
-            message = await channel.receive(Connected | Refusal | Blame)
+            message: Connected | Refusal | Blame | Over
+            message = await channel.receive(Connected | Refusal | Blame | Over)
             if isinstance(message, Connected):
                 round_.connected(seat)
+                if seat.card.elastic and round_.cards is not None:
+                    self._members[channel] = round_.cards[seat.rank or 0]
             elif isinstance(message, Refusal):
                 round_.end(message)
+            elif isinstance(message, Over):
+                self._members.clear()
+                return
             elif seat.rank is not None:
                 self.blames[seat.rank] = message.rank
 
@@ -176,22 +226,26 @@ class Rendezvous:
                 await changed.wait()
 
 
+async def refer(channel: Channel, card: Card, members: list[Card]) -> None:
+    """Answer a process that has arrived at a running elastic world."""
+    disagreement = card.disagreement(members[0])
+    await channel.send(Formed(members) if disagreement is None else Refusal("config", disagreement))
+
+
+def _name(card: Card) -> str:
+    return f"pid {card.pid} on host {card.host}"
+
+
 @asynccontextmanager
 async def open_rendezvous(
-    listeners: list[trio.SocketListener], size: int, key: str
+    venue: Venue, size: int, key: str, job: str | None = None, encrypt: bool | None = None
 ) -> AsyncIterator[Rendezvous]:
-    """Serve on `listeners`, and close them at the end."""
-    with ExitStack() as sockets:
-        for listener in listeners:
-            sockets.enter_context(listener.socket)
-        rendezvous = Rendezvous(size, join_address(*listeners[0].socket.getsockname()[:2]))
-        async with trio.open_nursery() as nursery:
-            for listener in listeners:
-                nursery.start_soon(serve_authenticated, listener, key, rendezvous.attend)
-            yield rendezvous
-            nursery.cancel_scope.cancel()
-
-
-async def listen_on_loopback() -> list[trio.SocketListener]:
-    """Listen on a port that the kernel picks, so that jobs never race for one."""
-    return await trio.open_tcp_listeners(0, host="127.0.0.1")
+    rendezvous = Rendezvous(size, venue.address)
+    credentials = Credentials(key, job, encrypt)
+    async with trio.open_nursery() as nursery:
+        for listener in venue.listeners:
+            nursery.start_soon(
+                serve_authenticated, listener, venue.traits, credentials, rendezvous.attend
+            )
+        yield rendezvous
+        nursery.cancel_scope.cancel()

@@ -127,8 +127,8 @@ async def test_on_a_subgroup(size, topology):
 
 
 async def test_on_ranks_that_believe_they_are_on_two_hosts(monkeypatch):
-    def card(config, addresses, real=join._card):
-        return msgspec.structs.replace(real(config, addresses), machine=str(config.rank % 2))
+    def card(config, *rest, real=join._card):
+        return msgspec.structs.replace(real(config, *rest), machine=str(config.rank % 2))
 
     monkeypatch.setattr(join, "_card", card)
 

@@ -158,7 +158,7 @@ async def test_a_peer_that_sends_garbage_has_failed(garbage, text):
 
     async def main(comm):
         if comm.rank == 1:
-            await dialed[0].socket.send(garbage)
+            await dialed[1].socket.send(garbage)  # The first is the lifeline.
         await comm.recv(1 - comm.rank, tag=9)
 
     with pytest.raises(PeerFailed, match=f"rank 1 .* is unreachable.*{text}"):

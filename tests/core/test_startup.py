@@ -19,8 +19,8 @@ from nexus_trio import (
     open_world,
     run_local,
 )
-from nexus_trio._startup import auth
-from nexus_trio._startup.rendezvous import listen_on_loopback, open_rendezvous
+from nexus_trio._startup.rendezvous import open_rendezvous
+from nexus_trio._startup.venue import listen_on_loopback
 from nexus_trio.lowlevel import split_address
 from support import KEY
 
@@ -152,19 +152,6 @@ async def test_junk_and_silence_on_every_port_harm_nothing(free_address, junk):
                 assert KEY.encode() not in b"".join([data async for data in stream])
 
 
-async def test_another_wire_version_is_named_with_ours():
-    near, far = trio.testing.memory_stream_pair()
-    await far.send_all(b"nexus-trio" + (99).to_bytes(2, "little") + bytes(32))
-    with pytest.raises(AuthError, match=f"version 99, and this one {auth.WIRE_VERSION}"):
-        await auth.authenticate(near, KEY, dialed=True)
-
-
-async def test_an_echo_does_not_pass_for_the_key():
-    echo = trio.StapledStream(*trio.testing.memory_stream_one_way_pair())
-    with pytest.raises(AuthError):
-        await auth.authenticate(echo, KEY, dialed=True)
-
-
 async def test_the_key_file_is_made_private_and_must_stay_so(free_address, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     ranks = [{"rank": 0}, {"rank": 1}]
@@ -177,7 +164,7 @@ async def test_the_key_file_is_made_private_and_must_stay_so(free_address, tmp_p
 
 
 async def test_processes_without_a_rank_never_fill_a_world_by_themselves():
-    async with open_rendezvous(await listen_on_loopback(), 2, KEY) as rendezvous:
+    async with listen_on_loopback() as venue, open_rendezvous(venue, 2, KEY) as rendezvous:
         first, extra, founder = await join_in_turn(
             {}, {}, {"rank": 0}, rendezvous=rendezvous.address
         )

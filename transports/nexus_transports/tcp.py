@@ -1,6 +1,5 @@
 """The ``tcp`` transport."""
 
-import ipaddress
 import math
 import socket
 from collections.abc import AsyncIterator
@@ -40,13 +39,7 @@ class TcpTransport:
             other.socket.close()
         with listener.socket as sock:
             _expect_answers(sock, config.unreachable_timeout)  # Accepted sockets inherit this.
-            host, port = sock.getsockname()[:2]
-            if config.advertise:
-                host, advertised_port = split_address(config.advertise)
-                port = advertised_port or port
-            elif ipaddress.ip_address(host).is_unspecified:
-                host = await _route_to(config.rendezvous or "")
-            yield join_address(host, port), listener
+            yield join_address(*sock.getsockname()[:2]), listener
 
     @asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
@@ -64,18 +57,6 @@ class TcpTransport:
             sock.setblocking(False)
             close_on_fork(sock)
             yield _TcpLink(sock)
-
-
-async def _route_to(rendezvous: str) -> str:
-    """This host's address on the way to the rendezvous. Connecting a UDP socket sends nothing."""
-    host, port = split_address(rendezvous.split(",")[0])
-    family, kind, *_, address = (await trio.socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))[
-        0
-    ]
-    with trio.socket.socket(family, kind) as probe:
-        await probe.connect(address)
-        own: str = probe.getsockname()[0]
-        return own
 
 
 def _expect_answers(sock: trio.socket.SocketType, seconds: float) -> None:

@@ -1,0 +1,61 @@
+"""Where a rank runs: a real process, unless a simulation stands in for one."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import trio
+
+from ._member import FIRST_JOINER_ID
+
+if TYPE_CHECKING:
+    from ._config import Config
+    from ._engine.engine import Engine
+
+T = TypeVar("T")
+
+
+class Site:
+    """All that the core asks of its surroundings, apart from transports and trio's clock."""
+
+    @property
+    def host(self) -> str:
+        return socket.gethostname()
+
+    @property
+    def pid(self) -> int:
+        return os.getpid()
+
+    @property
+    def machine(self) -> str:
+        """Equal for processes that can share memory and local sockets."""
+        parts = [self.host]
+        with suppress(OSError):  # Containers share a kernel but not its local sockets.
+            parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+            parts.append(os.readlink("/proc/self/ns/net"))
+        return " ".join(parts)
+
+    def new_token(self) -> bytes:
+        """16 bytes that no other rank has."""
+        return secrets.token_bytes(16)
+
+    def new_member_id(self) -> int:
+        """For a joiner. It is above every founder's id, which is the founder's rank."""
+        return FIRST_JOINER_ID + secrets.randbits(60)
+
+    def adapt(self, config: "Config") -> "Config":
+        return config
+
+    def observe(self, engine: "Engine") -> None:
+        """Called with each engine that starts here."""
+
+    async def run_blocking(self, fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+        return await trio.to_thread.run_sync(fn, limiter=limiter)
+
+
+SITE = ContextVar("nexus_trio_site", default=Site())  # noqa: B039 (It has no state.)

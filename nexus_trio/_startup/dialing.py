@@ -1,0 +1,107 @@
+"""Picks among the addresses that may lead to a process, by trying them side by side.
+
+This is RFC 8305's race, but its finish is the handshake and not the connection: an address that
+reaches some other process loses too.
+"""
+
+import ipaddress
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TypeVar
+
+import trio
+
+from .._addresses import join_address, split_address
+from .._errors import AuthError, summarize, ungrouped
+
+T = TypeVar("T")
+
+_HEAD_START = 0.25
+
+
+def network_address(address: str) -> tuple[str, int] | None:
+    """The host and port in a transport's address, if it has that form."""
+    try:
+        host, port = split_address(address)
+    except ValueError:
+        return None
+    return (host, port) if port else None
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+async def look_up(host: str) -> list[str]:
+    """The IP addresses of a host. There are none if its name does not resolve."""
+    if as_ip(host) is not None:
+        return [host]
+    try:
+        found = await trio.socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return list(dict.fromkeys(str(each[4][0]) for each in found))
+
+
+async def expand(addresses: Iterable[str]) -> list[str]:
+    """Put its IP addresses in the place of each host name that has any."""
+    expanded = []
+    for address in addresses:
+        parts = network_address(address)
+        if parts is not None and (hosts := await look_up(parts[0])):
+            expanded += [join_address(host, parts[1]) for host in hosts]
+        else:
+            expanded.append(address)
+    return expanded
+
+
+@asynccontextmanager
+async def first_to_open(
+    addresses: Sequence[str], opener: Callable[[str], AbstractAsyncContextManager[T]]
+) -> AsyncIterator[T]:
+    """Raises `AuthError` if that is why one failed, and otherwise `ConnectionError`."""
+    winners: list[T] = []
+    errors: dict[str, Exception] = {}
+    scopes = {address: trio.CancelScope() for address in addresses}
+    progress = trio.lowlevel.ParkingLot()
+    finished = trio.Event()
+
+    async def attempt(address: str) -> None:
+        try:
+            with ungrouped(), scopes[address]:
+                async with opener(address) as value:
+                    if not winners:
+                        winners.append(value)
+                        progress.unpark()
+                        for loser in (scopes[each] for each in scopes if each != address):
+                            loser.cancel()
+                        await finished.wait()
+        except Exception as error:
+            errors[address] = error
+            progress.unpark()
+
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            for address in scopes:
+                if not winners:
+                    nursery.start_soon(attempt, address)
+                    with trio.move_on_after(_HEAD_START):
+                        await progress.park()
+            while not winners and len(errors) < len(scopes):
+                await progress.park()
+            if winners:
+                yield winners[0]
+                finished.set()
+                return
+    text = "; ".join(f"at {address}, {explain(error)}" for address, error in errors.items())
+    refused = any(isinstance(error, AuthError) for error in errors.values())
+    raise (AuthError if refused else ConnectionError)(text)
+
+
+def explain(error: BaseException) -> str:
+    """trio puts the reason why a connection failed in the error's cause."""
+    return str(error) if isinstance(error, AuthError) else summarize(error.__cause__ or error)

@@ -1,0 +1,123 @@
+"""The addresses at which ranks meet: ``host:port`` is TCP, and ``name://host:port`` a transport."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from typing import Any
+
+import attrs
+import trio
+
+from .._addresses import join_address, split_address, split_scheme
+from .._config import Config
+from .._errors import ConfigError, NexusError
+from .._registry import load_transports, transport_name
+from .._site import SITE
+from .._transport import Traits, Transport
+from .dialing import as_ip, look_up
+
+LOOPBACK = "127.0.0.1"
+EVERYWHERE = "0.0.0.0"
+
+
+@attrs.frozen
+class Venue:
+    """Open listeners, and the address that leads to them."""
+
+    address: str
+    listeners: list[trio.abc.Listener[Any]]
+    traits: Traits = attrs.Factory(Traits)
+
+
+async def hides_own_address(host: str) -> bool:
+    """Whether `host` is a name for this host that other hosts resolve better than it does itself.
+
+    Debian gives a host's own name the address 127.0.1.1, and in a container it may have none.
+    """
+    if as_ip(host) is not None or "localhost" in host.lower():
+        return False
+    found = [as_ip(each) for each in await look_up(host)]
+    return all(ip and ip.is_loopback for ip in found) if found else host == SITE.get().host
+
+
+@asynccontextmanager
+async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
+    """Listen at one address. Raises `OSError` if it is busy, or not this host's."""
+    scheme, rest = split_scheme(address)
+    host, port = split_address(rest)
+    bound = EVERYWHERE if await hides_own_address(host) else host
+    async with AsyncExitStack() as stack:
+        if scheme is None:
+            yield await stack.enter_async_context(listen_on_tcp(bound, port, host))
+            return
+        transport = find_transport(scheme, attrs.evolve(config, listen=join_address(bound, port)))
+        try:
+            actual, only = await stack.enter_async_context(transport.listen(bound))
+        except NexusError as error:
+            raise OSError(str(error)) from error
+        port = split_address(actual)[1]
+        yield Venue(f"{scheme}://{join_address(host, port)}", [only], transport.traits)
+
+
+@asynccontextmanager
+async def listen_on_tcp(host: str, port: int, known_as: str) -> AsyncIterator[Venue]:
+    listeners = await trio.open_tcp_listeners(port, host=host)
+    with ExitStack() as sockets:
+        for listener in listeners:
+            sockets.enter_context(listener.socket)
+        yield Venue(join_address(known_as, listeners[0].socket.getsockname()[1]), [*listeners])
+
+
+def listen_on_loopback() -> AbstractAsyncContextManager[Venue]:
+    """Listen on a port that the kernel picks, so that jobs never race for one."""
+    return listen_on_tcp(LOOPBACK, 0, LOOPBACK)
+
+
+@asynccontextmanager
+async def listen_at(config: Config) -> AsyncIterator[Venue]:
+    """Listen at the first address in `config.rendezvous` that is free, and this host's."""
+    assert config.rendezvous is not None
+    reasons = []
+    async with AsyncExitStack() as stack:
+        for address in config.rendezvous.split(","):
+            try:
+                venue = await stack.enter_async_context(open_venue(address, config))
+            except OSError as error:
+                reasons.append(f"{address} ({error.strerror or error})")
+            else:
+                yield venue
+                return
+    raise ConfigError(f"the rendezvous cannot listen on {', or on '.join(reasons)}")
+
+
+async def ways_to(address: str) -> list[str]:
+    """`address` with each IP address of its host."""
+    scheme, rest = split_scheme(address)
+    host, port = split_address(rest)
+    hosts = [LOOPBACK] if await hides_own_address(host) else await look_up(host) or [host]
+    return [(f"{scheme}://" if scheme else "") + join_address(each, port) for each in hosts]
+
+
+@asynccontextmanager
+async def connect_to(address: str, config: Config) -> AsyncIterator[tuple[trio.abc.Stream, Traits]]:
+    scheme, rest = split_scheme(address)
+    if scheme is None:
+        async with await trio.open_tcp_stream(*split_address(rest)) as stream:
+            yield stream, Traits()
+    else:
+        transport = find_transport(scheme, config)
+        async with transport.connect(rest) as other:
+            yield other, transport.traits
+
+
+def own_host(stream: object) -> str:
+    """The address of this end of a stream, if it has a socket that tells."""
+    sock = getattr(getattr(stream, "transport_stream", stream), "socket", None)
+    if sock is None or sock.family not in (socket.AF_INET, socket.AF_INET6):
+        return LOOPBACK
+    return str(sock.getsockname()[0]).removeprefix("::ffff:")
+
+
+def find_transport(name: str, config: Config) -> Transport:
+    wanted = next((each for each in config.transports if transport_name(each) == name), name)
+    return load_transports(attrs.evolve(config, transports=(wanted,)))[name]

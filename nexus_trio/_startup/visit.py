@@ -1,0 +1,133 @@
+"""Finds the rendezvous, which on rank 0 may mean to open it."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import trio
+
+from .._addresses import split_scheme
+from .._channel import CHANNEL_ERRORS, Channel
+from .._config import Config
+from .._errors import AuthError, ConfigError, ungrouped
+from .auth import Credentials
+from .dialing import explain, first_to_open
+from .keeper import keep
+from .rendezvous import Rendezvous, open_rendezvous
+from .venue import connect_to, find_transport, open_venue, ways_to
+
+GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
+_SECOND_OPINION = 1.0  # For another address to answer, once one has refused the key.
+
+
+class Visit:
+    """What this opens stays open until `end`."""
+
+    def __init__(
+        self, nursery: trio.Nursery, config: Config, credentials: Credentials, name: str
+    ) -> None:
+        assert config.rendezvous is not None
+        self.addresses = config.rendezvous.split(",")
+        self.hosted: Rendezvous | None = None
+        self.troubles: dict[str, str] = {}  # Why each address has not answered.
+        self._nursery = nursery
+        self._config = config
+        self._credentials = credentials
+        self._name = name
+        self._stop_hosting = trio.Event()
+        self._hang_up = trio.Event()
+
+    async def arrive(self) -> Channel:
+        """Wait for as long as it takes: ranks start in any order."""
+        if self._config.rank == 0 and (channel := await self._host()) is not None:
+            return channel
+        while (channel := await self._try(self._config.unreachable_timeout)) is None:
+            pass  # Names are looked up again.
+        return channel
+
+    async def stop_hosting(self) -> None:
+        if self.hosted is not None:
+            with trio.move_on_after(GRACE):
+                await self.hosted.uninformed.wait_for_none()
+        self._stop_hosting.set()
+
+    def end(self) -> None:
+        self._stop_hosting.set()
+        self._hang_up.set()
+
+    async def _host(self) -> Channel | None:
+        """Open the rendezvous at the first free address, unless it answers at an earlier one."""
+        reasons, addresses = [], self.addresses
+        for address in addresses:
+            self.addresses = [address]
+            try:
+                self.hosted = await keep(self._nursery, self._hosting(address), self._stop_hosting)
+                return None
+            except OSError as error:
+                reasons.append(f"{address} ({error.strerror or error})")
+            try:
+                if (channel := await self._try(GRACE, again=False)) is not None:
+                    return channel
+            except AuthError:
+                if address is addresses[-1]:
+                    raise
+        raise ConfigError(
+            f"{self._name} cannot listen on {', or on '.join(reasons)}, and no rendezvous of its "
+            "job answers there. Set NEXUS_TRIO_RENDEZVOUS to a free port on its host."
+        )
+
+    @asynccontextmanager
+    async def _hosting(self, address: str) -> AsyncIterator[Rendezvous]:
+        config = self._config
+        async with open_venue(address, config) as venue:
+            if config.size is None:
+                raise ConfigError("rank 0 founds the world, so it needs NEXUS_TRIO_SIZE")
+            key = self._credentials.key
+            async with open_rendezvous(venue, config.size, key, config.job, config.encrypt) as it:
+                yield it
+
+    async def _try(self, seconds: float, *, again: bool = True) -> Channel | None:
+        for scheme in filter(None, (split_scheme(each)[0] for each in self.addresses)):
+            find_transport(scheme, self._config)  # To wait would not bring it.
+        refusals: list[str] = []
+        scope = trio.move_on_after(seconds)
+
+        @asynccontextmanager
+        async def keep_calling(address: str) -> AsyncIterator[Channel]:
+            self.troubles.setdefault(address, "no answer")
+            pause = 0.005
+            async with AsyncExitStack() as stack:
+                while True:
+                    try:
+                        channel = await stack.enter_async_context(self._call(address))
+                        break
+                    except AuthError as error:
+                        refusals.append(f"{address}: {error}")
+                        scope.deadline = min(scope.deadline, trio.current_time() + _SECOND_OPINION)
+                        raise
+                    except CHANNEL_ERRORS as error:
+                        self.troubles[address] = explain(error)
+                        if not again:
+                            raise
+                    await trio.sleep(pause := min(2 * pause, 0.5))
+                yield channel
+
+        with scope:
+            ways = [way for address in self.addresses for way in await ways_to(address)]
+            try:
+                channel = await keep(
+                    self._nursery, first_to_open(ways, keep_calling), self._hang_up
+                )
+            except (AuthError, ConnectionError):
+                pass
+            else:
+                self.troubles.clear()
+                return channel
+        if refusals:
+            raise AuthError(f"{self._name} cannot join at the rendezvous {refusals[0]}")
+        return None
+
+    @asynccontextmanager
+    async def _call(self, address: str) -> AsyncIterator[Channel]:
+        with ungrouped():
+            async with connect_to(address, self._config) as (stream, traits):
+                yield await self._credentials.authenticate(stream, traits, dialed=True)
