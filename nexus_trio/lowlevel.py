@@ -14,6 +14,7 @@ from ._arrays import (
 )
 from ._communicator import Call, PeerStats
 from ._engine.framing import Framer
+from ._engine.lanes import LaneLink, LaneStream
 from ._fork import close_on_fork
 from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, Link, Transport
@@ -25,6 +26,8 @@ __all__ = [
     "Array",
     "Call",
     "Framer",
+    "LaneLink",
+    "LaneStream",
     "Link",
     "Network",
     "PeerStats",

@@ -44,10 +44,10 @@ async def test_a_plugin_is_found_through_its_entry_point(install):
 
 
 async def test_a_broken_plugin_is_skipped_unless_it_was_named(install):
-    install("broken", "quic = no_such_module:Transport")
+    install("broken", "cuda_ipc = no_such_module:Transport")
     assert await run_local(2, transport_used) == ["shm"] * 2
-    with pytest.raises(TransportUnavailable, match=r"'quic'.*no_such_module"):
-        await run_local(2, transport_used, config=Config(transports="quic,tcp"))
+    with pytest.raises(TransportUnavailable, match=r"'cuda_ipc'.*no_such_module"):
+        await run_local(2, transport_used, config=Config(transports="cuda_ipc,tcp"))
 
 
 async def test_a_name_that_is_claimed_twice_is_not_silently_replaced(install):

@@ -6,6 +6,6 @@ from nexus_trio.testing import TransportTests
 
 
 class TestBuiltIn(TransportTests):
-    @pytest.fixture(params=["shm", "tcp"])
+    @pytest.fixture(params=["shm", "tcp", "quic"])
     def transport(self, request):
         return request.param

@@ -17,6 +17,8 @@ from .subject import MAX_BUFFERED, QUIET, Subject, timed, until_full
 
 Frame = tuple[bytes, memoryview]
 
+_NO_KIND = b"\xff"  # A `LaneLink` lets frames of some kinds overtake others.
+
 
 async def send(link: Link, frames: Iterable[Frame]) -> None:
     """Send as the engine's writer does, and leave no backlog."""
@@ -97,7 +99,7 @@ class LinkTests:
                 for near, far in itertools.permutations(await pair.links()):
                     dice.shuffle(shapes)
                     frames = [
-                        (dice.randbytes(head), noise[start : start + payload])
+                        (_NO_KIND + dice.randbytes(head - 1), noise[start : start + payload])
                         for start, (head, payload) in enumerate(shapes)
                     ]
                     nursery.start_soon(send, near, frames)
