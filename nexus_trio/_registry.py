@@ -40,7 +40,8 @@ def load_transports(config: "Config") -> dict[str, Transport]:
             f"two of the transports are called {twice[0]!r}, and ranks tell them apart by name. "
             "Rename one."
         )
-    installed = installed_transports()
+    by_name = any(isinstance(wanted, str) for wanted in config.transports)
+    installed = installed_transports() if by_name else {}
     transports = {}
     for name, wanted in zip(names, config.transports, strict=True):
         try:

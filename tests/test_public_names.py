@@ -19,7 +19,7 @@ PUBLIC = {
         Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
         LaneLink LaneStream
     """,
-    "nexus_trio.testing": "TransportTests",
+    "nexus_trio.testing": "Crashed Simulation TransportTests open_simulation",
     "nexus_collectives": """
         Compressor Handle Quantize8 RandomK TopK all_gather all_gather_values all_reduce
         all_reduce_compressed all_reduce_many all_to_all barrier broadcast broadcast_value

@@ -2,10 +2,13 @@
 
 import typing as _typing
 
+from ._simulation.process import Crashed
+from ._simulation.simulation import Simulation, open_simulation
+
 if _typing.TYPE_CHECKING:
     from ._conformance import TransportTests
 
-__all__ = ["TransportTests"]
+__all__ = ["Crashed", "Simulation", "TransportTests", "open_simulation"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,0 +1,248 @@
+"""`open_simulation`."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from itertools import product
+from typing import Any
+
+from ..._arguments import integer
+from ..._errors import NexusError
+from .faults import ALL_FRAMES, Fault, check_amount, check_count, check_ranks
+from .job import Job
+from .scheduler import take_over
+
+
+@asynccontextmanager
+async def open_simulation(
+    seed: int = 0, *, require_faults: bool = True
+) -> AsyncIterator["Simulation"]:
+    """Simulate one job. While the block runs, `seed` orders trio's tasks, and time jumps.
+
+    An exception that leaves the block gets a note with the seed.
+
+    Args:
+        require_faults: Whether a fault that never fired is an error. Turn it off for random faults.
+    """
+    seed = integer(seed, "seed")
+    with take_over(seed) as scheduler:
+        try:
+            yield Simulation(Job(scheduler, seed), seed, require_faults)
+        except BaseException as error:
+            error.add_note(f"To replay this simulation, use open_simulation(seed={seed}).")
+            raise
+
+
+class Simulation:
+    """A job to run, and the faults that befall it.
+
+    Faults name ranks as they started, and joiners after them in the order of the `join` calls.
+    Each happens `at` so many seconds from the start of `run`, or `after_frames` frames have been
+    sent, or with neither at once. For `crash` and `stall` the frames are those that the rank sent,
+    and otherwise everyone's. Heartbeats are not counted.
+    """
+
+    def __init__(self, job: Job, seed: int, require_faults: bool) -> None:
+        self.seed = seed
+        self._job = job
+        self._require_faults = require_faults
+        self._joiners = 0
+        self._cut: list[tuple[int, int]] = []
+
+    @property
+    def digest(self) -> str:
+        """A hash of every frame and fault so far, and of its time."""
+        return self._job.timeline.digest
+
+    @property
+    def now(self) -> float:
+        """Simulated seconds since the start of `run`."""
+        return self._job.timeline.now
+
+    async def run(
+        self,
+        n: int,
+        main: Callable[..., Awaitable[Any]],
+        *args: Any,
+        hosts: Sequence[str] | None = None,
+    ) -> list[Any]:
+        """Run ``main(*args)`` as `n` ranks, and as each joiner, until all have ended or crashed.
+
+        Returns what each returned or raised, and `Crashed` for those that crashed. Raises
+        `NexusError` for a deadlock, or if a fault never fired.
+
+        Args:
+            hosts: The name of each rank's host. By default each has its own.
+        """
+        job, n = self._job, check_count(n, "n", 1)
+        if not callable(main):
+            raise TypeError(f"main must be an async function, not {type(main).__name__}")
+        if job.size:
+            raise RuntimeError("a simulation runs one job: open another for the next")
+        if hosts is not None and (isinstance(hosts, str) or len(hosts) < n):
+            raise ValueError(f"hosts must be a list with a name for each of the {n} ranks")
+        for fault in job.faults.all:
+            self._check_exist(fault, n)
+        await job.run(n, main, args, [str(host) for host in hosts or ()])
+        unfired = [fault.text for fault in job.faults.all if not fault.fired]
+        results = [
+            job.processes[index].result if index in job.processes else None
+            for index in range(n + self._joiners)
+        ]
+        if unfired and self._require_faults:
+            raise NexusError(
+                f"{', '.join(unfired)} never fired: its moment did not come, or its rank had ended "
+                f"by then. The ranks ended with {results}"
+            ) from next((each for each in results if isinstance(each, BaseException)), None)
+        return results
+
+    def crash(
+        self,
+        rank: int,
+        *,
+        silent: bool = False,
+        at: float | None = None,
+        after_frames: int | None = None,
+    ) -> None:
+        """Kill a rank's process. If `silent`, nothing closes its connections: a power cut."""
+        rank = check_count(rank, "rank")
+        fault = Fault(f"crash({rank})", (rank,), lambda: self._job.crash(rank, silent))
+        self._plan(fault, at, after_frames, rank)
+
+    def stall(
+        self,
+        rank: int,
+        seconds: float,
+        *,
+        at: float | None = None,
+        after_frames: int | None = None,
+    ) -> None:
+        """Stop a rank's tasks for a time, as SIGSTOP or a long computation would."""
+        rank, seconds = check_count(rank, "rank"), check_amount(seconds, "seconds")
+        fault = Fault(f"stall({rank}, {seconds})", (rank,), lambda: self._job.stall(rank, seconds))
+        self._plan(fault, at, after_frames, rank)
+
+    def partition(
+        self,
+        ranks: Iterable[int],
+        other_ranks: Iterable[int],
+        *,
+        at: float | None = None,
+        after_frames: int | None = None,
+    ) -> None:
+        """Hold back all traffic between two sets of ranks, until `repair`."""
+        one, other = check_ranks(ranks, "ranks"), check_ranks(other_ranks, "other_ranks")
+        if both := set(one) & set(other):
+            raise ValueError(f"rank {min(both)} cannot be on both sides of a partition")
+
+        def strike() -> bool:
+            self._cut += [*product(one, other), *product(other, one)]
+            return self._set_cut(True)
+
+        text = f"partition({list(one)}, {list(other)})"
+        self._plan(Fault(text, one + other, strike), at, after_frames)
+
+    def repair(self, *, at: float | None = None, after_frames: int | None = None) -> None:
+        """End every partition. What was held back arrives, unless its connection has timed out."""
+
+        def strike() -> bool:
+            struck = self._set_cut(False)
+            self._cut.clear()
+            return struck
+
+        self._plan(Fault("repair()", (), strike), at, after_frames)
+
+    def join(self, *, at: float | None = None, after_frames: int | None = None) -> None:
+        """Start `main` in one more process, which has no rank."""
+        job, earlier = self._job, self._joiners
+        self._check_moment(at, after_frames)
+        self._joiners += 1
+        self._plan(Fault("join()", (), lambda: job.spawn(job.size + earlier)), at, after_frames)
+
+    def drop(self, src: int, dst: int, nth: int) -> None:
+        """Lose the `nth` frame from one rank to another, counting from 1.
+
+        No transport loses a frame unnoticed, so their link breaks.
+        """
+        pair, nth = self._pair(src, dst), check_count(nth, "nth", 1)
+
+        def strike() -> bool:
+            assert self._job.sending is not None
+            self._job.sending.break_off(ConnectionError("a frame was lost"), gently=True)
+            return True
+
+        fault = Fault(f"drop({src}, {dst}, {nth})", pair, strike)
+        self._check_exist(fault, self._job.size)
+        self._job.faults.after(pair, nth, fault)
+
+    def link(
+        self,
+        src: int,
+        dst: int,
+        *,
+        latency: float | None = None,
+        bandwidth: float | None = None,
+        at: float | None = None,
+        after_frames: int | None = None,
+    ) -> None:
+        """Set the seconds of `latency`, or the bytes per second, from one rank to another."""
+        pair = self._pair(src, dst)
+        if latency is not None:
+            latency = check_amount(latency, "latency")
+        if bandwidth not in (None, math.inf) and not check_amount(bandwidth or 0, "bandwidth"):
+            raise ValueError("bandwidth must be above 0: use partition for a link that is down")
+
+        def strike() -> bool:
+            wire = self._job.network.wire(*pair)
+            wire.latency = wire.latency if latency is None else latency
+            wire.bandwidth = bandwidth or wire.bandwidth
+            return True
+
+        self._plan(Fault(f"link({src}, {dst})", pair, strike), at, after_frames)
+
+    def _plan(
+        self, fault: Fault, at: float | None, frames: int | None, counter: Hashable = ALL_FRAMES
+    ) -> None:
+        job = self._job
+        self._check_moment(at, frames)
+        self._check_exist(fault, job.size)
+        if frames is not None:
+            fault.text += f" after {frames} frames"
+            job.faults.after(counter, frames, fault)
+        elif at is not None:
+            fault.text += f" at {at} s"
+            job.faults.at(at, fault)
+        elif job.is_running:
+            job.faults.now(fault)
+        else:
+            job.faults.at(0, fault)
+
+    def _check_moment(self, at: float | None, frames: int | None) -> None:
+        if self._job.size and self._job.is_over:
+            raise RuntimeError("the job has ended: ask for faults before or during `run`")
+        if at is not None and frames is not None:
+            raise ValueError("give at or after_frames, not both")
+        if at is not None:
+            check_amount(at, "at")
+        if frames is not None:
+            check_count(frames, "after_frames")
+
+    def _check_exist(self, fault: Fault, n: int) -> None:
+        if n and max(fault.ranks, default=0) >= n + self._joiners:
+            raise ValueError(
+                f"{fault.text} names a rank that does not exist: there are {n} ranks and "
+                f"{self._joiners} joiners"
+            )
+
+    def _pair(self, src: int, dst: int) -> tuple[int, int]:
+        if check_count(src, "src") == check_count(dst, "dst"):
+            raise ValueError("src and dst must be different ranks")
+        return int(src), int(dst)
+
+    def _set_cut(self, cut: bool) -> bool:
+        network = self._job.network
+        for pair in self._cut:
+            network.wire(*pair).cut = cut
+        network.last_activity = self.now
+        network.review()
+        return bool(self._cut)
