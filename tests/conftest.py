@@ -5,6 +5,7 @@ import hypothesis
 import psutil
 import pytest
 
+from hosts import Hosts, why_unavailable
 from support import TRANSPORTS, Processes, config_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -37,6 +38,15 @@ def processes(tmp_path):
     yield processes
     processes.close()
     assert not psutil.Process().children(recursive=True)
+
+
+@pytest.fixture
+def hosts(processes):
+    if reason := why_unavailable():
+        (pytest.fail if os.environ.get("REQUIRE_HOSTS") else pytest.skip)(reason)
+    hosts = Hosts(processes)
+    yield hosts
+    hosts.close()
 
 
 @pytest.fixture
