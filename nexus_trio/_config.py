@@ -1,4 +1,4 @@
-"""Settings, from arguments and from the environment."""
+"""Settings: from arguments, else from our own variables, else from the launcher."""
 
 import difflib
 import math
@@ -7,11 +7,13 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import attrs
 
-from ._addresses import split_address, split_scheme
+from ._addresses import join_address, split_address, split_scheme
+from ._detect import Fact, Placement, detect_launcher, rendezvous_for
 from ._errors import ConfigError
 from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
 from ._topology import check_topology
@@ -25,6 +27,10 @@ _SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True)
 _SWITCHES |= dict.fromkeys(["0", "false", "no", "off"], False)
 
 
+def _variable(field: str) -> str:
+    return os.environ.get(PREFIX + field.upper(), "").strip()
+
+
 def _setting(parse: Callable[[Any], object], default: object = None, secret: bool = False) -> Any:
     """A field that falls back on its variable, then on `default`, and that `parse` checks."""
 
@@ -32,8 +38,7 @@ def _setting(parse: Callable[[Any], object], default: object = None, secret: boo
         source = f"Config.{field.name}"
         if value is None:
             source = PREFIX + field.name.upper()
-            value = os.environ.get(source, "").strip()
-            if not value:
+            if not (value := _variable(field.name)):
                 return default
         try:
             return parse(value)
@@ -136,8 +141,9 @@ def _transports(value: Any) -> tuple[str | type, ...]:
 class Config:
     """The settings of one rank.
 
-    A field that is not given comes from the variable ``NEXUS_TRIO_<FIELD>``, or else takes its
-    default. A bad value raises `ConfigError`.
+    A field that is not given comes from the variable ``NEXUS_TRIO_<FIELD>``, or else from the
+    launcher (torchrun, mpiexec, srun and others), or else takes its default. A bad value raises
+    `ConfigError`.
 
     Attributes:
         rendezvous: ``host:port`` or ``quic://host:port`` where ranks meet; several with commas.
@@ -172,12 +178,24 @@ class Config:
     max_unread: int = _setting(_byte_count, 16 * 2**20)
 
     def __attrs_post_init__(self) -> None:
+        self._fill_in_from_launcher()
         if self.size is not None and self.rank is not None and self.rank >= self.size:
             raise ConfigError(
                 f"rank {self.rank} does not exist in a world of size {self.size}: ranks count "
                 f"from 0. Check {PREFIX}RANK and {PREFIX}SIZE."
             )
         self._warn_of_unknown_variables()
+
+    def _fill_in_from_launcher(self) -> None:
+        given = {name: getattr(self, name) for name in _FROM_LAUNCHER}
+        if (placement := _placement(given)) is None:
+            return
+        for name, fact in _facts(placement, given).items():
+            object.__setattr__(self, name, fact.value)
+        for name in ("listen", "advertise"):  # All ranks of a host inherit the same variables.
+            value = getattr(self, name)
+            if value == "".join(_variable(name).split()):
+                object.__setattr__(self, name, shift_ports(value, placement.local_rank))
 
     def _warn_of_unknown_variables(self) -> None:
         known = [PREFIX + field.name.upper() for field in attrs.fields(Config)]
@@ -197,13 +215,65 @@ class Config:
                 warnings.warn(f"{name} is not a setting, and is ignored.{hint}", stacklevel=4)
 
 
+_FROM_LAUNCHER = ("rendezvous", "job", "size", "rank")
+
+
+def _placement(given: dict[str, Any]) -> Placement | None:
+    """What the launcher says, unless the `given` settings describe another world than its job."""
+    if given["size"] == 1 or (given["rendezvous"] is not None and given["rank"] is not None):
+        return None
+    if (placement := detect_launcher()) is None:
+        return None
+    if placement.size is not None:
+        return placement if given["size"] in (None, placement.size.value) else None
+    # Processes with no size and no way to find each other are independent, as in a sweep.
+    return placement if given["size"] or given["rendezvous"] or placement.first_host else None
+
+
+def _facts(placement: Placement, given: dict[str, Any]) -> dict[str, Fact[Any]]:
+    """The settings that are not `given`, as far as they follow from `placement`."""
+    facts: dict[str, Fact[Any] | None] = {"size": placement.size, "rank": placement.rank}
+    if placement.size is None or placement.size.value > 1:
+        facts["job"] = placement.job
+        job = given["job"] or (placement.job and placement.job.value)
+        if job and (host := placement.first_host) and given["rendezvous"] is None:
+            try:
+                facts["rendezvous"] = Fact(_rendezvous(rendezvous_for(job, host.value)), host.source)
+            except ValueError:
+                raise ConfigError(
+                    f"under {placement.launcher}, {host.source} gives {host.value!r}, which is "
+                    f"not a host. Set {PREFIX}RENDEZVOUS to a free port on rank 0's host."
+                ) from None
+    return {name: fact for name, fact in facts.items() if fact and given[name] is None}
+
+
+def shift_ports(addresses: str, offset: int) -> str:
+    """Ranks on one host cannot share a fixed port, so they take consecutive ones."""
+    shifted = []
+    for address in addresses.split(","):
+        host, port = split_address(address)
+        if port and port + offset > 65535:
+            raise ConfigError(
+                f"each process on a host takes the next port after {address}, and port "
+                f"{port + offset} does not exist. Lower {PREFIX}LISTEN and {PREFIX}ADVERTISE."
+            )
+        shifted.append(join_address(host, port + offset) if port else address)
+    return ",".join(shifted)
+
+
 def setting_sources() -> dict[str, str]:
-    """Where each field of ``Config()`` would come from now, in words."""
-    variables = {field.name: PREFIX + field.name.upper() for field in attrs.fields(Config)}
-    return {
-        name: variable if os.environ.get(variable, "").strip() else "default"
-        for name, variable in variables.items()
+    """Where each field of ``Config()`` would come from now, in words. Bad values do not raise."""
+    sources = {
+        name: PREFIX + name.upper() if _variable(name) else "default"
+        for name in attrs.fields_dict(Config)
     }
+    given: dict[str, Any] = {name: _variable(name) or None for name in _FROM_LAUNCHER}
+    with suppress(ConfigError, ValueError):
+        given["size"] = given["size"] and int(given["size"])
+        if (placement := _placement(given)) is not None:
+            for name, fact in _facts(placement, given).items():
+                sources[name] = f"{placement.launcher} ({fact.source})"
+    return sources
 
 
 def resolve_config(config: object) -> Config:

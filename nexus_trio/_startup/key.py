@@ -14,14 +14,19 @@ def new_key() -> str:
     return secrets.token_urlsafe(32)
 
 
+def key_path() -> Path:
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(folder, "nexus-trio", "key")
+
+
 def cluster_key(config: Config) -> str:
     if config.key is not None:
         return config.key
-    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    path = Path(folder, "nexus-trio", "key")
+    path = key_path()
     try:
         if not path.exists():
-            _create(path)
+            with suppress(FileExistsError):
+                write_new_key(path)
         mode, key = path.stat().st_mode, path.read_text(encoding="utf-8-sig").strip()
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(
@@ -31,16 +36,23 @@ def cluster_key(config: Config) -> str:
         raise ConfigError(f"the key file {path} is open to other users. Run: chmod 600 {path}")
     if len(key) < MIN_KEY_LENGTH:
         raise ConfigError(
-            f"the key in {path} has fewer than {MIN_KEY_LENGTH} characters. Delete the file to "
-            "have a new one made."
+            f"the key in {path} has fewer than {MIN_KEY_LENGTH} characters. Make a new one with: "
+            "nexus-trio keygen --force"
         )
     return key
 
 
-def _create(path: Path) -> None:
-    """Of several ranks that try this at once, one wins and none sees half a key."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Its mode is 0600.
-        print(new_key(), file=draft, flush=True)
-        with suppress(FileExistsError):
-            os.link(draft.name, path)
+def write_new_key(path: Path, *, replace: bool = False) -> None:
+    """Raises `FileExistsError` unless `replace` is true.
+
+    Of several processes that try this at once, one wins and none sees half a key.
+    """
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(f"{path.parent} is not a folder") from None
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "key")
+        draft.touch(mode=0o600)
+        draft.write_text(f"{new_key()}\n")
+        (os.replace if replace else os.link)(draft, path)
