@@ -7,7 +7,7 @@ demo: .venv/has-demo
 	$(BIN)/nexus-trio run -n 4 examples/digits.py
 
 # Add the tests that need gigabytes of memory with: make test PYTEST_ARGS="-m ''"
-test: .venv/has-test
+test: .venv/has-test .venv/mpich/bin/mpiexec
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: .venv/has-lint
@@ -21,6 +21,10 @@ bench: .venv/has-bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# In a prefix of its own, since Open MPI has an mpiexec too.
+.venv/mpich/bin/mpiexec: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-warn-script-location --prefix .venv/mpich mpich
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'

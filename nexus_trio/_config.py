@@ -238,7 +238,9 @@ def _facts(placement: Placement, given: dict[str, Any]) -> dict[str, Fact[Any]]:
         job = given["job"] or (placement.job and placement.job.value)
         if job and (host := placement.first_host) and given["rendezvous"] is None:
             try:
-                facts["rendezvous"] = Fact(_rendezvous(rendezvous_for(job, host.value)), host.source)
+                facts["rendezvous"] = Fact(
+                    _rendezvous(rendezvous_for(job, host.value)), host.source
+                )
             except ValueError:
                 raise ConfigError(
                     f"under {placement.launcher}, {host.source} gives {host.value!r}, which is "

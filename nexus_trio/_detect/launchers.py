@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,6 +34,20 @@ def _are_set(*names: str) -> bool:
 
 def _loopback_if_all_here(here: Fact[int], size: Fact[int]) -> Fact[str] | None:
     return Fact(_LOOPBACK, here.source) if here.value == size.value else None
+
+
+def _ancestors() -> Iterator[str]:
+    """Their command lines, from the parent up. Shells and other wrappers may come first."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid:
+            yield os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).replace("\0", " ")
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def _search_ancestors(pattern: str) -> str | None:
+    matches = (re.match(pattern, command) for command in _ancestors())
+    return next((match[1] for match in matches if match), None)
 
 
 def _torchrun() -> Placement | None:
@@ -105,7 +120,9 @@ def _mpich() -> Placement | None:
     if not _are_set("PMI_RANK") or (_are_set("SLURM_STEP_ID") and not hydra):
         return None
     read = Variables("MPICH")
-    size, control = read.number("PMI_SIZE"), _hydra_control_address()
+    size = read.number("PMI_SIZE")
+    # No variable names the job, but every host's proxy is told where mpiexec listens.
+    control = _search_ancestors(r".*hydra_pmi_proxy .*--control-port (\S+)")
     return Placement(
         launcher=read.launcher,
         rank=read.number("PMI_RANK"),
@@ -116,24 +133,15 @@ def _mpich() -> Placement | None:
     )
 
 
-def _hydra_control_address() -> str | None:
-    """No variable names Hydra's job, but every host's proxy is told where mpiexec listens."""
-    pid = os.getppid()
-    with suppress(OSError, ValueError):
-        while pid:  # There may be shells and other wrappers in between.
-            program, *words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
-            if "hydra_pmi_proxy" in program:
-                return words[words.index("--control-port") + 1]
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    return None
-
-
 def _srun() -> Placement | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process.
     if not _are_set("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"):
         return None
     read = Variables("Slurm")
     if (step := read.number("SLURM_STEP_ID").value) >= _SLURM_SPECIAL_STEPS:
+        return None
+    # One that was submitted from inside a step has even inherited that step's variables.
+    if _search_ancestors(r"slurmstepd: \[\d+\.(\w+)") == "batch":
         return None
     nodes, count = read.text("SLURM_STEP_NODELIST"), read.number("SLURM_STEP_NUM_NODES")
     # The first of "rack[1-2]node[07-12,15],login" is "rack1node07".

@@ -1,4 +1,4 @@
-"""The command line. Subcommands other than ``run`` come from entry points, when they are used."""
+"""The command line. Other packages' subcommands come from entry points, when they are used."""
 
 import math
 import os
@@ -10,10 +10,11 @@ from typing import Any
 import click
 import trio
 
-from .._config import Config
+from .._config import PREFIX, Config
 from .._errors import NexusError, ungrouped
 from .._registry import load_transports
 from .job import Job, signals_to_forward
+from .keygen import keygen
 
 _GROUP = "nexus_trio.commands"
 
@@ -46,13 +47,25 @@ def main() -> None:
     os.close(descriptor)
 
 
+main.add_command(keygen)
+
+
 @main.command(context_settings={"allow_interspersed_args": False})
-@click.option("-n", "size", type=click.IntRange(min=1), required=True, help="The number of ranks.")
+@click.option(
+    "-n", "per_host", type=click.IntRange(min=1), required=True, help="Ranks on this host."
+)
+@click.option(
+    "--hosts",
+    type=click.IntRange(min=1),
+    help="Hosts in the job. Run this command on each of them.  [default: 1]",
+)
+@click.option("--host-rank", type=click.IntRange(min=0), help="This host's number, from 0.")
+@click.option("--rendezvous", metavar="HOST:PORT", help="Where hosts meet: a free port on host 0.")
 @click.option(
     "--min",
     "minimum",
     type=click.IntRange(min=1),
-    help="Let ranks die while this many remain.  [default: all]",
+    help="Let ranks die while this many remain on all hosts.  [default: all]",
 )
 @click.option("--transports", metavar="LIST", help="Transports, in order of preference.")
 @click.option(
@@ -67,7 +80,10 @@ def main() -> None:
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
-    size: int,
+    per_host: int,
+    hosts: int | None,
+    host_rank: int | None,
+    rendezvous: str | None,
     minimum: int | None,
     transports: str | None,
     grace: float,
@@ -77,22 +93,50 @@ def run(
     args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT on several ranks of this host. Everything after SCRIPT goes to it."""
+    config = _launcher_config(hosts, host_rank, rendezvous, transports)
+    size = per_host * (hosts or 1)
     if minimum is not None and minimum > size:
         raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
     if math.isnan(grace):
         raise click.BadParameter("nan is not a time", param_hint="--grace")
     if not module and not Path(script).exists():
         raise click.BadParameter(f"there is no file {script!r}", param_hint="SCRIPT")
-    # A bad setting is reported once, here, and not by every rank.
-    config = Config(size=size, rank=0, transports=transports)  # type: ignore[arg-type]
     load_transports(config)
     command = [sys.executable, "-m" if module else "--", script, *args]
-    job = Job(command, config, minimum=minimum or size, grace=grace, prefix=not no_prefix)
+    job = Job(
+        command,
+        config,
+        per_host=per_host,
+        minimum=minimum or size,
+        grace=grace,
+        prefix=not no_prefix,
+    )
     trio.run(_run_with_signals, job)
     if job.signal is not None:
         sys.exit(128 + job.signal)
     if job.failure is not None:
         sys.exit(job.failure.code if job.failure.code > 0 else 128 - job.failure.code)
+
+
+def _launcher_config(
+    hosts: int | None, host_rank: int | None, rendezvous: str | None, transports: Any
+) -> Config:
+    """A bad setting is reported once, here, and not by every rank."""
+    if hosts is None and (host_rank, rendezvous) != (None, None):
+        raise click.UsageError("--host-rank and --rendezvous need --hosts, the number of hosts")
+    hosts = hosts or 1
+    rendezvous = rendezvous or os.environ.get(f"{PREFIX}RENDEZVOUS", "").strip() or None
+    if hosts > 1 and (host_rank is None or rendezvous is None):
+        raise click.UsageError(
+            "--hosts needs --host-rank, which differs on each host, and --rendezvous, which is "
+            "host 0's address and a free port there"
+        )
+    if host_rank is not None and host_rank >= hosts:
+        raise click.BadParameter(
+            f"{host_rank} is not below --hosts {hosts}: hosts count from 0",
+            param_hint="--host-rank",
+        )
+    return Config(size=hosts, rank=host_rank or 0, rendezvous=rendezvous, transports=transports)
 
 
 async def _run_with_signals(job: Job) -> None:

@@ -35,7 +35,7 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
     if integer(n, "n") < 1:
         raise ValueError(f"a world has at least one rank, but n is {n}")
     _check_function(function)
-    config = attrs.evolve(resolve_config(config), size=n, rank=0)
+    config = attrs.evolve(resolve_config(config), size=1, rank=0, listen=_HOST, advertise=_HOST)
     if not all(isinstance(each, str) for each in config.transports):
         raise TypeError("a class cannot be passed to other processes: give transports by name")
     load_transports(config)
@@ -45,7 +45,7 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         search_path = [os.path.abspath(entry) for entry in sys.path]
         encode_value([search_path, function, settings, args]).tofile(Path(folder, "request"))
         command = [sys.executable, "-P", "-m", f"{__package__}.launched", folder]
-        job = Job(command, config, minimum=n, grace=3.0, prefix=True)
+        job = Job(command, config, per_host=n, minimum=n, grace=3.0, prefix=True)
         _run_in_thread(job)
         if (failure := job.failure) is not None:
             message = f"launch of {function} failed, first on {failure.text}"
@@ -56,7 +56,8 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         return [_result(Path(folder, str(rank))) for rank in range(n)]
 
 
-_SETTINGS = ("topology", "timeout", "unreachable_timeout", "stall_timeout", "max_unread")
+_HOST = "127.0.0.1"
+_SETTINGS = ("encrypt", "topology", "timeout", "unreachable_timeout", "stall_timeout", "max_unread")
 
 
 def _check_function(function: object) -> None:

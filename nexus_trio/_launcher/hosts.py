@@ -1,0 +1,179 @@
+"""The launchers of one job, one on each host.
+
+They form a world of their own, in which host I is rank I. Host 0 founds it at the rendezvous
+address, and afterwards serves the real ranks at the same address. In that world the launchers
+compare their options, tell each other of every exit, and notice when one of them is gone. So all
+come to the same end, even if a rank dies before it has met any other.
+"""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import attrs
+import trio
+
+from .._communicator import Communicator
+from .._config import PREFIX, Config, shift_ports
+from .._errors import ConfigError, NexusError, ungrouped
+from .._startup.keeper import keep
+from .._startup.rendezvous import Rendezvous, open_rendezvous
+from .._startup.venue import Venue, listen_at, listen_on_loopback
+from .._world import open_world
+
+_OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
+_OPTION_FOR = {"SIZE": "--hosts", "RANK": "--host-rank", "RENDEZVOUS": "--rendezvous"}
+
+logger = logging.getLogger("nexus_trio")
+
+
+@attrs.frozen
+class Exit:
+    """The end of a rank, on any host."""
+
+    rank: int
+    name: str
+    how: str
+    code: int  # Negative for a signal.
+
+
+class Hosts:
+    def __init__(
+        self, comm: Communicator, per_host: int, address: str, rendezvous: Rendezvous | None
+    ) -> None:
+        self.address = address  # Where the ranks meet.
+        self.rendezvous = rendezvous  # Only host 0 has it.
+        self._comm = comm
+        self._per_host = per_host
+        self._others = [host for host in range(comm.size) if host != comm.rank]
+
+    async def compare(self, options: str) -> None:
+        """Raise `ConfigError`, on every host, unless all were given the same `options`."""
+        await self._tell_all(options, _OPTIONS)
+        given = {host: await self._comm.recv(host, tag=_OPTIONS) for host in self._others}
+        for host, theirs in given.items():
+            if theirs != options:
+                raise ConfigError(
+                    f"the hosts disagree: this one, host {self._comm.rank}, has {options}, but "
+                    f"host {host} ({self._comm.members[host].host}) has {theirs}. Give every host "
+                    "the same."
+                )
+
+    async def report(self, exit: Exit) -> None:
+        await self._tell_all(attrs.asdict(exit), _EXITS)
+
+    async def follow(self, note: Callable[[Exit], Awaitable[None]]) -> None:
+        """Call `note` once for each rank of the other hosts, when it has ended or is lost."""
+        async with trio.open_nursery() as nursery:
+            for host in self._others:
+                nursery.start_soon(self._follow, host, note)
+
+    async def _follow(self, host: int, note: Callable[[Exit], Awaitable[None]]) -> None:
+        living = set(range(host * self._per_host, (host + 1) * self._per_host))
+        with suppress(NexusError):
+            while living:
+                exit = Exit(**await self._comm.recv(host, tag=_EXITS))
+                living.remove(exit.rank)
+                await note(exit)
+        for rank in sorted(living):
+            name = f"rank {rank} (host {self._comm.members[host].host})"
+            await note(Exit(rank, name, f"was lost with the launcher of host {host}", 1))
+
+    async def agree_on(self, cause: Exit) -> Exit:
+        """Host 0 has heard whom the ranks blame, so its first cause counts while it lives."""
+        if self._comm.rank == 0:
+            await self._tell_all(attrs.asdict(cause), _VERDICT)
+        else:
+            with suppress(NexusError):
+                return Exit(**await self._comm.recv(0, tag=_VERDICT))
+        return cause
+
+    async def _tell_all(self, value: object, tag: int) -> None:
+        for host in self._others:
+            with suppress(NexusError):  # Whoever waits for that host finds out too.
+                await self._comm.send(value, host, tag=tag)
+
+
+@asynccontextmanager
+async def open_hosts(
+    config: Config, key: str, per_host: int, options: str, *, on_loopback: bool
+) -> AsyncIterator[Hosts]:
+    """Meet the other launchers. The size and the rank in `config` count hosts.
+
+    Args:
+        options: What all hosts must have been given alike.
+        on_loopback: Whether to pick a port, in place of `config.rendezvous`.
+    """
+    assert config.size is not None
+    size, finished = config.size * per_host, trio.Event()
+    async with AsyncExitStack() as stack:
+        venue = rendezvous = None
+        if config.rank == 0:
+            venue = await stack.enter_async_context(
+                listen_on_loopback() if on_loopback else listen_at(config)
+            )
+            config = attrs.evolve(config, rendezvous=venue.address)
+        nursery = await stack.enter_async_context(trio.open_nursery())
+        with _in_terms_of_launchers():
+            comm = await _meet(nursery, _own_config(config, key, per_host), venue, finished)
+        if venue is not None:
+            rendezvous = await stack.enter_async_context(
+                open_rendezvous(venue, size, key, config.job, config.encrypt)
+            )
+        assert config.rendezvous is not None
+        hosts = Hosts(comm, per_host, config.rendezvous, rendezvous)
+        # No host starts a rank before this has come from host 0, whose address is theirs by now.
+        await hosts.compare(options)
+        yield hosts
+        finished.set()
+
+
+def _own_config(config: Config, key: str, per_host: int) -> Config:
+    addresses = own_addresses(config, per_host) if config.size != 1 else {}
+    job = f"{config.job or ''} launchers"
+    return attrs.evolve(config, job=job, key=key, topology="full_mesh", **addresses)
+
+
+async def _meet(
+    nursery: trio.Nursery, config: Config, venue: Venue | None, until: trio.Event
+) -> Communicator:
+    assert config.size is not None
+    assert config.key is not None
+    world = open_world(config, on_failure="manual")
+    if venue is None:
+        return await keep(nursery, world, until)
+    async with open_rendezvous(venue, config.size, config.key, config.job, config.encrypt) as ours:
+        comm = await keep(nursery, world, until)
+        await ours.uninformed.wait_for_none()
+    return comm
+
+
+def own_addresses(config: Config, local_rank: int) -> dict[str, Any]:
+    """`listen` and `advertise` for one process. The launcher comes after its ranks."""
+    given = {"listen": config.listen, "advertise": config.advertise}
+    return {name: shift_ports(value, local_rank) for name, value in given.items() if value}
+
+
+@contextmanager
+def _in_terms_of_launchers() -> Iterator[None]:
+    """What start-up says of ranks and their variables is true here of launchers and options."""
+    logger.addFilter(_reword_record)
+    try:
+        with ungrouped():
+            yield
+    except NexusError as error:
+        raise ConfigError(_reword(str(error))) from error
+    finally:
+        logger.removeFilter(_reword_record)
+
+
+def _reword(text: str) -> str:
+    text = re.sub(r"(?<![\w.-])[Rr]ank(s?)(?![\w-])", r"launcher\1", text)
+    return re.sub(f"{PREFIX}({'|'.join(_OPTION_FOR)})", lambda name: _OPTION_FOR[name[1]], text)
+
+
+def _reword_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = f"nexus-trio: {_reword(record.getMessage())}", ()
+    return True
