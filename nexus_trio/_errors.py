@@ -1,5 +1,6 @@
 """The errors that users catch, and one that they never see."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,8 +11,11 @@ from ._member import Member
 if TYPE_CHECKING:
     from ._engine.causes import Cause
 
-# Control characters other than tab and newline, and those that reverse the direction of text.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters other than tab and newline, those that turn the direction of text, and lone
+# surrogates, which an encoder may write as any byte.
+_CONTROLS = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 class NexusError(Exception):
@@ -93,10 +97,25 @@ class Evicted(NexusError):
 class ProtocolError(Exception):
     """A peer sent bytes that make no sense. That is never the caller's fault: the peer fails."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))  # Tracebacks show it, as the cause of other errors.
+
 
 def printable(text: str) -> str:
     """A peer's text, with every character spelt out that could steer a terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    """Log lines quote peers too."""
+    if (safe := printable(text := record.getMessage())) != text:
+        record.msg, record.args = safe, ()
+    if record.exc_info and not record.exc_text:
+        record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+logging.getLogger("nexus_trio").addFilter(_make_printable)
 
 
 def summarize(error: BaseException) -> str:

@@ -7,9 +7,10 @@ and has no envelope.
 
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,10 +26,10 @@ from ._arrays import (
     read_elements,
     to_tensor,
 )
-from ._errors import ProtocolError
+from ._errors import NexusError, ProtocolError
 from ._transport import MAX_PAYLOAD
 
-MAX_NESTING = 100
+MAX_NESTING = 100  # Lists, tuples and dicts inside the outermost, which may be one of ours.
 NO_FIT = bytes(16)
 
 _ALIGNMENT = 16
@@ -36,9 +37,14 @@ _SMALL = 32 * 1024  # Pieces below this size are cheaper to copy together than t
 _ARRAY, _TENSOR, _SCALAR, _TUPLE, _COMPLEX, _BIG_INT, _DICT = range(7)
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
 _NATIVE_INTS = range(-(2**63), 2**64)
+_CONTAINERS = frozenset({list, tuple, dict})
+_TOO_DEEP = f"a message nests at most {MAX_NESTING} deep"
 
 _encode = msgspec.msgpack.encode
-_decode_reference = msgspec.msgpack.Decoder(tuple[int, str, tuple[int, ...]]).decode
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Shape = Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]  # That is numpy's limit.
+_decode_reference = msgspec.msgpack.Decoder(tuple[_Count, str, _Shape]).decode
+_decode_complex = msgspec.msgpack.Decoder(tuple[float, float]).decode
 
 
 class Packed(NamedTuple):
@@ -153,8 +159,8 @@ class _Packer:
         """`value` in the types that MessagePack has."""
         if type(value) in _NATIVE or (type(value) is int and value in _NATIVE_INTS):
             return value
-        if depth > MAX_NESTING:
-            raise ValueError(f"a message nests at most {MAX_NESTING} deep, and cannot hold itself")
+        if depth > MAX_NESTING and isinstance(value, list | tuple | dict):
+            raise ValueError(f"{_TOO_DEEP}, and cannot hold itself")
         if _is_array(value):
             return self._reference(_TENSOR if is_tensor(value) else _ARRAY, value)
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
@@ -229,24 +235,35 @@ def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
         if code == _DICT:
             return dict(decode(encoded))
         if code == _COMPLEX:
-            return complex(*decode(encoded))
+            return complex(*_decode_complex(encoded))
         if code == _BIG_INT:
             return int.from_bytes(encoded, "little", signed=True)
+        if code not in (_ARRAY, _TENSOR, _SCALAR):
+            raise ValueError(f"it holds an extension of the unknown type {code}")
         offset, name, shape = _decode_reference(encoded)
         array = np.frombuffer(data, _wire_dtype(name), math.prod(shape), offset).reshape(shape)
         return array if code == _ARRAY else to_tensor(array) if code == _TENSOR else array[()]
 
     try:
-        return decode(envelope)
-    except (
-        msgspec.DecodeError,
-        LookupError,
-        OverflowError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+        value = decode(envelope)
+    except RecursionError:
+        raise ProtocolError(_TOO_DEEP) from None
+    except (msgspec.DecodeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise ProtocolError(f"a message cannot be decoded: {error}") from error
+    if len(envelope) > MAX_NESTING:  # Each level takes a byte at least.
+        _check_nesting(value)
+    return value
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(MAX_NESTING + 1):
+        if not level:
+            break
+        inside = itertools.chain(*level, *(each.values() for each in level if type(each) is dict))
+        level = [each for each in inside if type(each) in _CONTAINERS]
+    if level:
+        raise ProtocolError(_TOO_DEEP)
 
 
 def encode_value(value: Any) -> Array:
@@ -257,7 +274,16 @@ def encode_value(value: Any) -> Array:
 
 
 def decode_value(encoded: Array) -> Any:
-    """The inverse of `encode_value`. Arrays in the value are views of `encoded`."""
+    """The inverse of `encode_value`. Arrays in the value are views of `encoded`.
+
+    Raises `NexusError` if `encoded` is damaged, or nests too deep.
+    """
     data = encoded.data
     data_size = int.from_bytes(data[-8:], "little")
-    return unpack(bytes(data[data_size:-8]), data[:data_size])[0]
+    try:
+        match unpack(bytes(data[data_size:-8]), data[:data_size]):
+            case [value]:
+                return value
+        raise ProtocolError("it is not in a list of one")
+    except ProtocolError as error:
+        raise NexusError(f"another rank's value is refused: {error}") from None

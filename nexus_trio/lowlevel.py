@@ -15,7 +15,9 @@ from ._arrays import (
 from ._communicator import Call, PeerStats
 from ._engine.framing import Framer
 from ._engine.lanes import LaneLink, LaneStream
+from ._errors import printable
 from ._fork import close_on_fork
+from ._sockets import expect_answers
 from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, Link, Transport
 from ._values import decode_value, encode_value
@@ -38,9 +40,11 @@ __all__ = [
     "describe_array",
     "dtype_name",
     "encode_value",
+    "expect_answers",
     "is_tensor",
     "join_address",
     "named_dtype",
+    "printable",
     "read_elements",
     "split_address",
     "to_tensor",

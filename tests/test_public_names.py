@@ -17,7 +17,7 @@ PUBLIC = {
         Array Call Framer Link MAX_HEAD MAX_PAYLOAD PeerStats Transport as_array close_on_fork
         describe_array join_address read_elements split_address write_elements
         Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
-        LaneLink LaneStream
+        LaneLink LaneStream expect_answers printable
     """,
     "nexus_trio.testing": "Crashed Simulation TransportTests open_simulation",
     "nexus_collectives": """

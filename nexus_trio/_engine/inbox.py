@@ -281,10 +281,14 @@ class Receive:
         message = self._message
         assert message is not None
         value = buffer
-        if buffer is None:
-            value = message.body.value()
-        elif message.body.target is None:
-            copy_into(buffer, message.body.value())
+        try:
+            if buffer is None:
+                value = message.body.value()
+            elif message.body.target is None:
+                copy_into(buffer, message.body.value())
+        except ProtocolError:
+            self._inbox.remove(message)  # No receive could take it, so it would block the rest.
+            raise
         self._inbox.remove(message)
         message.peer.notify()
         return message.peer, value

@@ -1,19 +1,25 @@
-"""Serves a listener so that no stranger can keep a rank out."""
+"""Serves a listener so that no stranger can keep a rank out, or fill its log."""
 
 import logging
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Any
 
 import trio
 
 from .._channel import Channel
-from .._errors import AuthError, summarize, ungrouped
+from .._errors import AuthError, ProtocolError, summarize, ungrouped
 from .._fork import close_on_fork
+from .._sockets import ends_of
 from .._transport import Traits
 from .auth import Credentials
 
 HANDSHAKE_TIME = 30
 MAX_HANDSHAKES = 512
+MAX_WARNINGS = 20
+
+_PATIENCE = 1.0  # How long a full door waits for some handshake to succeed.
+_RETRY = 0.1
 
 logger = logging.getLogger("nexus_trio")
 
@@ -25,53 +31,92 @@ async def serve_authenticated(
     handler: Callable[[Channel], Awaitable[None]],
 ) -> None:
     """Call `handler` for everyone who connects and holds the key. The rest harm nothing."""
-    handshakes: dict[trio.CancelScope, None] = {}  # The oldest is first.
-    crowded = False
+    close_on_fork(listener)
+    await _Door(traits, credentials, handler).serve(listener)
 
-    async def limit(scope: trio.CancelScope) -> None:
-        # In steps, so that time in which our own loop was blocked counts once.
-        for _ in range(HANDSHAKE_TIME):
-            await trio.sleep(1)
-        logger.warning("refused a connection: no handshake within %d s", HANDSHAKE_TIME)
-        scope.cancel()
+
+class _Door:
+    def __init__(
+        self,
+        traits: Traits,
+        credentials: Credentials,
+        handler: Callable[[Channel], Awaitable[None]],
+    ) -> None:
+        self._traits = traits
+        self._credentials = credentials
+        self._handler = handler
+        self._handshakes: dict[trio.CancelScope, float] = {}  # When each began, the oldest first.
+        self._last_success = -inf
+        self._vacancy = trio.lowlevel.ParkingLot()
+        self._warnings: set[str] = set()
+
+    async def serve(self, listener: trio.abc.Listener[Any]) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                try:
+                    stream = await listener.accept()
+                except Exception as error:  # Out of descriptors, say. Those we have must go on.
+                    self._warn(f"cannot accept a connection: {summarize(error)}")
+                    if self._handshakes:
+                        await self._make_room()
+                    else:
+                        await trio.sleep(_RETRY)
+                    continue
+                self._handshakes[scope := trio.CancelScope()] = trio.current_time()
+                nursery.start_soon(self._attend, stream, scope)
+                if len(self._handshakes) > MAX_HANDSHAKES:
+                    await self._make_room()
+
+    async def _make_room(self) -> None:
+        """Wait for a handshake to end. Among many ranks one soon does; among strangers none may."""
+        oldest, began = next(iter(self._handshakes.items()))
+        with trio.move_on_at(max(began, self._last_success) + _PATIENCE):
+            await self._vacancy.park()
+            return
+        if oldest in self._handshakes:
+            self._warn("too many handshakes are in progress: dropping the oldest")
+            oldest.cancel()
+            self._handshake_ended(oldest)
+
+    def _handshake_ended(self, scope: trio.CancelScope) -> None:
+        if self._handshakes.pop(scope, None) is not None:
+            self._vacancy.unpark()
 
     @trio.lowlevel.enable_ki_protection
-    async def attend(stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
+    async def _attend(self, stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
+        who = f"a connection from {ends[1]}" if (ends := ends_of(stream)) else "a connection"
+        channel = None
         try:
             with ungrouped(), scope:
                 async with stream:
                     async with trio.open_nursery() as timer:
-                        timer.start_soon(limit, scope)
-                        channel = await credentials.authenticate(stream, traits, dialed=False)
-                        handshakes.pop(scope, None)
+                        timer.start_soon(self._limit_time, scope, who)
+                        channel = await self._credentials.authenticate(
+                            stream, self._traits, dialed=False
+                        )
+                        self._last_success = trio.current_time()
+                        self._handshake_ended(scope)
                         timer.cancel_scope.cancel()
-                    await handler(channel)
-        except AuthError as error:
-            logger.warning("refused a connection: %s", error)
-        except Exception:
-            logger.debug("dropped a connection", exc_info=True)
+                    await self._handler(channel)
+        except Exception as error:
+            # Junk before the proof is routine: a port scan, or a rank that tries several addresses.
+            if isinstance(error, AuthError if channel is None else ProtocolError):
+                self._warn(f"refused {who}: {error}")
+            else:
+                logger.debug("dropped %s", who, exc_info=True)
         finally:
-            handshakes.pop(scope, None)
+            self._handshake_ended(scope)
 
-    close_on_fork(listener)
-    async with trio.open_nursery() as nursery:
-        pause = 0.05
-        while True:
-            try:
-                stream = await listener.accept()
-            except Exception as error:  # Out of descriptors, say. Those we have must go on.
-                logger.warning("cannot accept a connection: %s", summarize(error))
-                await trio.sleep(pause := 2 * pause)
-                continue
-            pause = 0.05
-            if len(handshakes) >= MAX_HANDSHAKES:
-                # A rank needs milliseconds, so the oldest is the least likely to be one.
-                del handshakes[oldest := next(iter(handshakes))]
-                oldest.cancel()
-                if not crowded:
-                    logger.warning(
-                        "over %d handshakes at once: dropping the oldest", MAX_HANDSHAKES
-                    )
-                crowded = True
-            handshakes[scope := trio.CancelScope()] = None
-            nursery.start_soon(attend, stream, scope)
+    async def _limit_time(self, scope: trio.CancelScope, who: str) -> None:
+        # In steps, so that time in which our own loop was blocked counts once.
+        for _ in range(HANDSHAKE_TIME):
+            await trio.sleep(1)
+        self._warn(f"refused {who}: no handshake within {HANDSHAKE_TIME} s")
+        scope.cancel()
+
+    def _warn(self, text: str) -> None:
+        if text in self._warnings or len(self._warnings) == MAX_WARNINGS:
+            logger.debug("%s", text)
+        else:
+            self._warnings.add(text)
+            logger.warning("%s", text)

@@ -6,11 +6,13 @@
       HMAC(key, "dialer", both)      ->
                                      <-     HMAC(key, "acceptor", both), or zeros to refuse
       TLS 1.3, if it is called for   <->
+      SHA-256(both), inside TLS      <->
 
 Each proof covers both greetings and its sender's role, so it cannot be replayed or reflected, and
 nobody on the way can turn encryption off. If the transport encrypts by itself, the proofs cover its
-session too. The acceptor proves nothing to a stranger, and reads nothing of variable length before
-the proof. docs/security.md has the layout.
+session too. Every holder of the key shows the same certificate, so the last step ties our TLS
+session to this handshake: or else it could end at any other rank. The acceptor proves nothing to a
+stranger, and reads nothing of variable length before the proof. docs/wire-format.md has the layout.
 """
 
 import hashlib
@@ -27,6 +29,7 @@ from .._channel import Channel, read_exactly
 from .._errors import AuthError, ProtocolError
 from .._fork import close_on_fork
 from .._site import SITE
+from .._sockets import stays_on_host
 from .._transport import Traits
 from .tls import Session, TlsStream
 
@@ -41,6 +44,10 @@ _NEVER, _BETWEEN_HOSTS, _ALWAYS = range(3)
 _WRONG_KEY = (
     "the other end has a different cluster key. Make one with `nexus-trio keygen`, and give it to "
     "every host: in NEXUS_TRIO_KEY, or as the file ~/.config/nexus-trio/key."
+)
+_MEDDLING = (
+    "the other end holds the cluster key, but TLS failed ({}). Something on the way changes the "
+    "traffic."
 )
 
 
@@ -68,10 +75,10 @@ class Credentials:
     ) -> Channel:
         """Raises `AuthError`, or one of `CHANNEL_ERRORS` if the other end is not the one meant."""
         close_on_fork(stream)
-        nonce = secrets.token_bytes(32)
+        nonce, encrypt = secrets.token_bytes(32), self._when_to_encrypt(stream, traits)
         if dialed:
-            ours = self._greeting(nonce, nonce, wanted, traits)
-            await _send_greeting(stream, ours)
+            ours = self._greeting(nonce, nonce, wanted, encrypt)
+            await stream.send_all(_pack(ours))
         if (version := await _receive_version(stream)) != WIRE_VERSION:
             if not dialed:
                 await stream.send_all(_MAGIC + _VERSION.pack(WIRE_VERSION))
@@ -83,27 +90,28 @@ class Credentials:
         theirs = _Greeting(*_GREETING.unpack(await read_exactly(stream, _GREETING.size)))
         if not dialed:
             token = self.token if theirs.token == self.token else ANYONE
-            ours = self._greeting(nonce, theirs.nonce, token, traits)
-            await _send_greeting(stream, ours)
+            ours = self._greeting(nonce, theirs.nonce, token, encrypt)
+            await stream.send_all(_pack(ours))
         if ours.token != theirs.token:
             raise ProtocolError("another process has that address")
         if ours.job != theirs.job and ANYONE not in (ours.job, theirs.job):
             raise ProtocolError("the other end belongs to another job")
 
-        greetings = (ours, theirs) if dialed else (theirs, ours)
-        transcript = b"".join(_GREETING.pack(*each) for each in greetings)
+        transcript = _pack(ours) + _pack(theirs) if dialed else _pack(theirs) + _pack(ours)
         await self._prove(stream, transcript + _channel_binding(stream, traits), dialed)
         threshold = _ALWAYS if ours.machine == theirs.machine else _BETWEEN_HOSTS
         if max(ours.encrypt, theirs.encrypt) >= threshold:
-            stream = await self._encrypt(stream, dialed)
+            stream = await self._encrypt(stream, transcript, dialed)
         return Channel(stream)
 
-    def _greeting(self, nonce: bytes, salt: bytes, token: bytes, traits: Traits) -> _Greeting:
-        job = ANYONE if self.job is None else _hash(b"job", self.job)
+    def _when_to_encrypt(self, stream: trio.abc.Stream, traits: Traits) -> int:
         if traits.encrypted or traits.same_host or self.encrypt is False:
-            encrypt = _NEVER
-        else:
-            encrypt = _ALWAYS if self.encrypt else _BETWEEN_HOSTS
+            return _NEVER
+        # Two ends on one host may still talk over the network: someone there can turn a call back.
+        return _BETWEEN_HOSTS if not self.encrypt and stays_on_host(stream) else _ALWAYS
+
+    def _greeting(self, nonce: bytes, salt: bytes, token: bytes, encrypt: int) -> _Greeting:
+        job = ANYONE if self.job is None else _hash(b"job", self.job)
         return _Greeting(nonce, job, token, _hash(salt, self.machine), encrypt)
 
     async def _prove(self, stream: trio.abc.Stream, transcript: bytes, dialed: bool) -> None:
@@ -120,24 +128,28 @@ class Credentials:
         if not genuine:
             raise AuthError(_WRONG_KEY)
 
-    async def _encrypt(self, stream: trio.abc.Stream, dialed: bool) -> TlsStream:
+    async def _encrypt(self, stream: trio.abc.Stream, transcript: bytes, dialed: bool) -> TlsStream:
         if dialed not in self._contexts:
             from .certificate import make_context  # A job on one host never pays for the import.
 
             self._contexts[dialed] = make_context(_encode(self.key), dialed=dialed)
         encrypted = TlsStream(stream, Session(self._contexts[dialed], dialed=dialed))
+        digest = hashlib.sha256(transcript).digest()
         try:
             await encrypted.shake_hands()
+            if dialed:  # The ends take turns, so the stream need not buffer anything.
+                await encrypted.send_all(digest)
+            if await read_exactly(encrypted, len(digest)) != digest:
+                raise AuthError(_MEDDLING.format("it belongs to another handshake"))
+            if not dialed:
+                await encrypted.send_all(digest)
         except ssl.SSLError as error:
-            raise AuthError(
-                f"the other end holds the cluster key, but TLS failed ({error.reason}). Something "
-                "on the way changes the traffic."
-            ) from None
+            raise AuthError(_MEDDLING.format(error.reason)) from None
         return encrypted
 
 
-async def _send_greeting(stream: trio.abc.Stream, greeting: _Greeting) -> None:
-    await stream.send_all(_MAGIC + _VERSION.pack(WIRE_VERSION) + _GREETING.pack(*greeting))
+def _pack(greeting: _Greeting) -> bytes:
+    return _MAGIC + _VERSION.pack(WIRE_VERSION) + _GREETING.pack(*greeting)
 
 
 async def _receive_version(stream: trio.abc.Stream) -> int:

@@ -9,7 +9,7 @@ import attrs
 import msgspec
 import trio
 
-from .._addresses import split_address, split_scheme
+from .._addresses import split_address
 from .._channel import CHANNEL_ERRORS, Channel
 from .._config import Config
 from .._engine.connection import Connection
@@ -23,7 +23,7 @@ from .auth import Credentials
 from .key import cluster_key
 from .mesh import Mesh
 from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
-from .venue import EVERYWHERE, LOOPBACK, hides_own_address, own_host
+from .venue import LOOPBACK, own_hosts
 from .visit import GRACE, Visit
 
 logger = logging.getLogger("nexus_trio")
@@ -178,14 +178,14 @@ class _Meeting:
         return Place(roster.cards[roster.rank], roster.cards, connections, self._mesh, channel)
 
     async def _listen(self, channel: Channel) -> dict[str, list[str]]:
-        # Peers can reach the address that reached the rendezvous. A host name may mislead.
-        own = own_host(channel.stream)
-        if own == LOOPBACK:
-            for address in self.visit.addresses:
-                if await hides_own_address(split_address(split_scheme(address)[1])[0]):
-                    own = EVERYWHERE  # The rendezvous will see which address that is.
-        listen = self._config.listen
-        return await self._mesh.listen(own if listen is None else split_address(listen)[0], own)
+        own, *others = await own_hosts(channel.stream, self.visit.addresses)
+        if self._config.listen is not None:
+            return await self._mesh.listen(split_address(self._config.listen)[0], own)
+        addresses = await self._mesh.listen(own, own)
+        for host in others:
+            for name, more in (await self._mesh.listen(host, host)).items():
+                addresses[name] += more
+        return addresses
 
     async def _connect(self, roster: Roster) -> list[Connection]:
         """The higher rank of each pair dials."""

@@ -17,7 +17,7 @@ Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. Th
 lifeline, on which the dialer says `Chosen` once it has a link that works.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -32,21 +32,23 @@ from .._errors import (
 )
 from .._member import Member
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
 
 class Card(msgspec.Struct, frozen=True, tag=True):
     """How a rank introduces itself."""
 
-    rank: int | None
-    size: int | None
+    rank: _Count | None
+    size: _Count | None
     host: str
     pid: int
     machine: str
-    max_unread: int
-    stall_timeout: float
+    max_unread: _Count
+    stall_timeout: Annotated[float, msgspec.Meta(gt=0)]
     topology: str
     elastic: bool
     token: bytes  # Random, so that no other process is ever taken for this one.
-    addresses: dict[str, list[str]]  # By transport.
+    addresses: dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]]  # By transport.
     id: int = -1  # As a member.
 
     @property
@@ -73,6 +75,12 @@ class Waiting(msgspec.Struct, frozen=True, tag=True):
 class Roster(msgspec.Struct, frozen=True, tag=True):
     rank: int
     cards: list[Card]
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < len(self.cards) or any(
+            card.id != rank for rank, card in enumerate(self.cards)
+        ):
+            raise ValueError("the ranks do not fit the cards")
 
 
 class Formed(msgspec.Struct, frozen=True, tag=True):

@@ -10,7 +10,6 @@ import trio
 
 from .._addresses import join_address
 from .._channel import CHANNEL_ERRORS, Channel
-from .._errors import printable
 from .._member import name_rank, name_ranks
 from .accepting import serve_authenticated
 from .auth import Credentials
@@ -188,7 +187,7 @@ class Rendezvous:
         seat = self._refusal or round_.admit(card, self._own_address)
         if isinstance(seat, Refusal):
             if seat is not self._refusal:
-                logger.warning("%s", printable(f"refused {_name(card)}: {seat.text}"))
+                logger.warning("refused %s: %s", _name(card), seat.text)
             await channel.send(seat)
             return
         async with trio.open_nursery() as nursery:

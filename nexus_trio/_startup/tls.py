@@ -46,6 +46,7 @@ class TlsStream(trio.abc.Stream):
                 return
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()  # A record that is made must be sent.
         self.session.tls.write(data)
         await self.transport_stream.send_all(self.session.outgoing.read())
 
@@ -53,6 +54,7 @@ class TlsStream(trio.abc.Stream):
         await self.transport_stream.wait_send_all_might_not_block()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        await trio.lowlevel.checkpoint()
         while True:
             try:
                 return self.session.tls.read(min(max_bytes or _RECORD_DATA, _RECORD_DATA))

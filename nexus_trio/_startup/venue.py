@@ -1,8 +1,15 @@
 """The addresses at which ranks meet: ``host:port`` is TCP, and ``name://host:port`` a transport."""
 
+import math
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    suppress,
+)
 from typing import Any
 
 import attrs
@@ -13,6 +20,7 @@ from .._config import Config
 from .._errors import ConfigError, NexusError
 from .._registry import load_transports, transport_name
 from .._site import SITE
+from .._sockets import ends_of, expect_answers
 from .._transport import Traits, Transport
 from .dialing import as_ip, look_up
 
@@ -30,14 +38,14 @@ class Venue:
 
 
 async def hides_own_address(host: str) -> bool:
-    """Whether `host` is a name for this host that other hosts resolve better than it does itself.
+    """Whether `host` stands for this host, but does not say how other hosts reach it.
 
     Debian gives a host's own name the address 127.0.1.1, and in a container it may have none.
     """
     if as_ip(host) is not None or "localhost" in host.lower():
-        return False
+        return host == EVERYWHERE
     found = [as_ip(each) for each in await look_up(host)]
-    return all(ip and ip.is_loopback for ip in found) if found else host == SITE.get().host
+    return any(ip and ip.is_loopback for ip in found) if found else host == SITE.get().host
 
 
 @asynccontextmanager
@@ -48,7 +56,9 @@ async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
     bound = EVERYWHERE if await hides_own_address(host) else host
     async with AsyncExitStack() as stack:
         if scheme is None:
-            yield await stack.enter_async_context(listen_on_tcp(bound, port, host))
+            # Or else a rank whose host has died would keep its seat for ever.
+            seconds = config.unreachable_timeout
+            yield await stack.enter_async_context(listen_on_tcp(bound, port, host, seconds))
             return
         transport = find_transport(scheme, attrs.evolve(config, listen=join_address(bound, port)))
         try:
@@ -60,11 +70,15 @@ async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
 
 
 @asynccontextmanager
-async def listen_on_tcp(host: str, port: int, known_as: str) -> AsyncIterator[Venue]:
+async def listen_on_tcp(
+    host: str, port: int, known_as: str, unreachable_timeout: float = math.inf
+) -> AsyncIterator[Venue]:
     listeners = await trio.open_tcp_listeners(port, host=host)
     with ExitStack() as sockets:
         for listener in listeners:
             sockets.enter_context(listener.socket)
+        for listener in listeners:
+            expect_answers(listener.socket, unreachable_timeout)
         yield Venue(join_address(known_as, listeners[0].socket.getsockname()[1]), [*listeners])
 
 
@@ -103,6 +117,7 @@ async def connect_to(address: str, config: Config) -> AsyncIterator[tuple[trio.a
     scheme, rest = split_scheme(address)
     if scheme is None:
         async with await trio.open_tcp_stream(*split_address(rest)) as stream:
+            expect_answers(stream.socket, config.unreachable_timeout)
             yield stream, Traits()
     else:
         transport = find_transport(scheme, config)
@@ -112,10 +127,35 @@ async def connect_to(address: str, config: Config) -> AsyncIterator[tuple[trio.a
 
 def own_host(stream: object) -> str:
     """The address of this end of a stream, if it has a socket that tells."""
-    sock = getattr(getattr(stream, "transport_stream", stream), "socket", None)
-    if sock is None or sock.family not in (socket.AF_INET, socket.AF_INET6):
-        return LOOPBACK
-    return str(sock.getsockname()[0]).removeprefix("::ffff:")
+    return ends[0] if (ends := ends_of(stream)) else LOOPBACK
+
+
+async def own_hosts(stream: object, addresses: list[str]) -> list[str]:
+    """Where a rank should listen that has reached the rendezvous at `addresses` by `stream`.
+
+    Peers can reach the address that reached the rendezvous, whereas a host name may mislead. If the
+    rendezvous has both IPv4 and IPv6, a peer may have only the other of them.
+    """
+    own = own_host(stream)
+    names = [split_address(split_scheme(address)[1])[0] for address in addresses]
+    if (ip := as_ip(own)) is None or ip.is_loopback:
+        hidden = own == LOOPBACK and any([await hides_own_address(name) for name in names])
+        return [EVERYWHERE if hidden else own]  # The rendezvous will see which address that is.
+    for name in names:
+        for host in await look_up(name):
+            if (":" in host) != (":" in own) and (other := _source_for(host)):
+                return [own, other]
+    return [own]
+
+
+def _source_for(host: str) -> str | None:
+    """The address from which this host would call `host`. Nothing is sent."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect((host, 1))
+        if (ip := as_ip(sock.getsockname()[0])) and not (ip.is_loopback or ip.is_link_local):
+            return str(ip)
+    return None
 
 
 def find_transport(name: str, config: Config) -> Transport:

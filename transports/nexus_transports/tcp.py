@@ -9,11 +9,16 @@ from typing import Any
 import trio
 
 from nexus_trio import Config, ConfigError, Traits, TransportUnavailable
-from nexus_trio.lowlevel import Framer, Link, close_on_fork, join_address, split_address
+from nexus_trio.lowlevel import (
+    Framer,
+    Link,
+    close_on_fork,
+    expect_answers,
+    join_address,
+    split_address,
+)
 
 __all__ = ["TcpTransport"]
-
-_MAX_KEEPALIVE_SECONDS = 32767
 
 
 class TcpTransport:
@@ -38,42 +43,26 @@ class TcpTransport:
         for other in others:
             other.socket.close()
         with listener.socket as sock:
-            _expect_answers(sock, config.unreachable_timeout)  # Accepted sockets inherit this.
+            expect_answers(sock, config.unreachable_timeout)  # Accepted sockets inherit this.
             yield join_address(*sock.getsockname()[:2]), listener
 
     @asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
         async with await trio.open_tcp_stream(*split_address(address)) as stream:
-            _expect_answers(stream.socket, self._config.unreachable_timeout)
+            expect_answers(stream.socket, self._config.unreachable_timeout)
             yield stream
 
     @asynccontextmanager
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
         # A peer that computes leaves its window full, and a user timeout would take that for death.
-        _expect_answers(stream.socket, math.inf)
+        expect_answers(stream.socket, math.inf)
         # trio keeps the send buffer short for latency's sake, which here only costs wake-ups.
-        _set_options(stream.socket, TCP_NOTSENT_LOWAT=0)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)
         with socket.socket(fileno=stream.socket.detach()) as sock:
             sock.setblocking(False)
             close_on_fork(sock)
             yield _TcpLink(sock)
-
-
-def _expect_answers(sock: trio.socket.SocketType, seconds: float) -> None:
-    """Have the kernel break an idle connection whose other end has been silent for that long."""
-    watched = seconds < _MAX_KEEPALIVE_SECONDS
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, watched)
-    _set_options(sock, TCP_USER_TIMEOUT=math.ceil(seconds * 1000) if watched else 0)
-    if watched:
-        interval = max(1, int(seconds / 10))
-        probes = math.ceil(seconds / interval)
-        _set_options(sock, TCP_KEEPIDLE=interval, TCP_KEEPINTVL=interval, TCP_KEEPCNT=probes)
-
-
-def _set_options(sock: trio.socket.SocketType, **options: int) -> None:
-    for name, value in options.items():
-        if hasattr(socket, name):  # Some are only on Linux.
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 class _TcpLink:

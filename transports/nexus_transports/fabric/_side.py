@@ -6,6 +6,8 @@ from typing import TypeVar
 import msgspec
 import trio
 
+from nexus_trio.lowlevel import printable
+
 T = TypeVar("T")
 
 _MAX_NOTE = 8192
@@ -67,7 +69,7 @@ class SideChannel:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ConnectionError(f"a note on the side channel is malformed: {error}") from None
         if isinstance(note, Failed):
-            raise ConnectionError(f"at the other end, {note.reason}")
+            raise ConnectionError(f"at the other end, {printable(note.reason)}")
         if not isinstance(note, expected):
             raise ConnectionError(f"{note} came out of turn on the side channel")
         return note
