@@ -229,7 +229,10 @@ class CollectiveCall:
         """The others must not have to wait for this rank's next visit to the event loop."""
         for peer in self._sent:
             if peer.backlog:
-                await self._wait(peer, peer.is_flushed, reading=False)
+                await self._wait(peer, partial(self._has_left, peer), reading=False)
+
+    def _has_left(self, peer: Peer) -> bool:
+        return not (peer.backlog and peer.holds(self._head))
 
     async def _wait(self, peer: Peer, ready: Callable[[], object], *, reading: bool = True) -> None:
         """Wait for `ready()`. Unless `reading`, polling leaves the peer's chunks in the link."""

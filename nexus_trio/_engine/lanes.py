@@ -29,7 +29,7 @@ of all can always be delivered.
 """
 
 import struct
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Protocol
 
@@ -137,6 +137,9 @@ class LaneLink:
     """A `Link` that keeps only the orders that the engine needs.
 
     `wait_for_change` returns once any of the streams may have received, sent or ended.
+
+    A `Link`'s room and backlog are one for all frames, so by those alone a full bulk lane would
+    still hold up the rest. The engine therefore uses `queue` and `holds` too.
     """
 
     polled = False
@@ -152,7 +155,7 @@ class LaneLink:
         self._control, self._small, self._bulk = self._lanes
         self._wait_for_change = wait_for_change
         self._on_the_way: deque[tuple[int, Hashable]] = deque()  # Bulk frames: end and topic.
-        self._topics: Counter[Hashable] = Counter()  # Of those.
+        self._topics: dict[Hashable, int] = {}  # Of those, each with the end of its last frame.
         self._shown: _Lane | None = None
 
     # Sending
@@ -163,8 +166,21 @@ class LaneLink:
 
     def send(self, head: bytes, payload: memoryview) -> bool:
         lane = self._choose(head, len(payload))
-        if not self._has_room(lane):
-            return False
+        if room := self._has_room(lane):
+            self._put(lane, head, payload)
+        return room
+
+    def queue(self, frame: tuple[bytes, memoryview]) -> None:
+        """Take a frame that `send` has just refused. In a queue above, it would block all lanes."""
+        head, payload = frame
+        self._put(self._choose(head, len(payload)), head, payload)
+
+    def holds(self, head: bytes) -> bool:
+        """Whether the backlog may have a frame on the topic of `head`."""
+        left = self._bulk.written - self._bulk.stream.unsent
+        return bool(self._small.stream.unsent) or self._topics.get(_topic(head), 0) > left
+
+    def _put(self, lane: _Lane, head: bytes, payload: memoryview) -> None:
         if lane is self._control:
             lane.send((0, 0, 0), head, payload)
         elif lane is self._small:
@@ -173,8 +189,7 @@ class LaneLink:
         else:
             lane.send((self._control.sent, self._small.sent, 0), head, payload)
             self._on_the_way.append((lane.written, topic := _topic(head)))
-            self._topics[topic] += 1
-        return True
+            self._topics[topic] = lane.written
 
     def writable(self) -> bool:
         return all(map(self._has_room, self._lanes))
@@ -198,9 +213,8 @@ class LaneLink:
     def _forget_arrived(self) -> None:
         arrived = self._bulk.written - self._bulk.stream.unacknowledged
         while self._on_the_way and self._on_the_way[0][0] <= arrived:
-            topic = self._on_the_way.popleft()[1]
-            self._topics[topic] -= 1
-            if not self._topics[topic]:
+            end, topic = self._on_the_way.popleft()
+            if self._topics[topic] == end:
                 del self._topics[topic]
 
     # Receiving

@@ -60,6 +60,9 @@ class Peer:
         self._waiting = waiting
         self._dispatch = dispatch
         self._outbox: deque[tuple[bytes, memoryview]] = deque()
+        # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
+        self._queue = getattr(link, "queue", self._outbox.append)
+        self.holds: Callable[[bytes], bool] = getattr(link, "holds", lambda head: True)
         self._reading = True
         self._writing = True
         self._frame: tuple[bytes, memoryview] | None = None  # What the link last showed.
@@ -117,7 +120,7 @@ class Peer:
     def post(self, head: bytes, payload: memoryview = NO_PAYLOAD) -> None:
         """Send a frame now, or a copy of it later. The caller bounds how much it posts."""
         if not self.try_send(head, payload) and self._writing:
-            self._outbox.append((head, memoryview(bytes(payload))))
+            self._queue((head, memoryview(bytes(payload))))
             self.bytes_sent += len(payload)
 
     def flush(self) -> bool:

@@ -91,8 +91,10 @@ def test_every_frame_arrives_and_overtakes_only_what_it_may(seed):
     kinds = dice.sample([*Kind, 200], dice.randint(2, 8))
     for serial in range(60):
         frame = head(dice.choice(kinds), *dice.choices([1, 2], k=3)) + bytes([serial])
-        if rig.send(frame, dice.choice([0, 10, SMALL, LARGE])):
-            sent.append(frame)
+        size = dice.choices([0, 10, SMALL, LARGE, MAX_PAYLOAD], [10, 10, 10, 10, 1])[0]
+        if not rig.send(frame, size):
+            rig.near.queue((frame, memoryview(bytes(size))))
+        sent.append(frame)
         dice.choice(rig.wires).move(dice.choice([0, 7, 100, SMALL, 2**30]))
         if dice.random() < 0.3:
             received += rig.receive()
@@ -119,6 +121,25 @@ def test_a_small_frame_behind_a_large_one_on_its_topic_holds_up_no_other_topic()
     assert rig.receive(rig.bulk) == [large, behind]
     assert rig.send(behind)
     assert rig.receive(rig.small) == [behind]
+
+
+def test_the_backlog_is_known_by_topic():
+    rig = Rig()
+    first, second, small = (head(Kind.CHUNK, 0, tag) for tag in range(3))
+    assert rig.send(first, LARGE) and rig.send(second, LARGE) and rig.send(small)
+    assert rig.near.holds(small)
+    rig.small.move()
+    assert [rig.near.holds(each) for each in (first, second, small)] == [True, True, False]
+    rig.bulk.move(rig.bulk.unsent - 1)
+    assert [rig.near.holds(each) for each in (first, second)] == [False, True]
+
+
+def test_a_kind_that_is_not_listed_keeps_its_place_among_all_but_control_frames():
+    rig = Rig()
+    frames = [head(Kind.CREDIT), head(Kind.MESSAGE), head(200), head(201), head(Kind.CHUNK)]
+    assert all(map(rig.send, frames))
+    assert rig.receive(rig.bulk) == []
+    assert rig.receive(rig.small, rig.control) == frames
 
 
 @pytest.mark.parametrize("ending", [0, OSError("broken")], ids=["closed", "broken"])

@@ -13,7 +13,9 @@ import trio
 
 from nexus_collectives import all_reduce, barrier, broadcast
 from nexus_transports.quic import QuicTransport
+from nexus_transports.quic._aioquic import Machine
 from nexus_trio import (
+    AuthError,
     CollectiveMismatch,
     Config,
     ConfigError,
@@ -24,9 +26,12 @@ from nexus_trio import (
     run_local,
     serve,
 )
+from nexus_trio._startup.auth import Credentials
 from nexus_trio.lowlevel import join_address, split_address
-from support import MiB, peak_memory, until
+from support import KEY, MiB, finish, peak_memory, until
 from udp_relay import HOST, Path, open_relay
+
+BULK_STREAM = 8  # The third that a client opens.
 
 
 def through(path):
@@ -78,17 +83,30 @@ async def test_connecting_to_a_closed_port_takes_no_time(mock_clock):
         await AsyncExitStack().enter_async_context(connecting)
 
 
-async def test_a_relay_that_ends_tls_leaves_the_ends_with_different_bindings():
+async def test_a_relay_that_ends_tls_with_its_own_certificate_is_refused():
+    async def forward(source, sink):
+        async for data in source:
+            await sink.send_all(data)
+
+    async def refused(stream, dialed):
+        with pytest.raises(AuthError):
+            await Credentials(KEY).authenticate(stream, transport.traits, dialed=dialed)
+
     transport = QuicTransport(Config())
     async with (
         transport.listen(HOST) as (address, listener),
         transport.listen(HOST) as (relay_address, relay),
         transport.connect(relay_address) as dialed,
         transport.connect(address) as onward,
+        trio.open_nursery() as relaying,
     ):
         intercepted, accepted = await relay.accept(), await listener.accept()
-        assert dialed.channel_binding == intercepted.channel_binding
-        assert onward.channel_binding == accepted.channel_binding != dialed.channel_binding
+        relaying.start_soon(forward, intercepted, onward)
+        relaying.start_soon(forward, onward, intercepted)
+        async with trio.open_nursery() as ends:
+            ends.start_soon(refused, dialed, True)
+            ends.start_soon(refused, accepted, False)
+        relaying.cancel_scope.cancel()
 
 
 async def test_its_streams_are_half_closeable_streams():
@@ -177,7 +195,74 @@ async def test_the_engine_keeps_its_promises_under_loss_and_reordering(size, top
     assert path.dropped and path.held
 
 
+@pytest.mark.parametrize("transfer", ["on credit", "offered", "collective"])
+async def test_a_stalled_transfer_holds_up_no_barrier_and_no_small_message(monkeypatch, transfer):
+    allow, withheld, flowing = Machine.allow, {}, trio.Event()
+
+    def allow_all_but_bulk(machine, stream_id, offset):
+        if stream_id == BULK_STREAM and not flowing.is_set():
+            withheld[machine] = offset
+        else:
+            allow(machine, stream_id, offset)
+
+    async def move(comm):
+        x = np.full(4 * MiB, comm.rank, np.uint8)
+        if transfer == "collective":
+            await broadcast(comm, x, tag=1)
+        else:
+            await (comm.recv_into(x, 0, tag=1) if comm.rank else comm.send(x, 1, tag=1))
+        assert not x.any()
+        assert flowing.is_set() or comm.rank == 0
+
+    async def main(comm):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(move, comm)
+            await until(lambda: withheld)
+            with trio.fail_after(20):
+                # Until the lane is full, and for long enough that a send on credit copies the rest.
+                for _ in range(10):
+                    await trio.sleep(0.02)
+                    await barrier(comm)
+                    assert await comm.sendrecv("small", 1 - comm.rank, 1 - comm.rank) == "small"
+                await barrier(comm)
+            flowing.set()
+            while withheld:
+                machine, offset = withheld.popitem()
+                allow(machine, BULK_STREAM, offset)
+            await barrier(comm)
+
+    monkeypatch.setattr(Machine, "allow", allow_all_but_bulk)
+    max_unread = MiB if transfer == "offered" else 16 * MiB
+    await run_local(2, main, config=Config(transports="quic", max_unread=max_unread))
+
+
 # Processes
+
+
+@pytest.mark.parametrize("host", ["rank 0", "the command"])
+def test_a_job_runs_on_quic_alone_with_its_rendezvous(processes, host):
+    async def main():
+        import socket
+
+        def refuse_tcp(event, args):
+            if event in ("socket.bind", "socket.connect"):
+                assert args[0].type != socket.SOCK_STREAM, args
+
+        sys.addaudithook(refuse_tcp)
+        async with open_world() as comm:
+            assert (await all_reduce(comm, np.ones(100_000)) == 3).all()
+            assert {each.transport for each in comm.stats().values()} == {"quic"}
+
+    address = f"quic://{HOST}:{unused_port()}"
+    settings = {"RENDEZVOUS": address, "SIZE": "3", "KEY": KEY, "TRANSPORTS": "quic"}
+    env = {f"NEXUS_TRIO_{name}": value for name, value in settings.items()}
+    if host == "the command":
+        rendezvous = processes.start("-m", "nexus_trio", "rendezvous", env=env)
+        assert address in rendezvous.stdout.readline()
+    script = processes.script(main)
+    ranks = [processes.start(script, env=env | {"NEXUS_TRIO_RANK": rank}) for rank in "210"]
+    for result in map(finish, ranks):
+        assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_killed_rank_is_unreachable_as_soon_as_its_host_says_so(processes):
