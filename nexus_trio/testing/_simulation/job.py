@@ -1,9 +1,9 @@
 """Runs the simulated processes, as a launcher runs real ones."""
 
+import contextvars
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import trio
 
@@ -15,7 +15,7 @@ from ..._startup.rendezvous import Rendezvous, open_rendezvous
 from ..._startup.venue import listen_at
 from .faults import ALL_FRAMES, Faults
 from .network import End, Network
-from .process import KEY, Crashed, Process, is_frozen
+from .process import KEY, Crashed, Main, Process
 from .scheduler import Scheduler
 from .timeline import Timeline
 from .transport import Frame, transport_for
@@ -25,8 +25,8 @@ _SLACK = 5.0  # For the engine to act on a timeout.
 
 
 class Job:
-    def __init__(self, scheduler: Scheduler, seed: int) -> None:
-        self.timeline = Timeline()
+    def __init__(self, scheduler: Scheduler, timeline: Timeline, seed: int) -> None:
+        self.timeline = timeline
         self.network = Network(self.timeline, seed)
         self.faults = Faults(self.timeline)
         self.processes: dict[int, Process] = {}
@@ -38,7 +38,9 @@ class Job:
         self._hosts: Sequence[str] = ()
         self._start: Callable[[Process], None] | None = None
         self._rendezvous: Rendezvous | None = None
+        self._alive = 0
         self._over = trio.Event()
+        self._error: BaseException | None = None
 
     @property
     def is_running(self) -> bool:
@@ -48,38 +50,24 @@ class Job:
     def is_over(self) -> bool:
         return self._over.is_set()
 
-    async def run(
-        self, n: int, main: Callable[..., Awaitable[Any]], args: Any, hosts: Sequence[str]
-    ) -> None:
+    async def run(self, n: int, main: Main, hosts: Sequence[str]) -> None:
+        context = contextvars.copy_context()
         self.size, self._hosts = n, hosts
         self.timeline.start()
-        self._scheduler.reseed()
-        ending = trio.CancelScope(shield=True)  # Ranks need the network even in order to end.
         with ungrouped():
-            async with trio.open_nursery() as services:
+            async with trio.open_nursery() as nursery:
                 try:
-                    self._rendezvous = await services.start(self._host_rendezvous)
-                    services.start_soon(self._keep_time, ending)
-                    await self._run_processes(partial(self._run_process, main, args))
+                    self._rendezvous = await nursery.start(self._host_rendezvous)
+                    self._start = partial(self._start_process, nursery, context, main)
+                    for index in range(n):
+                        self.spawn(index)
+                    self.timeline.run_due()
+                    await self._watch()
                 finally:
-                    ending.cancel()
-                services.cancel_scope.cancel()
-
-    async def _keep_time(self, scope: trio.CancelScope) -> None:
-        with scope:
-            await self.timeline.run()
-
-    async def _run_processes(self, run: Callable[[Process], Awaitable[None]]) -> None:
-        async with trio.open_nursery() as nursery:
-            self._start = lambda process: nursery.start_soon(run, process)
-            try:
-                for index in range(self.size):
-                    self.spawn(index)
-                self.timeline.run_due()
-                await self._watch()
-            finally:
-                self._over.set()
-                self._dismantle()
+                    self._dismantle()
+                nursery.cancel_scope.cancel()
+        if self._error is not None:
+            raise self._error
 
     async def _host_rendezvous(self, task_status: trio.TaskStatus[Rendezvous]) -> None:
         SITE.set(launcher := self._new_process(_LAUNCHER, "launcher", None))
@@ -96,28 +84,46 @@ class Job:
         transport = transport_for(self.network, kernel, self._transmit)
         return Process(kernel, host, transport, size, self._seed)
 
-    async def _run_process(
-        self, main: Callable[..., Awaitable[Any]], args: Any, process: Process
+    def _start_process(
+        self, nursery: trio.Nursery, context: contextvars.Context, main: Main, process: Process
     ) -> None:
-        await process.run(main, args)
+        """It inherits from the caller of `run`, and not from whichever task sets off a `join`."""
+        context = context.copy()
+        context.run(SITE.set, process)
+        context.run(lambda: nursery.start_soon(self._run_process, main, process, name=process.name))
+
+    async def _run_process(self, main: Main, process: Process) -> None:
+        try:
+            await process.run(main)
+        except BaseException as error:
+            if BaseExceptionGroup("", [error]).split(trio.Cancelled)[1] is None:
+                raise
+            self._error = self._error or error
+            self._finish()
         self._end(process, "exited", silent=False)
 
     def _end(self, process: Process, how: str, *, silent: bool) -> None:
         if process.ended:
             return
         process.ended = True
+        self._alive -= 1
+        self.timeline.record(process.kernel.index, how)
         self.network.kill(process.kernel, silent=silent)
-        self.network.last_activity = self.timeline.now
+        self.network.note_activity()
         if self._rendezvous is not None and process.kernel.index < self.size and not silent:
             self._rendezvous.rank_exited(process.kernel.index, how)
-        if all(each.ended for each in self.processes.values()):
-            self._over.set()
+        if not self._alive:
+            self._finish()
+
+    def _finish(self) -> None:
+        self.timeline.stop()
+        self._over.set()
 
     def _dismantle(self) -> None:
         """A crashed process's tasks must end at some time. It is now, when it can harm nothing."""
-        self._scheduler.is_frozen = None
-        self._scheduler.review()
+        self._finish()
         for process in self.processes.values():
+            self._scheduler.thaw(process)
             process.scope.cancel()
             self._end(process, "was stopped", silent=False)
 
@@ -129,6 +135,7 @@ class Job:
         host = self._hosts[index] if index < len(self._hosts) else f"sim{index}"
         size = self.size if index < self.size else None
         process = self.processes[index] = self._new_process(index, host, size)
+        self._alive += 1
         self._start(process)
         return True
 
@@ -153,10 +160,8 @@ class Job:
 
     def _freeze(self, process: Process, change: int) -> None:
         process.freezes += change
-        self.network.last_activity = self.timeline.now
-        if self.is_running:
-            self._scheduler.is_frozen = is_frozen
-            self._scheduler.review()
+        self.network.note_activity()
+        (self._scheduler.freeze if process.freezes else self._scheduler.thaw)(process)
 
     # Frames
 
@@ -165,9 +170,8 @@ class Job:
         source, dest = end.kernel.index, end.other.kernel.index
         self.timeline.record(source, dest, head, zlib.crc32(payload))
         if head[0] == Kind.HEARTBEAT:
-            end.transmit(frame)
+            end.transmit(frame, idle=True)
             return
-        self.network.last_activity = self.timeline.now
         count, self.sending = self.faults.count, end
         count((source, dest), 1)
         for counter in (source, ALL_FRAMES):
@@ -179,23 +183,28 @@ class Job:
     # Deadlocks
 
     async def _watch(self) -> None:
-        """Return when the job is over. Raise if it never will be."""
-        while not self._over.is_set():
-            living = [each for each in self.processes.values() if not each.ended]
-            patience = max(each.patience for each in living) + _SLACK
-            quiet = self.timeline.now - self.network.last_activity
-            if quiet >= patience and not self._may_move(living):
-                lines = [f"  {each.name} is {each.doing()}" for each in living]
-                headline = f"deadlock: nothing has happened for {quiet:.0f} simulated seconds."
-                raise NexusError("\n".join([headline, *lines]))
-            with trio.move_on_after(max(patience - quiet, patience / 10)):
+        """Return when the job is over. Raise if it never will be.
+
+        That is so when only heartbeats have moved for longer than any timeout of the engine's.
+        """
+        stuck_since = None
+        while True:
+            before = self.timeline.now
+            patience = max(each.patience for each in self.processes.values()) + _SLACK
+            with trio.move_on_after(patience / 10):
                 await self._over.wait()
+            if self.is_over:
+                return
+            now, last_activity = self.timeline.now, self.network.last_activity
+            living = [each for each in self.processes.values() if not each.ended]
+            if last_activity >= before or self._may_move(living):
+                stuck_since = None
+            elif stuck_since is None:
+                stuck_since = now
+            elif now - stuck_since >= max(each.patience for each in living) + _SLACK:
+                lines = [f"  {each.name} is {each.doing()}" for each in living]
+                headline = f"deadlock: nothing has been sent since {last_activity:.6f} s."
+                raise NexusError("\n".join([headline, *lines]))
 
     def _may_move(self, living: list[Process]) -> bool:
-        threads = trio.to_thread.current_default_thread_limiter().borrowed_tokens
-        return bool(
-            threads
-            or self.faults.any_timed()
-            or self.network.has_data_in_flight()
-            or any(each.freezes or each.has_timer() for each in living)
-        )
+        return self.faults.any_timed() or any(each.freezes or each.may_wake() for each in living)

@@ -68,12 +68,17 @@ class End:
         self._in_flight: deque[tuple[float, Any]] = deque()
         kernel.ends[self] = None
 
-    def transmit(self, item: Any, size: int = 0) -> None:
+    def transmit(self, item: Any, size: int = 0, *, idle: bool = False) -> None:
+        """`size` is what counts against the bandwidth. What is `idle` is no sign of progress."""
         if self.closed or self.kernel.silent:
             return
         arrival = self._network.arrival(self.kernel, self.other.kernel, size)
         if not self._in_flight:
             self._network.timeline.call_at(arrival, self._deliver)
+        elif arrival < self._in_flight[-1][0]:
+            arrival = self._in_flight[-1][0]
+        if not idle:
+            self._network.note_activity(arrival)
         self._in_flight.append((arrival, item))
 
     def close(self) -> None:
@@ -92,6 +97,7 @@ class End:
 
     def resume(self) -> None:
         arrival = self._network.arrival(self.kernel, self.other.kernel, 0)
+        self._network.note_activity(arrival)
         self._network.timeline.call_at(arrival, self._deliver)
 
     def _end(self, why: Exception) -> None:
@@ -144,7 +150,7 @@ class Network:
         self.ports: dict[str, Port] = {}  # By address.
         self.owners: dict[str, Kernel] = {}  # Of every address that has ever been listened on.
         self.held: dict[End, None] = {}  # Those whose data waits for a path.
-        self.last_activity = 0.0
+        self.last_activity = 0.0  # In the future, while data is on its way.
         self._kernels: list[Kernel] = []
         self._wires: dict[tuple[int, int], Wire] = {}
         self._random = random.Random(f"network {seed}")
@@ -192,10 +198,8 @@ class Network:
         if silent:
             self.review()
 
-    def has_data_in_flight(self) -> bool:
-        """Whether a slow link has yet to deliver. Heartbeats take none of its time."""
-        now = self.timeline.now
-        return any(now < wire.busy_until + 2 * wire.latency for wire in self._wires.values())
+    def note_activity(self, until: float | None = None) -> None:
+        self.last_activity = max(self.last_activity, until or self.timeline.now)
 
     def review(self) -> None:
         """Call this when paths have been cut or mended."""
@@ -216,7 +220,6 @@ class Network:
             if self._doomed.get(end) is token:
                 del self._doomed[end]
                 if not end.is_link:
-                    self.last_activity = self.timeline.now
                     end.break_off(TimeoutError("connection timed out"))
 
         delay = end.keepalive * (1 - _KEEPALIVE_SPREAD * self._random.random())

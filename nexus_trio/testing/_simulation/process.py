@@ -1,8 +1,10 @@
 """One simulated process: the `Site` at which its rank finds itself."""
 
 import copy
+import inspect
 import random
 from collections.abc import Awaitable, Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import trio
@@ -12,17 +14,20 @@ from ..._config import Config
 from ..._engine.engine import Engine
 from ..._errors import NexusError
 from ..._member import FIRST_JOINER_ID, name_rank
-from ..._site import SITE, Site
+from ..._site import Site
 from .network import Kernel
-from .scheduler import has_deadline
+from .scheduler import will_wake
 from .transport import SCHEME
 
 T = TypeVar("T")
+Main = Callable[[], Awaitable[Any]]
 
 KEY = "the key of a simulated cluster"
 RENDEZVOUS = f"{SCHEME}://10.0.0.0:1"
 
 _FIRST_PID = 1000
+_OURS = {"nexus_trio", "nexus_transports", "nexus_collectives", "nexus_elastic"}
+_LIBRARIES = {*_OURS, "trio", "contextlib"}
 
 
 class Crashed(NexusError):
@@ -47,7 +52,7 @@ class Process(Site):
         self._size = size
         self._random = random.Random(f"process {kernel.index} {seed}")
         self._task: Task | None = None
-        self._engines: dict[Task, Engine] = {}  # By the task that holds all of the engine's.
+        self._engines: list[Engine] = []
 
     # What the core asks
 
@@ -88,8 +93,7 @@ class Process(Site):
         return adapted
 
     def observe(self, engine: Engine) -> None:
-        self._engines = {task: each for task, each in self._engines.items() if not each.farewell}
-        self._engines[trio.lowlevel.current_task()] = engine
+        self._engines = [*(each for each in self._engines if not each.farewell), engine]
 
     async def run_blocking(self, fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
         await trio.lowlevel.checkpoint()
@@ -97,44 +101,61 @@ class Process(Site):
 
     # What the simulation asks
 
-    async def run(self, main: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> None:
+    async def run(self, main: Main) -> None:
+        """Raises what is meant for the test, such as `KeyboardInterrupt` or pytest's verdicts."""
+        if self.ended:
+            return
         self._task = trio.lowlevel.current_task()
-        SITE.set(self)
+        if not inspect.isawaitable(running := main()):
+            raise TypeError(f"main must be an async function, but it returned {running!r}")
         with self.scope:
             try:
-                result = await main(*args)
-            except BaseException as error:
-                if self.scope.cancel_called:
-                    return
-                if BaseExceptionGroup("", [error]).subgroup((trio.Cancelled, KeyboardInterrupt)):
-                    raise
+                result = await running
+            except (Exception, SystemExit) as error:
                 result = error
+            except BaseExceptionGroup as group:
+                _, rest = group.split((Exception, SystemExit))
+                if rest is not None:
+                    raise rest from None
+                result = group
             if not self.ended:
                 self.result = result
 
-    def has_timer(self) -> bool:
-        """Whether a task of the program will wake by itself."""
-        return any(has_deadline(task, self.scope) for task in self._own_tasks(self._task))
+    def may_wake(self) -> bool:
+        """Whether a task of the program may go on by itself. Our own timers prove nothing."""
+        return any(
+            will_wake(task, self.scope)
+            for task in _family(self._task)
+            if task is self._task or not _is_ours(task)
+        )
 
     def doing(self) -> str:
-        engines = [each for each in self._engines.values() if not each.farewell]
+        engines = [each for each in self._engines if not each.farewell]
         text = engines[-1].doing() if engines else "outside any world"
-        assert self._task is not None
-        places = [
-            f"{frame.f_code.co_filename}:{line}"
-            for frame, line in self._task.iter_await_frames()
-            if not frame.f_globals["__name__"].startswith(("trio.", "nexus_", "contextlib"))
-        ]
-        return f"{text}, at {places[-1]}" if places else text
-
-    def _own_tasks(self, task: Task | None) -> Iterator[Task]:
-        if task is not None and task not in self._engines:
-            yield task
-            for nursery in task.child_nurseries:
-                for child in nursery.child_tasks:
-                    yield from self._own_tasks(child)
+        places = sorted({place for task in _family(self._task) if (place := _place(task))})
+        return f"{text}, at {' and '.join(places)}" if places else text
 
 
-def is_frozen(task: Task) -> bool:
-    site = task.context.get(SITE)
-    return isinstance(site, Process) and site.freezes > 0
+def _family(task: Task | None) -> Iterator[Task]:
+    if task is not None:
+        yield task
+        for nursery in task.child_nurseries:
+            for child in nursery.child_tasks:
+                yield from _family(child)
+
+
+def _is_ours(task: Task) -> bool:
+    packages = [_package(frame) for frame, _ in task.iter_await_frames()]
+    return _LIBRARIES.issuperset(packages) and not _OURS.isdisjoint(packages)
+
+
+def _place(task: Task) -> str | None:
+    """The line of the program at which a task waits."""
+    for frame, line in reversed(list(task.iter_await_frames())):
+        if _package(frame) not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}:{line}"
+    return None
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

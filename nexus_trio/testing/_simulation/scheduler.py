@@ -1,10 +1,15 @@
-"""Takes over trio's scheduler and clock. Only this module uses trio's private names."""
+"""Takes over trio's scheduler and clock. Only this module uses trio's private names.
+
+trio runs its tasks in batches. With one switch on, it sorts each batch by age and has a module-wide
+`Random` shuffle it. We stand in for that `Random`, and so choose who runs and in what order. When
+no task can run, trio tells a `MockClock` to jump. We stand in for that too, and move the timeline.
+"""
 
 import math
 import random
+import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,92 +18,115 @@ import trio.testing
 from trio._core import _run
 from trio.lowlevel import Task
 
-# Every simulated instant is a multiple of this, about 60 ns. Sums of such times are exact, so a run
-# does not depend on what the clock showed when it began.
-_GRID = 2.0**-24
+from ..._site import SITE, Site
+from .timeline import Timeline
+
 _THREAD_STEP = 0.001
+_REAL_WAITS = {"to_thread_run_sync", "wait_readable", "wait_writable"}
 
-_switches: Any = _run
+_trio: Any = _run
 
 
-class Scheduler(deque[Task]):
-    """Stands in for trio's queue of runnable tasks, and keeps back those that are frozen."""
+class Scheduler(random.Random):
+    """Orders the tasks of simulated processes by the seed, and keeps back those that are frozen.
 
-    def __init__(self, runnable: deque[Task], seed: int) -> None:
-        super().__init__(runnable)
-        self.is_frozen: Callable[[Task], bool] | None = None
-        self._held: list[Task] = []
-        self._seed = seed
+    Other tasks go first and draw no random number, so they cannot change the run by being there.
+    """
 
-    def append(self, task: Task) -> None:
-        if self.is_frozen is not None and self.is_frozen(task):
-            self._held.append(task)
-        else:
-            super().append(task)
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.runner = _trio.GLOBAL_RUN_CONTEXT.runner
+        self.thread = threading.current_thread()
+        self.displaced = _trio._ALLOW_DETERMINISTIC_SCHEDULING, _trio._r
+        self._order = random.Random(f"scheduler {seed}")
+        self._frozen: dict[Site, list[Task]] = {}  # With their tasks that would run.
+        self._batch: list[Task] = []  # What is left of it: trio takes tasks from its end.
 
-    def review(self) -> None:
-        """Call this when `is_frozen` has changed its mind."""
-        tasks = [*self, *self._held]
-        self.clear()
-        self._held.clear()
-        for task in tasks:
-            self.append(task)
+    def shuffle(self, batch: Any) -> None:
+        if _trio.GLOBAL_RUN_CONTEXT.runner is not self.runner:
+            super().shuffle(batch)
+            return
+        self._batch = batch
+        if self._frozen:
+            self._hold_back()
+        if len(batch) > 1:
+            others = [task for task in reversed(batch) if SITE not in task.context]
+            if others:
+                batch[:] = [task for task in batch if SITE in task.context]
+            self._order.shuffle(batch)
+            batch += others
 
-    def reseed(self) -> None:
-        _switches._r = random.Random(f"scheduler {self._seed}")
+    def freeze(self, site: Site) -> None:
+        """If one of its tasks is running now, that one goes on until it next yields."""
+        self._frozen.setdefault(site, [])
+        self._hold_back()
+
+    def thaw(self, site: Site) -> None:
+        self.runner.runq.extend(self._frozen.pop(site, ()))
+
+    def _hold_back(self) -> None:
+        free: list[Task] = []
+        for task in self._batch:
+            self._frozen.get(task.context.get(SITE), free).append(task)  # type: ignore[arg-type]
+        self._batch[:] = free
 
 
 @contextmanager
-def take_over(seed: int) -> Iterator[Scheduler]:
-    runner = _switches.GLOBAL_RUN_CONTEXT.runner
-    if isinstance(runner.runq, Scheduler):
-        raise RuntimeError("another simulation is open in this trio.run: close that one first")
-    before = _switches._ALLOW_DETERMINISTIC_SCHEDULING, _switches._r
-    scheduler = runner.runq = Scheduler(runner.runq, seed)
-    _switches._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler.reseed()
+def take_over(seed: int, timeline: Timeline) -> Iterator[Scheduler]:
+    scheduler = Scheduler(seed)
+    if isinstance(other := _trio._r, Scheduler):
+        if other.runner is scheduler.runner or other.thread is not scheduler.thread:
+            raise RuntimeError("another simulation is open in this process: close that one first")
+        scheduler.displaced = other.displaced  # Its `trio.run` was torn down, as by a time limit.
+    _trio._ALLOW_DETERMINISTIC_SCHEDULING, _trio._r = True, scheduler
     try:
-        with _simulated_time(runner):
+        with _simulated_time(scheduler.runner, timeline):
             yield scheduler
     finally:
-        _switches._ALLOW_DETERMINISTIC_SCHEDULING, _switches._r = before
-        runner.runq = deque(scheduler)
+        if _trio._r is scheduler:
+            _trio._ALLOW_DETERMINISTIC_SCHEDULING, _trio._r = scheduler.displaced
 
 
 @contextmanager
-def _simulated_time(runner: Any) -> Iterator[None]:
-    if not isinstance(runner.clock, trio.testing.MockClock):
-        # It stays, at the speed of a real one: the clock that it replaces would jump backwards.
-        stand_in = trio.testing.MockClock(rate=1)
-        stand_in.jump(trio.current_time())
-        runner.clock = stand_in
-    clock: Any = runner.clock
-    before = clock.rate, clock.autojump_threshold
-    clock.rate = clock.autojump_threshold = 0
+def _simulated_time(runner: Any, timeline: Timeline) -> Iterator[None]:
+    """The clock starts at 0. From any other start, sums of times would be rounded differently."""
     threads = trio.to_thread.current_default_thread_limiter()
-
-    def jump_to(instant: float) -> None:
-        clock._virtual_base = max(clock._virtual_base, math.ceil(instant / _GRID) * _GRID)
 
     def autojump() -> None:
         deadline = runner.deadlines.next_deadline()
         if threads.borrowed_tokens:  # A thread lives in real time, so it must not be outrun.
             time.sleep(_THREAD_STEP)
-            deadline = min(deadline, clock.current_time() + _THREAD_STEP)
-        if deadline < math.inf:
-            jump_to(deadline)
+            deadline = min(deadline, timeline.clock + _THREAD_STEP)
+        while not runner.runq and timeline.advance(deadline):
+            pass
+        runner.deadlines.expire(timeline.clock)
 
-    jump_to(clock.current_time())
-    clock._autojump = autojump
+    clock: Any = trio.testing.MockClock()
+    clock.current_time, clock._autojump = lambda: timeline.clock, autojump
+    outer, threshold = runner.clock, runner.clock_autojump_threshold
+    _change_clock(runner, clock, 0)
     try:
         yield
     finally:
-        del clock._autojump
-        clock.rate, clock.autojump_threshold = before
+        if isinstance(outer, trio.testing.MockClock):
+            outer.jump(timeline.clock)
+        _change_clock(runner, outer, threshold)
 
 
-def has_deadline(task: Task, within: trio.CancelScope) -> bool:
-    """Whether a timer will wake `task`, not counting those outside the scope `within`."""
+def _change_clock(runner: Any, clock: trio.abc.Clock, autojump_threshold: float) -> None:
+    """Every timeout that is running keeps the time that it has left."""
+    shift = clock.current_time() - runner.clock.current_time()
+    runner.clock, runner.clock_autojump_threshold = clock, autojump_threshold
+    for scope in {scope for _, _, scope in runner.deadlines._heap}:
+        if scope._registered_deadline < math.inf:
+            scope.deadline += shift
+
+
+def will_wake(task: Task, within: trio.CancelScope) -> bool:
+    """Whether a thread, real I/O or a timer may wake `task`. Timers outside `within` do not."""
+    for frame, _ in task.iter_await_frames():
+        if frame.f_code.co_name in _REAL_WAITS and frame.f_globals["__name__"].startswith("trio."):
+            return True
     status: Any = task._cancel_status
     while status is not None and status._scope is not within:
         if status._scope.deadline < math.inf and not status._scope.cancel_called:

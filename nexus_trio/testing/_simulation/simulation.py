@@ -3,31 +3,39 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import product
 from typing import Any
+
+import trio
 
 from ..._arguments import integer
 from ..._errors import NexusError
 from .faults import ALL_FRAMES, Fault, check_amount, check_count, check_ranks
 from .job import Job
 from .scheduler import take_over
+from .timeline import Timeline
 
 
 @asynccontextmanager
 async def open_simulation(
     seed: int = 0, *, require_faults: bool = True
 ) -> AsyncIterator["Simulation"]:
-    """Simulate one job. While the block runs, `seed` orders trio's tasks, and time jumps.
+    """Simulate one job. `seed` decides the order of its tasks and the delays of its frames.
 
-    An exception that leaves the block gets a note with the seed.
+    In the block, trio's clock starts at 0 and jumps whenever all tasks wait. Timeouts around the
+    block count that time. An exception that leaves the block gets a note with the seed.
 
     Args:
         require_faults: Whether a fault that never fired is an error. Turn it off for random faults.
     """
     seed = integer(seed, "seed")
-    with take_over(seed) as scheduler:
+    timeline = Timeline()
+    with take_over(seed, timeline) as scheduler:
         try:
-            yield Simulation(Job(scheduler, seed), seed, require_faults)
+            yield Simulation(Job(scheduler, timeline, seed), seed, require_faults)
+        except trio.Cancelled:
+            raise
         except BaseException as error:
             error.add_note(f"To replay this simulation, use open_simulation(seed={seed}).")
             raise
@@ -40,6 +48,9 @@ class Simulation:
     Each happens `at` so many seconds from the start of `run`, or `after_frames` frames have been
     sent, or with neither at once. For `crash` and `stall` the frames are those that the rank sent,
     and otherwise everyone's. Heartbeats are not counted.
+
+    A task that sets off its own rank's crash or stall, as by sending a frame, stops when it next
+    yields. Nothing that it sends after a crash arrives.
     """
 
     def __init__(self, job: Job, seed: int, require_faults: bool) -> None:
@@ -56,7 +67,7 @@ class Simulation:
 
     @property
     def now(self) -> float:
-        """Simulated seconds since the start of `run`."""
+        """Simulated seconds since the start of `run`. They stop when the job ends."""
         return self._job.timeline.now
 
     async def run(
@@ -72,18 +83,17 @@ class Simulation:
         `NexusError` for a deadlock, or if a fault never fired.
 
         Args:
-            hosts: The name of each rank's host. By default each has its own.
+            hosts: The name of each rank's host. Joiners may follow. By default each has its own.
         """
         job, n = self._job, check_count(n, "n", 1)
         if not callable(main):
             raise TypeError(f"main must be an async function, not {type(main).__name__}")
         if job.size:
             raise RuntimeError("a simulation runs one job: open another for the next")
-        if hosts is not None and (isinstance(hosts, str) or len(hosts) < n):
-            raise ValueError(f"hosts must be a list with a name for each of the {n} ranks")
+        hosts = () if hosts is None else _check_hosts(hosts, n)
         for fault in job.faults.all:
             self._check_exist(fault, n)
-        await job.run(n, main, args, [str(host) for host in hosts or ()])
+        await job.run(n, partial(main, *args), hosts)
         unfired = [fault.text for fault in job.faults.all if not fault.fired]
         results = [
             job.processes[index].result if index in job.processes else None
@@ -91,8 +101,8 @@ class Simulation:
         ]
         if unfired and self._require_faults:
             raise NexusError(
-                f"{', '.join(unfired)} never fired: its moment did not come, or its rank had ended "
-                f"by then. The ranks ended with {results}"
+                f"{', '.join(unfired)} never fired: its moment did not come, or by then there was "
+                f"nothing for it to strike. The ranks ended with {results}"
             ) from next((each for each in results if isinstance(each, BaseException)), None)
         return results
 
@@ -164,6 +174,7 @@ class Simulation:
 
         No transport loses a frame unnoticed, so their link breaks.
         """
+        self._check_moment(None, None)
         pair, nth = self._pair(src, dst), check_count(nth, "nth", 1)
 
         def strike() -> bool:
@@ -187,9 +198,13 @@ class Simulation:
     ) -> None:
         """Set the seconds of `latency`, or the bytes per second, from one rank to another."""
         pair = self._pair(src, dst)
+        if latency is None and bandwidth is None:
+            raise ValueError("give latency, bandwidth or both")
         if latency is not None:
             latency = check_amount(latency, "latency")
-        if bandwidth not in (None, math.inf) and not check_amount(bandwidth or 0, "bandwidth"):
+        if bandwidth is not None and bandwidth != math.inf:
+            bandwidth = check_amount(bandwidth, "bandwidth")
+        if bandwidth == 0:
             raise ValueError("bandwidth must be above 0: use partition for a link that is down")
 
         def strike() -> bool:
@@ -211,14 +226,14 @@ class Simulation:
             job.faults.after(counter, frames, fault)
         elif at is not None:
             fault.text += f" at {at} s"
-            job.faults.at(at, fault)
+            job.faults.at(float(at), fault)
         elif job.is_running:
             job.faults.now(fault)
         else:
             job.faults.at(0, fault)
 
     def _check_moment(self, at: float | None, frames: int | None) -> None:
-        if self._job.size and self._job.is_over:
+        if self._job.is_over:
             raise RuntimeError("the job has ended: ask for faults before or during `run`")
         if at is not None and frames is not None:
             raise ValueError("give at or after_frames, not both")
@@ -243,6 +258,14 @@ class Simulation:
         network = self._job.network
         for pair in self._cut:
             network.wire(*pair).cut = cut
-        network.last_activity = self.now
+        network.note_activity()
         network.review()
         return bool(self._cut)
+
+
+def _check_hosts(hosts: Sequence[str], n: int) -> list[str]:
+    if isinstance(hosts, str) or not isinstance(hosts, Sequence):
+        raise TypeError(f"hosts must be a list of names, not {type(hosts).__name__}")
+    if len(hosts) < n:
+        raise ValueError(f"hosts must have a name for each of the {n} ranks, but has {len(hosts)}")
+    return [str(host) for host in hosts]

@@ -40,7 +40,7 @@ def transport_for(network: Network, kernel: Kernel, tap: Tap) -> type:
             port = network.ports[address] = Port(kernel, self._config.unreachable_timeout, backlog)
             network.owners[address] = kernel
             try:
-                yield address, _Listener(network, arrivals)
+                yield address, _Listener(arrivals)
             finally:
                 if network.ports[address] is port:
                     del network.ports[address]
@@ -55,7 +55,7 @@ def transport_for(network: Network, kernel: Kernel, tap: Tap) -> type:
                     if end.ending is not None:
                         raise ConnectionRefusedError(f"nothing listens on {address}")
                     await end.changed.park()
-                yield _Stream(network, end)
+                yield _Stream(end)
             finally:
                 end.close()
 
@@ -81,15 +81,13 @@ def _bind(network: Network, kernel: Kernel, listen: str | None) -> str:
 class _Stream(trio.abc.Stream):
     """Carries only handshakes and last words, so it takes whatever it is given."""
 
-    def __init__(self, network: Network, end: End) -> None:
+    def __init__(self, end: End) -> None:
         self.end = end
-        self._network = network
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self.end.closed:
             raise self._error()
-        self._network.last_activity = self._network.timeline.now
         if data:
             self.end.transmit(bytes(data))
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -125,12 +123,11 @@ class _Stream(trio.abc.Stream):
 
 
 class _Listener(trio.abc.Listener[_Stream]):
-    def __init__(self, network: Network, arrivals: trio.MemoryReceiveChannel[End]) -> None:
-        self._network = network
+    def __init__(self, arrivals: trio.MemoryReceiveChannel[End]) -> None:
         self._arrivals = arrivals
 
     async def accept(self) -> _Stream:
-        return _Stream(self._network, await self._arrivals.receive())
+        return _Stream(await self._arrivals.receive())
 
     async def aclose(self) -> None:
         await trio.lowlevel.checkpoint()
