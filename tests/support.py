@@ -44,11 +44,14 @@ class UnixTransport:
             yield stream
 
 
-TRANSPORTS = {"shm": "shm", "tcp": "tcp", "stream": UnixTransport}
+# quic has no lifeline, so it takes one from tcp. test_quic_worlds.py has it alone.
+TRANSPORTS = {"shm": ["shm"], "tcp": ["tcp"], "quic": ["quic", "tcp"], "stream": [UnixTransport]}
+# For tests of algorithms that move hundreds of megabytes, which take long on quic.
+FAST_TRANSPORTS = [name for name in TRANSPORTS if name != "quic"]
 
 
 def config_for(transport, **settings):
-    return nexus_trio.Config(transports=[TRANSPORTS[transport]], **settings)
+    return nexus_trio.Config(transports=TRANSPORTS[transport], **settings)
 
 
 def peak_memory():

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes
 
 from nexus_collectives import all_reduce
 from nexus_trio import CollectiveAborted, Config, open_world, run_local
-from support import MiB, config_for
+from support import FAST_TRANSPORTS, MiB, config_for
 
 ALGORITHMS = ["auto", "recursive_doubling", "halving_doubling", "ring", "direct", "ordered"]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -107,6 +107,7 @@ def test_equals_numpy(case, algorithm, out_layout, seed):
 
 @every_algorithm
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
 async def test_arrays_of_many_chunks_and_blocks(config, size, algorithm):
     base = np.arange(2 * MiB + 12_345, dtype=np.int64)
     for result in await reduce_all(
@@ -315,6 +316,7 @@ async def test_a_refused_argument_leaves_nobody_waiting(error, text, arguments):
     assert await run_local(3, main) == [3, 3, 3]
 
 
+@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
 def test_real_processes_agree_at_every_size(processes, transport):
     async def main(transport, algorithms):
         async with open_world(config_for(transport)) as comm:

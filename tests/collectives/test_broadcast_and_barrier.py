@@ -6,10 +6,12 @@ import trio.testing
 
 from nexus_collectives import barrier, broadcast
 from nexus_trio import run_local
+from support import FAST_TRANSPORTS
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 @pytest.mark.parametrize("length", [0, 3, 70_000, 600_000])
+@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
 async def test_broadcast_from_every_root(config, size, length):
     async def main(comm):
         for root in range(size):

@@ -19,7 +19,7 @@ from nexus_trio import (
     open_world,
     run_local,
 )
-from support import config_for
+from support import FAST_TRANSPORTS, config_for
 
 
 def reducing(*shape, dtype="f", **options):
@@ -217,6 +217,7 @@ async def test_a_second_call_on_a_busy_tag_is_refused_and_takes_a_number():
     assert await run_local(2, main) == [2, 2]
 
 
+@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
 def test_calls_on_different_tags_and_groups_run_at_once(processes, transport):
     async def main(transport):
         async def reduce(group, tag):

@@ -14,15 +14,19 @@ from nexus_trio import Config, run_local
 from nexus_trio._startup import join
 from nexus_trio._topology import build_graph
 from nexus_trio.lowlevel import Network
-from support import TRANSPORTS, config_for
+from support import FAST_TRANSPORTS, config_for
 
 every_size = pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 
 
 @every_size
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
 async def test_on_each_transport(size, transport):
     await run_local(size, check, config=config_for(transport))
+
+
+async def test_on_quic():
+    await run_local(3, check, config=config_for("quic"))
 
 
 @every_size

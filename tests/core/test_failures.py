@@ -11,7 +11,7 @@ import trio
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Evicted, NexusError, PeerFailed, open_world
-from support import MiB, config_for
+from support import TRANSPORTS, MiB, config_for
 
 
 def test_a_killed_rank_cancels_the_other_blocks(processes, transport):
@@ -121,7 +121,7 @@ def test_waiting_takes_under_two_percent_of_a_core(processes):
 
     jobs = [
         processes.start("-m", "nexus_trio", "run", "-n3", processes.script(main, transport))
-        for transport in ("shm", "tcp", "stream")
+        for transport in TRANSPORTS
     ]
     for job in jobs:
         assert job.communicate() == ("", "")

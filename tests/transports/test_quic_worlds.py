@@ -28,7 +28,7 @@ from nexus_trio import (
 )
 from nexus_trio._startup.auth import Credentials
 from nexus_trio.lowlevel import join_address, split_address
-from support import KEY, MiB, finish, peak_memory, until
+from support import KEY, MiB, config_for, finish, peak_memory, until
 from udp_relay import HOST, Path, open_relay
 
 BULK_STREAM = 8  # The third that a client opens.
@@ -66,6 +66,13 @@ def test_a_job_that_does_not_use_it_does_not_import_aioquic(processes):
         assert not [name for name in sys.modules if name.startswith("aioquic")]
 
     processes.check(2, main)
+
+
+async def test_it_carries_the_data_when_it_comes_before_tcp():
+    async def main(comm):
+        return comm.stats()[1 - comm.rank].transport
+
+    assert await run_local(2, main, config=config_for("quic")) == ["quic", "quic"]
 
 
 async def test_it_listens_on_the_configured_port_and_names_one_that_is_busy():
