@@ -56,6 +56,23 @@ def test_every_collective_passes_between_processes_on_a_back_end_that_the_enviro
     assert sorted(output.splitlines()) == [f"[{rank}] fabric" for rank in range(2)]
 
 
+@pytest.mark.parametrize("encrypt", [False, True])
+async def test_a_payload_shows_on_the_fabric_only_if_it_is_not_encrypted(encrypt):
+    secret, frames = b"a known payload" * 50_000, []
+
+    class Tapped(EmulatedFabric):
+        def open(self, *args):
+            register = (end := super().open(*args)).register
+            end.register = lambda frame: frames.append(frame) or register(frame)
+            return end
+
+    async def main(comm):
+        assert await comm.sendrecv(secret, 1 - comm.rank, 1 - comm.rank) == secret
+
+    await run_local(2, main, config=on(Tapped(), encrypt=encrypt))
+    assert any(secret[:15] in bytes(frame) for frame in frames) != encrypt
+
+
 async def test_a_lost_last_message_is_an_error_that_names_the_peer():
     fabric = EmulatedFabric()
 

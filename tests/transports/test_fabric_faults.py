@@ -148,6 +148,11 @@ def sweep(name, on_failure):
         assert raised >= 2 * (SIZE - 1)  # Each rank hears from the others, so this many matter.
 
 
+def test_the_sweep_leaves_out_no_collective():
+    functions = {name for name in nc.__all__ if name.islower()}
+    assert {name.partition(",")[0] for name in COLLECTIVES} == functions
+
+
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_any_single_fault_gives_the_right_result_or_an_error_that_says_so(name):
     sweep(name, "abort")

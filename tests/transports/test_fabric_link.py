@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nexus_transports.fabric import EmulatedFabric, FabricTransport
+from nexus_transports.fabric._side import Destination, Failed, Hello, Sent, SideChannel
 from nexus_trio import Config
-from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD
+from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD, printable
 
 KiB = 1024
 
@@ -264,3 +265,47 @@ async def test_a_message_that_makes_no_sense_fails_the_link(fabric, autojump_clo
         end.post_send(0, end.register(memoryview(bytearray(100))), 100)
         end.poll = list
         await b.fails("message 1 is malformed")
+
+
+def spoil(data, dice):
+    data = bytearray(data)
+    for _ in range(dice.randint(0, 3)):
+        data[dice.randrange(len(data))] = dice.randrange(256)
+    return data[: dice.choice([len(data), dice.randrange(len(data))])]
+
+
+@given(st.integers(0, 2**32))
+def test_a_cut_or_corrupted_side_channel_ends_in_a_clean_error(seed):
+    async def main():
+        wire, far = trio.testing.memory_stream_pair()
+        for note in [Hello(1), Destination(bytes(16)), Sent(2**40, False), Failed("\x1b[2J")]:
+            await SideChannel(wire).send(note)
+        await wire.send_all(spoil(await far.receive_some(), random.Random(seed)))
+        await wire.aclose()
+        with pytest.raises(ConnectionError) as caught:
+            for expected in (Hello, Destination, Sent, Sent):
+                await SideChannel(far).receive(expected)
+        assert printable(str(caught.value)) == str(caught.value)
+
+    trio.run(main)
+
+
+@given(st.integers(0, 2**32))
+def test_a_cut_or_corrupted_message_gives_a_frame_or_a_clean_error(seed):
+    async def main():
+        async with open_ends(fabric := Watched()) as (a, b):
+            end, dice = fabric.ends[0], random.Random(seed)
+
+            def post_spoiled(work_id, key, size, post=end.post_send):
+                message = spoil(end._frames[key][:size], dice)
+                post(work_id, end.register(memoryview(message)), len(message))
+
+            end.post_send = post_spoiled
+            await a.send(*numbered(3))
+            await a.close()
+            with pytest.raises((ConnectionError, EOFError)):
+                for _ in range(20):
+                    await b.receive()
+            assert max(fabric.frames) <= 512 * KiB
+
+    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))

@@ -67,7 +67,8 @@ class SideChannel:
         try:
             note = _decode(await self._read(size))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ConnectionError(f"a note on the side channel is malformed: {error}") from None
+            reason = printable(str(error))  # It may quote the note.
+            raise ConnectionError(f"a note on the side channel is malformed: {reason}") from None
         if isinstance(note, Failed):
             raise ConnectionError(f"at the other end, {printable(note.reason)}")
         if not isinstance(note, expected):
