@@ -9,7 +9,7 @@ import socket
 import ssl
 import subprocess
 import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import aioquic.asyncio
 import psutil
@@ -19,6 +19,7 @@ import trio.testing
 from aioquic.quic.configuration import QuicConfiguration
 from aioquic.quic.connection import QuicConnection
 
+from docs_code import code_blocks, write_files
 from nexus_transports.quic import QuicOptions, _aioquic, connect, listen
 from support import MiB, finish, until
 from udp_relay import HOST, Path, open_relay
@@ -264,10 +265,18 @@ async def test_bad_arguments():
             QuicOptions(max_datagram=size)
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs the openssl command")
+def test_the_example_in_the_docs_works(processes):
+    (command,) = code_blocks("quic.md", "sh")
+    subprocess.run(command, shell=True, cwd=processes.folder, check=True, capture_output=True)
+    result = finish(processes.start(*write_files("quic.md", processes.folder)))
+    assert (result.stdout, result.stderr) == ("b'HELLO'\n", "")
+
+
 # Strangers
 
 
-async def test_junk_takes_no_place_and_harms_no_connection():
+async def test_junk_harms_no_connection():
     dice, genuine = random.Random(0), first_datagram()
     junk = [b"", *(dice.randbytes(dice.choice([1, 30, 1200, 9000])) for _ in range(60))]
     junk += [genuine[:cut] for cut in range(0, 1200, 100)]
@@ -285,19 +294,33 @@ async def test_junk_takes_no_place_and_harms_no_connection():
             await carry(near, far)
 
 
-async def test_handshakes_are_limited_in_number_and_in_time(mock_clock):
-    async with listen(HOST, 0, server(), QuicOptions(max_handshakes=2)) as listener:
+async def test_clients_that_fall_silent_keep_nobody_out_and_are_dropped_after_10_s(mock_clock):
+    mock_clock.rate, descriptors = 1, psutil.Process().num_fds
+    async with listen(HOST, 0, server(), QuicOptions(max_handshakes=3)) as listener:
         address = (HOST, port_of(listener))
-        with udp_socket() as first, udp_socket() as second:
-            for silent in (first, second):
-                silent.sendto(first_datagram(), address)
-            with pytest.raises(ConnectionRefusedError, match="2 handshakes are in progress"):
-                await AsyncExitStack().enter_async_context(connect(*address, client()))
+        with ExitStack() as stack:
+            strangers = [stack.enter_context(udp_socket()) for _ in range(10)]
+            before = descriptors()
+            for stranger in strangers:
+                stranger.sendto(first_datagram(), address)
+            async with connect(*address, client()) as near, await listener.accept() as far:
+                await carry(near, far, b"let in")
+            assert descriptors() == before + 2
             mock_clock.jump(10)
             await trio.testing.wait_all_tasks_blocked()
-            mock_clock.rate = 1
-            async with connect(*address, client()) as near:
-                await carry(near, await listener.accept(), b"let in")
+            assert descriptors() == before
+
+
+async def test_a_listener_that_does_not_accept_refuses_those_past_its_limit():
+    async with (
+        listen(HOST, 0, server(), QuicOptions(max_handshakes=1)) as listener,
+        connect(HOST, port := port_of(listener), client()) as near,
+    ):
+        await (await near.open_stream()).send_all(b"handshake done")
+        await near.flush()
+        with pytest.raises(ConnectionRefusedError, match="wait to be accepted"):
+            await AsyncExitStack().enter_async_context(connect(HOST, port, client()))
+        assert (await listener.accept()).channel_binding == near.channel_binding
 
 
 # Time

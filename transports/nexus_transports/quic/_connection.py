@@ -27,7 +27,8 @@ class QuicOptions:
     Attributes:
         max_datagram: The largest datagram to probe for.
         max_streams: How many streams the peer may have opened that this end has not closed.
-        max_handshakes: How many connections a listener keeps that have not been accepted.
+        max_handshakes: How many connections a listener keeps that have not been accepted. Past
+            that it refuses the oldest whose handshake is unfinished, or else the newcomer.
         connect_timeout: How long `connect` waits for the handshake. A listener waits 10 s.
         keepalive: How long the peer may be silent before it is pinged.
         linger: How long closing waits for a peer that acknowledges nothing.
@@ -37,7 +38,7 @@ class QuicOptions:
         default=LARGEST, validator=[instance_of(int), ge(SMALLEST), le(LARGEST)]
     )
     max_streams: int = attrs.field(default=128, validator=[instance_of(int), ge(0)])
-    max_handshakes: int = attrs.field(default=256, validator=[instance_of(int), ge(1)])
+    max_handshakes: int = attrs.field(default=512, validator=[instance_of(int), ge(1)])
     connect_timeout: float = attrs.field(default=10.0, validator=gt(0))
     keepalive: float = attrs.field(default=1.0, validator=gt(0))
     linger: float = attrs.field(default=10.0, validator=ge(0))
@@ -273,6 +274,12 @@ class QuicConnection(trio.abc.AsyncResource):
             self._machine.close()
             self._send(now)
             self._end(ConnectionAbortedError("the QUIC connection was closed at this end"))
+
+    def _refuse(self, reason: str) -> None:
+        if self._ending is None:
+            self._machine.refuse(reason)
+            self._send(trio.current_time())
+            self._end(ConnectionRefusedError(reason))
 
     def _end(self, ending: OSError) -> None:
         if self._ending is None:

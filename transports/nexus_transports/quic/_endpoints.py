@@ -152,7 +152,7 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
         self._configuration = configuration
         self._options = options
         self._connections: dict[tuple[Any, Any], QuicConnection] = {}  # By the two addresses.
-        self._shaking: set[QuicConnection] = set()
+        self._shaking: dict[QuicConnection, None] = {}  # The oldest is first.
         self._ready: deque[QuicConnection] = deque()
         self._acceptors = trio.lowlevel.ParkingLot()
         self._closed = False
@@ -213,13 +213,13 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
             failure.enter_context(udp.socket)
             udp.answer(own, peer)
             connection = QuicConnection(udp, peer, machine, options)
-            if len(self._shaking) + len(self._ready) >= options.max_handshakes:
-                machine.refuse(f"{options.max_handshakes} handshakes are in progress already")
-                connection._step()
-                return
             failure.pop_all()
         self._connections[own, peer] = connection
-        self._shaking.add(connection)
+        self._shaking[connection] = None
+        if len(self._shaking) + len(self._ready) > options.max_handshakes:
+            # A real client needs milliseconds, so the oldest is the least likely to be one.
+            del self._shaking[oldest := next(iter(self._shaking))]
+            oldest._refuse(f"{options.max_handshakes} other connections wait to be accepted")
         self._nursery.start_soon(self._attend, connection, (own, peer))
         self._nursery.start_soon(self._admit, connection)
 
@@ -232,10 +232,10 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
     async def _admit(self, connection: QuicConnection) -> None:
         with trio.CancelScope(shield=True), suppress(OSError):
             await connection._handshake()
-            if not self._closed:
+            if not self._closed and connection in self._shaking:
                 self._ready.append(connection)
                 self._acceptors.unpark_all()
-        self._shaking.remove(connection)
+        self._shaking.pop(connection, None)
 
 
 def _sizer(udp: Callable[[], Udp], options: QuicOptions) -> Sizer:
