@@ -150,6 +150,7 @@ class Config:
         job: A name for the job. Ranks pass over a rendezvous that has another.
         size: The number of ranks.
         rank: This rank. Without one, ranks are given in order of arrival.
+        detect: Whether to take what is not given from the variables of another launcher.
         key: The cluster's secret. Without one, the user's key file is read.
         encrypt: Whether links are encrypted. By default, those between hosts are.
         transports: Names or classes, in order of preference.
@@ -166,6 +167,7 @@ class Config:
     job: str | None = _setting(_text)
     size: int | None = _setting(_whole_number(1))
     rank: int | None = _setting(_whole_number(0))
+    detect: bool = _setting(_switch, True)
     key: str | None = _setting(_key, secret=True)
     encrypt: bool | None = _setting(_switch)
     transports: tuple[str | type, ...] = _setting(_transports, DEFAULT_TRANSPORTS)
@@ -178,7 +180,8 @@ class Config:
     max_unread: int = _setting(_byte_count, 16 * 2**20)
 
     def __attrs_post_init__(self) -> None:
-        self._fill_in_from_launcher()
+        if self.detect:
+            self._fill_in_from_launcher()
         if self.size is not None and self.rank is not None and self.rank >= self.size:
             raise ConfigError(
                 f"rank {self.rank} does not exist in a world of size {self.size}: ranks count "
@@ -272,7 +275,7 @@ def setting_sources() -> dict[str, str]:
     given: dict[str, Any] = {name: _variable(name) or None for name in _FROM_LAUNCHER}
     with suppress(ConfigError, ValueError):
         given["size"] = given["size"] and int(given["size"])
-        if (placement := _placement(given)) is not None:
+        if _switch(_variable("detect") or True) and (placement := _placement(given)) is not None:
             for name, fact in _facts(placement, given).items():
                 sources[name] = f"{placement.launcher} ({fact.source})"
     return sources

@@ -37,11 +37,12 @@ def _loopback_if_all_here(here: Fact[int], size: Fact[int]) -> Fact[str] | None:
 
 
 def _ancestors() -> Iterator[str]:
-    """Their command lines, from the parent up. Shells and other wrappers may come first."""
+    """The pid and the command line of each, from the parent up. Wrappers may come first."""
     pid = os.getppid()
     with suppress(OSError):
         while pid:
-            yield os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).replace("\0", " ")
+            command = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).replace("\0", " ")
+            yield f"{pid} {command}"
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
@@ -82,12 +83,14 @@ def _mlx() -> Placement | None:
     hosts = [host for host, _ in addresses] or [_LOOPBACK]
     *before, mine = hosts[: rank.value + 1]
     digest = hashlib.sha256(repr(addresses).encode()).hexdigest()
+    # Every `mlx.launch -n N` writes the same file, so the launcher's pid tells them apart.
+    local = set(hosts) == {_LOOPBACK} and _search_ancestors(r"(\d+) (?:\S+ )?\S*mlx\.launch ")
     return Placement(
         launcher=read.launcher,
         rank=rank,
         size=Fact(len(hosts), path.source),
         local_rank=before.count(mine),
-        job=Fact(f"MLX {digest[:16]}", path.source),
+        job=Fact(f"MLX {local or digest[:16]}", path.source),
         first_host=Fact(hosts[0], path.source),
     )
 
@@ -141,7 +144,7 @@ def _srun() -> Placement | None:
     if (step := read.number("SLURM_STEP_ID").value) >= _SLURM_SPECIAL_STEPS:
         return None
     # One that was submitted from inside a step has even inherited that step's variables.
-    if _search_ancestors(r"slurmstepd: \[\d+\.(\w+)") == "batch":
+    if _search_ancestors(r"\d+ slurmstepd: \[\d+\.(\w+)") == "batch":
         return None
     nodes, count = read.text("SLURM_STEP_NODELIST"), read.number("SLURM_STEP_NUM_NODES")
     # The first of "rack[1-2]node[07-12,15],login" is "rack1node07".

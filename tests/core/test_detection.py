@@ -1,6 +1,7 @@
 """What `Config` makes of each launcher's variables. `test_other_launchers` runs real ones."""
 
 import json
+import re
 import socket
 
 import hypothesis
@@ -115,7 +116,7 @@ def test_a_shell_in_an_allocation_is_not_a_rank(under, variables):
 
 @pytest.mark.parametrize(("step", "rank"), [("batch", None), ("0", 3)])
 def test_a_batch_script_ignores_the_step_that_submitted_it(under, monkeypatch, step, rank):
-    monkeypatch.setattr(launchers, "_ancestors", lambda: ["sh ", f"slurmstepd: [82.{step}] "])
+    monkeypatch.setattr(launchers, "_ancestors", lambda: ["9 sh ", f"8 slurmstepd: [82.{step}] "])
     under(SRUN)
     assert Config().rank == rank
 
@@ -137,6 +138,12 @@ def test_arguments_beat_variables_which_beat_the_launcher(under):
     assert (place(), place(rendezvous="argument:1")) == ((3, 4, "variable"), (3, 4, "argument"))
     assert setting_sources()["rendezvous"] == "NEXUS_TRIO_RENDEZVOUS"
     assert setting_sources()["rank"] == "torchrun (RANK)"
+
+
+def test_detection_can_be_turned_off(under):
+    under(SRUN, NEXUS_TRIO_DETECT="0")
+    assert (place(size=4), setting_sources()["rank"]) == ((None, 4, None), "default")
+    assert place(detect=True) == (3, 4, "first")
 
 
 def test_settings_that_describe_another_world_take_nothing_from_the_launcher(under):
@@ -229,6 +236,17 @@ def test_launch_works_inside_a_job(under, free_address):
     assert launch(2, "nexus_collectives:all_reduce", 1) == [2, 2]
 
 
+def test_doctor_shows_what_the_launcher_has_said(processes):
+    report = processes.command("doctor", "--transports=tcp", env=SRUN).stdout
+    for line in (
+        r"rendezvous +first:28\d+,\S+ +Slurm \(SLURM_STEP_NODELIST\)",
+        r"job +Slurm 81\.0 +Slurm \(SLURM_JOB_ID, SLURM_STEP_ID\)",
+        r"size +4 +Slurm \(SLURM_STEP_NUM_TASKS\)",
+        r"rank +3 +Slurm \(SLURM_PROCID\)",
+    ):
+        assert re.search(line, report), report
+
+
 FULL_NAME = "train-7-2.ranks.lab.svc.cluster.local"
 
 
@@ -270,6 +288,18 @@ def test_mlxs_host_file_is_read_however_it_was_saved(mlx, data):
     mlx(data)
     assert (place(), Config().job) == ((3, 4, "10.0.0.1"), job)
     assert Config(job="x").rendezvous == rendezvous_for("x", "10.0.0.1")
+
+
+def test_two_local_runs_of_mlx_launch_are_two_jobs(mlx, monkeypatch):
+    def job(pid):
+        above = ["9 /bin/bash -c script ", f"{pid} /env/bin/python /env/bin/mlx.launch -n 2 a.py "]
+        monkeypatch.setattr(launchers, "_ancestors", lambda: above)
+        return Config().job
+
+    mlx('[["127.0.0.1:32323"], ["127.0.0.1:32324"]]', rank=1)
+    assert job(7) != job(8)
+    mlx(HOSTFILE)  # Other hosts do not see the launcher.
+    assert job(7) == job(8)
 
 
 def test_mlxs_empty_host_file_is_a_world_of_one(mlx):
