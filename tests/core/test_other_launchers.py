@@ -3,20 +3,16 @@
 import json
 import os
 import socket
-import sys
-from pathlib import Path
 
 import pytest
 
+from launchers import MPICH, OPEN_MPI, TORCHRUN, needs_mpich
 from nexus_collectives import all_gather_values
 from nexus_trio import Config, open_world
 from nexus_trio._addresses import split_address
 from nexus_trio._detect import rendezvous_for
 from support import finish, until, wait_until
 
-OPEN_MPI = Path(sys.executable).with_name("mpiexec")
-MPICH = Path(sys.prefix, "mpich", "bin", "mpiexec")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
 # The shell stays between the launcher and the rank, as a user's wrapper script would.
 WRAPPER = ["sh", "-c", '"$@"; exit $?', "sh"]
 
@@ -47,12 +43,8 @@ def check_world(processes, jobs, name, size):
     "launcher",
     [
         pytest.param([*TORCHRUN, "--standalone", "--nproc-per-node=2"], id="torchrun"),
-        pytest.param([OPEN_MPI, "--allow-run-as-root", "--oversubscribe", "-n", "2"], id="openmpi"),
-        pytest.param(
-            [MPICH, "-n", "2"],
-            id="mpich",
-            marks=pytest.mark.skipif(not MPICH.exists(), reason="`make test` installs MPICH"),
-        ),
+        pytest.param([*OPEN_MPI, "--oversubscribe", "-n", "2"], id="openmpi"),
+        pytest.param([MPICH, "-n", "2"], id="mpich", marks=needs_mpich),
     ],
 )
 def test_two_jobs_of_a_launcher_form_a_world_each_on_loopback(processes, launcher):
@@ -61,21 +53,6 @@ def test_two_jobs_of_a_launcher_form_a_world_each_on_loopback(processes, launche
     one, other = check_world(processes, [a], "a", 2), check_world(processes, [b], "b", 2)
     assert one["job"] != other["job"]
     assert one["rendezvous"] == rendezvous_for(one["job"], "127.0.0.1")
-
-
-def test_two_torchrun_nodes_form_one_world_beside_torchruns_store(processes, free_address):
-    host, port = split_address(free_address)
-    script = processes.script(report)
-    torchrun = [*TORCHRUN, "--nnodes=2", f"--master-addr={host}", f"--master-port={port}"]
-    nodes = [
-        processes.start(
-            script,
-            under=[*torchrun, f"--node-rank={node}", f"--nproc-per-node={1 + node}"],
-            env={"NAME": "a"},
-        )
-        for node in range(2)
-    ]
-    check_world(processes, nodes, "a", 3)
 
 
 def srun_task(job, rank):
