@@ -1,28 +1,32 @@
 """A distributed runtime for Python on trio: a job is one nursery that spans processes."""
 
-from ._blocking import open_blocking_world
-from ._communicator import Communicator
-from ._config import Config
-from ._errors import (
-    AuthError,
-    CollectiveAborted,
-    CollectiveMismatch,
-    CollectiveTimeout,
-    ConfigError,
-    Evicted,
-    NexusError,
-    PeerFailed,
-    QuorumLost,
-    RemoteError,
-    TransportUnavailable,
-)
-from ._launcher.launch import launch
-from ._local import run_local
-from ._member import Member
-from ._remote.caller import call, open_remote_nursery
-from ._remote.server import serve
-from ._transport import Traits
-from ._world import open_world
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from ._blocking import open_blocking_world
+    from ._communicator import Communicator
+    from ._config import Config
+    from ._errors import (
+        AuthError,
+        CollectiveAborted,
+        CollectiveMismatch,
+        CollectiveTimeout,
+        ConfigError,
+        Evicted,
+        NexusError,
+        PeerFailed,
+        QuorumLost,
+        RemoteError,
+        TransportUnavailable,
+    )
+    from ._launcher.launch import launch
+    from ._local import run_local
+    from ._member import Member
+    from ._remote.caller import call, open_remote_nursery
+    from ._remote.server import serve
+    from ._transport import Traits
+    from ._world import open_world
 
 __all__ = [
     "AuthError",
@@ -49,7 +53,30 @@ __all__ = [
     "serve",
 ]
 
-# Tracebacks should show the names that users import.
-for _error in (NexusError, *NexusError.__subclasses__()):
-    _error.__module__ = __name__
-del _error
+# Names load on first use, since pytest imports this package for its plugin in every project.
+_MODULES = {
+    "Communicator": "._communicator",
+    "Config": "._config",
+    "Member": "._member",
+    "Traits": "._transport",
+    "call": "._remote.caller",
+    "launch": "._launcher.launch",
+    "open_blocking_world": "._blocking",
+    "open_remote_nursery": "._remote.caller",
+    "open_world": "._world",
+    "run_local": "._local",
+    "serve": "._remote.server",
+}
+
+if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(_MODULES.get(name, "._errors"), __name__)
+        value = globals()[name] = getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -94,6 +94,11 @@ class Evicted(NexusError):
     """The other ranks have given this one up."""
 
 
+# Tracebacks should show the names that users import.
+for _error in (NexusError, *NexusError.__subclasses__()):
+    _error.__module__ = "nexus_trio"
+
+
 class ProtocolError(Exception):
     """A peer sent bytes that make no sense. That is never the caller's fault: the peer fails."""
 

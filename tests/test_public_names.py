@@ -1,10 +1,13 @@
 """Every public name is one that we keep, so a change to these lists is a decision."""
 
+import ast
 import importlib
+import inspect
 
 import pytest
 
 import nexus_trio
+from support import finish
 
 PUBLIC = {
     "nexus_trio": """
@@ -38,7 +41,38 @@ def test_public_names(name):
 
 
 def test_every_error_is_a_nexus_error():
-    classes = [each for each in vars(nexus_trio).values() if isinstance(each, type)]
+    classes = [
+        each for each in dict(inspect.getmembers(nexus_trio)).values() if isinstance(each, type)
+    ]
     errors = [each for each in classes if issubclass(each, Exception)]
     assert len(errors) == 11
     assert all(issubclass(each, nexus_trio.NexusError) for each in errors)
+    assert {each.__module__ for each in errors} == {"nexus_trio"}
+
+
+def test_type_checkers_see_the_names_that_load_on_first_use():
+    tree = ast.parse(inspect.getsource(nexus_trio))
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    seen = {
+        each.name: getattr(importlib.import_module(f"nexus_trio.{node.module}"), each.name)
+        for node in imports
+        for each in node.names
+    }
+    assert seen == {name: getattr(nexus_trio, name) for name in nexus_trio.__all__}
+    assert not hasattr(nexus_trio, "ProtocolError")
+
+
+def test_any_name_may_be_the_first_to_load(processes):
+    def main():
+        import importlib
+        import sys
+
+        for name in importlib.import_module("nexus_trio").__all__:
+            for module in [each for each in sys.modules if each.startswith("nexus_")]:
+                del sys.modules[module]
+            package = importlib.import_module("nexus_trio")
+            assert name in dir(package) and name not in vars(package)
+            assert getattr(package, name).__name__ == name
+
+    result = finish(processes.start(processes.script(main)))
+    assert result.returncode == 0, result.stderr

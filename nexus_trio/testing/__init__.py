@@ -11,6 +11,10 @@ if _typing.TYPE_CHECKING:
 __all__ = ["Crashed", "Simulation", "TransportTests", "open_simulation"]
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> object:
     if name == "TransportTests":  # It needs pytest, which the rest of this package does not.
         from ._conformance import TransportTests

@@ -33,6 +33,8 @@ _LIBRARIES = {*_OURS, "trio", "contextlib"}
 class Crashed(NexusError):
     """The result of a simulated rank that was crashed."""
 
+    __module__ = "nexus_trio.testing"
+
 
 class Process(Site):
     """`size` is None for a joiner."""
