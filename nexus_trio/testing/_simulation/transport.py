@@ -25,47 +25,52 @@ Tap = Callable[[End, Frame], None]
 
 def transport_for(network: Network, kernel: Kernel, tap: Tap) -> type:
     """The class that one process finds in its `Config.transports`. `tap` transmits its frames."""
+    return type(
+        SCHEME, (_Transport,), {"network": network, "kernel": kernel, "tap": staticmethod(tap)}
+    )
 
-    class Transport:
-        api_version = 1
-        traits = Traits(encrypted=True, lifeline=True)  # Nobody is there to listen in.
 
-        def __init__(self, config: Config) -> None:
-            self._config = config
+class _Transport:
+    api_version = 1
+    traits = Traits(encrypted=True, lifeline=True)  # Nobody is there to listen in.
+    network: Network
+    kernel: Kernel
+    tap: Tap
 
-        @asynccontextmanager
-        async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
-            address = _bind(network, kernel, self._config.listen)
-            backlog, arrivals = trio.open_memory_channel[End](math.inf)
-            port = network.ports[address] = Port(kernel, self._config.unreachable_timeout, backlog)
-            network.owners[address] = kernel
-            try:
-                yield address, _Listener(arrivals)
-            finally:
-                if network.ports[address] is port:
-                    del network.ports[address]
-                while arrivals.statistics().current_buffer_used:
-                    arrivals.receive_nowait().close()
+    def __init__(self, config: Config) -> None:
+        self._config = config
 
-        @asynccontextmanager
-        async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
-            end = network.open(kernel, address, self._config.unreachable_timeout)
-            try:
-                while not end.accepted:
-                    if end.ending is not None:
-                        raise ConnectionRefusedError(f"nothing listens on {address}")
-                    await end.changed.park()
-                yield _Stream(end)
-            finally:
-                end.close()
+    @asynccontextmanager
+    async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
+        network, kernel = self.network, self.kernel
+        address = _bind(network, kernel, self._config.listen)
+        backlog, arrivals = trio.open_memory_channel[End](math.inf)
+        port = network.ports[address] = Port(kernel, self._config.unreachable_timeout, backlog)
+        network.owners[address] = kernel
+        try:
+            yield address, _Listener(arrivals)
+        finally:
+            if network.ports[address] is port:
+                del network.ports[address]
+            while arrivals.statistics().current_buffer_used:
+                arrivals.receive_nowait().close()
 
-        @asynccontextmanager
-        async def open_link(self, stream: _Stream, *, dialed: bool) -> AsyncIterator[Link]:
-            stream.end.is_link = True
-            yield _Link(stream.end, tap)
+    @asynccontextmanager
+    async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
+        end = self.network.open(self.kernel, address, self._config.unreachable_timeout)
+        try:
+            while not end.accepted:
+                if end.ending is not None:
+                    raise ConnectionRefusedError(f"nothing listens on {address}")
+                await end.changed.park()
+            yield _Stream(end)
+        finally:
+            end.close()
 
-    Transport.__name__ = SCHEME
-    return Transport
+    @asynccontextmanager
+    async def open_link(self, stream: "_Stream", *, dialed: bool) -> AsyncIterator[Link]:
+        stream.end.is_link = True
+        yield _Link(stream.end, self.tap)
 
 
 def _bind(network: Network, kernel: Kernel, listen: str | None) -> str:
@@ -79,7 +84,10 @@ def _bind(network: Network, kernel: Kernel, listen: str | None) -> str:
 
 
 class _Stream(trio.abc.Stream):
-    """Carries only handshakes and last words, so it takes whatever it is given."""
+    """Carries only handshakes and last words, so it takes whatever it is given.
+
+    It yields only when it has to wait. That saves a quarter of a small job's task switches.
+    """
 
     def __init__(self, end: End) -> None:
         self.end = end
@@ -90,14 +98,15 @@ class _Stream(trio.abc.Stream):
             raise self._error()
         if data:
             self.end.transmit(bytes(data))
-        await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         end = self.end
-        if end.received or end.ending is not None:
+        if end.received:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        elif end.ending is not None:
             await trio.lowlevel.checkpoint()
         while not end.received:
             if isinstance(end.ending, EOFError):
