@@ -6,6 +6,7 @@ import operator
 import struct
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from nexus_trio.lowlevel import Array, as_array, is_tensor, named_dtype, to_tensor
@@ -81,7 +82,9 @@ def one_per_rank(values: Any, size: int, what: str) -> list[Any]:
     return items
 
 
-_LAYOUT = struct.Struct("<BB14s64q")  # numpy allows 64 dimensions.
+# The shape is in MessagePack. numpy allows 64 extents, whose product without the zeros is below
+# 2**63, so few can take more than a byte.
+_LAYOUT = struct.Struct("<B15p96p")
 
 
 class Layout(NamedTuple):
@@ -114,14 +117,15 @@ class Layout(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _encode(layout: Layout) -> Array:
     form, dtype, shape = layout
-    extents = shape + (0,) * (64 - len(shape))
-    return np.frombuffer(_LAYOUT.pack(form, len(shape), dtype.name.encode(), *extents), np.uint8)
+    packed = _LAYOUT.pack(form, dtype.name.encode(), msgspec.msgpack.encode(shape))
+    return np.frombuffer(packed, np.uint8)
 
 
 @functools.lru_cache(maxsize=1024)
 def _decode(encoded: bytes) -> Layout:
-    form, ndim, name, *extents = _LAYOUT.unpack(encoded)
-    return Layout(Form(form), named_dtype(name.rstrip(b"\0").decode()), tuple(extents[:ndim]))
+    form, name, extents = _LAYOUT.unpack(encoded)
+    shape = msgspec.msgpack.decode(extents, type=tuple[int, ...])
+    return Layout(Form(form), named_dtype(name.decode()), shape)
 
 
 def allocate_all(layouts: list[Layout], out: Any) -> list[Array]:

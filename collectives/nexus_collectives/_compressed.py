@@ -23,7 +23,7 @@ async def all_reduce_compressed(
     or is cancelled, `x` and the compressor's residual are untouched.
 
     Each rank's payload is broadcast in turn and added as it comes, so memory does not grow with the
-    number of ranks. For payloads of m bytes that is 2p log p steps, and m(p - 1) bytes on average.
+    number of ranks. That is p log p steps at most, and for payloads of m bytes m(p - 1) on average.
     """
     async with comm.open_call(tag) as call:
         array = as_array(x, writable=True)

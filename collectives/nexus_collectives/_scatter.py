@@ -28,9 +28,9 @@ async def scatter(
 
     `parts` is a list of arrays, or one array with a row for each rank. Only the root's is read.
 
-    The layouts are broadcast, in 2 log p steps. Then parts that together fit one chunk go down a
-    binomial tree in log p steps. Larger ones go straight from the root, which has to send all their
-    bytes anyway.
+    The layouts are broadcast, in 2 log p steps. Parts that together fit one chunk follow right
+    behind them, down a binomial tree. Larger ones go straight from the root, which has to send all
+    their bytes anyway.
     """
     async with comm.open_call(tag) as call:
         rank, size = call.rank, call.size

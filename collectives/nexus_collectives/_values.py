@@ -15,7 +15,7 @@ from ._trees import report_up, tree_for
 async def broadcast_value(comm: Communicator, value: Any, root: int = 0, *, tag: int = 0) -> Any:
     """Return the root's `value`, which is anything that `Communicator.send` takes.
 
-    It costs a `broadcast` of the encoded value, and log p more steps for its length.
+    It costs a `broadcast` of the encoded value, which follows right behind its length.
     """
     async with comm.open_call(tag) as call:
         root = check_root(root, call.size)
