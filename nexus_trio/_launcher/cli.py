@@ -17,6 +17,7 @@ from .job import Job, signals_to_forward
 from .keygen import keygen
 
 _GROUP = "nexus_trio.commands"
+_RESTARTS = 10
 
 
 class _Commands(click.Group):
@@ -60,12 +61,18 @@ main.add_command(keygen)
     help="Hosts in the job. Run this command on each of them.  [default: 1]",
 )
 @click.option("--host-rank", type=click.IntRange(min=0), help="This host's number, from 0.")
-@click.option("--rendezvous", metavar="HOST:PORT", help="Where hosts meet: a free port on host 0.")
+@click.option("--rendezvous", metavar="HOST:PORT", help="Where ranks meet: a free port on host 0.")
 @click.option(
     "--min",
     "minimum",
     type=click.IntRange(min=1),
     help="Let ranks die while this many remain on all hosts.  [default: all]",
+)
+@click.option("--respawn", is_flag=True, help="Replace a rank that dies with a joiner.")
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    help=f"The most replacements that this host starts.  [default: {_RESTARTS}]",
 )
 @click.option("--transports", metavar="LIST", help="Transports, in order of preference.")
 @click.option(
@@ -85,6 +92,8 @@ def run(
     host_rank: int | None,
     rendezvous: str | None,
     minimum: int | None,
+    respawn: bool,
+    max_restarts: int | None,
     transports: str | None,
     grace: float,
     no_prefix: bool,
@@ -97,6 +106,10 @@ def run(
     size = per_host * (hosts or 1)
     if minimum is not None and minimum > size:
         raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
+    if max_restarts is None:
+        max_restarts = _RESTARTS if respawn else 0
+    elif not respawn:
+        raise click.UsageError("--max-restarts needs --respawn")
     if math.isnan(grace):
         raise click.BadParameter("nan is not a time", param_hint="--grace")
     if not module and not Path(script).exists():
@@ -108,6 +121,8 @@ def run(
         config,
         per_host=per_host,
         minimum=minimum or size,
+        restarts=max_restarts,
+        on_loopback=config.size == 1 and rendezvous is None,
         grace=grace,
         prefix=not no_prefix,
     )
@@ -122,8 +137,8 @@ def _launcher_config(
     hosts: int | None, host_rank: int | None, rendezvous: str | None, transports: Any
 ) -> Config:
     """A bad setting is reported once, here, and not by every rank."""
-    if hosts is None and (host_rank, rendezvous) != (None, None):
-        raise click.UsageError("--host-rank and --rendezvous need --hosts, the number of hosts")
+    if hosts is None and host_rank is not None:
+        raise click.UsageError("--host-rank needs --hosts, the number of hosts")
     hosts = hosts or 1
     rendezvous = rendezvous or os.environ.get(f"{PREFIX}RENDEZVOUS", "").strip() or None
     if hosts > 1 and (host_rank is None or rendezvous is None):

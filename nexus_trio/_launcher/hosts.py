@@ -16,27 +16,21 @@ import attrs
 import trio
 
 from .._communicator import Communicator
-from .._config import PREFIX, Config, shift_ports
+from .._config import PREFIX, Config
 from .._errors import ConfigError, NexusError, ungrouped
+from .._remote.caller import call
+from .._remote.server import serve
 from .._startup.keeper import keep
 from .._startup.rendezvous import Rendezvous, open_rendezvous
 from .._startup.venue import Venue, listen_at, listen_on_loopback
 from .._world import open_world
+from .environment import own_addresses
+from .ledger import Exit, Standing
 
 _OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
 _OPTION_FOR = {"SIZE": "--hosts", "RANK": "--host-rank", "RENDEZVOUS": "--rendezvous"}
 
 logger = logging.getLogger("nexus_trio")
-
-
-@attrs.frozen
-class Exit:
-    """The end of a rank, on any host."""
-
-    rank: int
-    name: str
-    how: str
-    code: int  # Negative for a signal.
 
 
 class Hosts:
@@ -61,12 +55,24 @@ class Hosts:
                     "the same."
                 )
 
+    async def standing(self, host: str, pid: int) -> Standing:
+        """Ask the rendezvous, which is lost with host 0, about a process that has ended."""
+        if self.rendezvous is not None:
+            return _standing(self.rendezvous, host, pid)
+        with suppress(NexusError):
+            return Standing(**await call(self._comm, 0, "standing", host, pid))
+        return Standing()
+
     async def report(self, exit: Exit) -> None:
         await self._tell_all(attrs.asdict(exit), _EXITS)
 
     async def follow(self, note: Callable[[Exit], Awaitable[None]]) -> None:
-        """Call `note` once for each rank of the other hosts, when it has ended or is lost."""
-        async with trio.open_nursery() as nursery:
+        """Call `note` for each process of the other hosts, when it has ended or is lost."""
+
+        async def standing(host: str, pid: int) -> dict[str, Any]:
+            return attrs.asdict(await self.standing(host, pid))
+
+        async with serve(self._comm, {"standing": standing}), trio.open_nursery() as nursery:
             for host in self._others:
                 nursery.start_soon(self._follow, host, note)
 
@@ -75,25 +81,36 @@ class Hosts:
         with suppress(NexusError):
             while living:
                 exit = Exit(**await self._comm.recv(host, tag=_EXITS))
-                living.remove(exit.rank)
+                if exit.fate != "replaced":
+                    living.remove(exit.rank)
                 await note(exit)
         for rank in sorted(living):
             name = f"rank {rank} (host {self._comm.members[host].host})"
             await note(Exit(rank, name, f"was lost with the launcher of host {host}", 1))
 
-    async def agree_on(self, cause: Exit) -> Exit:
-        """Host 0 has heard whom the ranks blame, so its first cause counts while it lives."""
+    async def agree_on(self, cause: Exit | None) -> Exit | None:
+        """Host 0 has heard whom the ranks blame, so its verdict counts while it lives."""
         if self._comm.rank == 0:
-            await self._tell_all(attrs.asdict(cause), _VERDICT)
+            await self._tell_all(cause and attrs.asdict(cause), _VERDICT)
         else:
             with suppress(NexusError):
-                return Exit(**await self._comm.recv(0, tag=_VERDICT))
+                verdict = await self._comm.recv(0, tag=_VERDICT)
+                return Exit(**verdict) if verdict else None
         return cause
 
     async def _tell_all(self, value: object, tag: int) -> None:
         for host in self._others:
             with suppress(NexusError):  # Whoever waits for that host finds out too.
                 await self._comm.send(value, host, tag=tag)
+
+
+def _standing(rendezvous: Rendezvous, host: str, pid: int) -> Standing:
+    entered = (host, pid) in rendezvous.entered
+    if rendezvous.is_elastic:
+        return Standing("running", entered)
+    if rendezvous.is_over:
+        return Standing("over", entered)
+    return Standing("lost" if rendezvous.entered else "none", entered)
 
 
 @asynccontextmanager
@@ -148,12 +165,6 @@ async def _meet(
         comm = await keep(nursery, world, until)
         await ours.uninformed.wait_for_none()
     return comm
-
-
-def own_addresses(config: Config, local_rank: int) -> dict[str, Any]:
-    """`listen` and `advertise` for one process. The launcher comes after its ranks."""
-    given = {"listen": config.listen, "advertise": config.advertise}
-    return {name: shift_ports(value, local_rank) for name, value in given.items() if value}
 
 
 @contextmanager

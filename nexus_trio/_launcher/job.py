@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator
+from functools import partial
 
 import attrs
 import trio
@@ -13,18 +14,24 @@ from .._config import PREFIX, Config
 from .._errors import ConfigError, summarize
 from .._member import name_rank
 from .._startup.key import cluster_key, new_key
-from .._startup.rendezvous import Rendezvous
-from .hosts import Exit, Hosts, open_hosts, own_addresses
+from .environment import environments
+from .hosts import Hosts, open_hosts
+from .ledger import Exit, Ledger, Standing
 from .output import STDERR, STDOUT, Console, Relay
-from .processes import ProcessGroup, describe_exit, thread_pool_sizes
+from .processes import ProcessGroup, describe_exit
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
+_SEQUELS = {
+    "failed": "{remaining} go on.",
+    "replaced": "Starting a replacement.",
+    "too late": "The job had ended before it could join.",
+}
 
 
 @attrs.define(eq=False)
 class _Rank:
-    number: int
+    name: str
     process: trio.Process
     stdout: Relay
     stderr: Relay
@@ -42,7 +49,12 @@ class Failure:
 
 
 class Job:
-    """`config` is that of the launcher itself: its size and its rank count hosts."""
+    """`config` is that of the launcher itself: its size and its rank count hosts.
+
+    Args:
+        restarts: How many of this host's dead ranks may be replaced.
+        on_loopback: Whether the rendezvous picks its own port, in place of `config.rendezvous`.
+    """
 
     def __init__(
         self,
@@ -51,6 +63,8 @@ class Job:
         *,
         per_host: int,
         minimum: int,
+        restarts: int = 0,
+        on_loopback: bool = True,
         grace: float,
         prefix: bool,
     ) -> None:
@@ -58,18 +72,18 @@ class Job:
         assert config.rank is not None
         self._command = command
         self._config = config
-        self._size = config.size * per_host
         self._numbers = range(config.rank * per_host, (config.rank + 1) * per_host)
-        self._minimum = minimum
+        self._options = f"-n {per_host} --min {minimum}"
+        self._ledger = Ledger(config.size * per_host, minimum, restarts)
+        self._tolerant = restarts > 0 or minimum < config.size * per_host
+        self._on_loopback = on_loopback
         self._grace = grace
         self._prefix = prefix
         self.failure: Failure | None = None
         self.signal: int | None = None  # The one that ended the job.
         self._console = Console()
         self._group = ProcessGroup()
-        self._rendezvous: Rendezvous | None = None  # Only host 0 has one.
         self._ranks: list[_Rank] = []
-        self._failed: list[Exit] = []  # On all hosts, in the order of their deaths.
         self._ending = trio.Event()
         self._following = trio.CancelScope()  # The other hosts.
         self._patience = trio.CancelScope()  # For output that is still to be written.
@@ -94,63 +108,67 @@ class Job:
             return new_key()  # There is no home to keep one in, and these ranks need none.
 
     async def _run_among_hosts(self, key: str) -> None:
-        per_host, alone = len(self._numbers), self._config.size == 1
-        options = f"-n {per_host} --min {self._minimum}"
-        async with open_hosts(self._config, key, per_host, options, on_loopback=alone) as hosts:
-            self._rendezvous = hosts.rendezvous
+        async with open_hosts(
+            self._config, key, len(self._numbers), self._options, on_loopback=self._on_loopback
+        ) as hosts:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._follow, hosts)
-                await self._run_ranks(hosts, self._environments(hosts.address, key))
+                await self._run_slots(hosts, key)
             await self._conclude(hosts)
 
-    def _environments(self, rendezvous: str, key: str) -> dict[int, dict[str, str]]:
-        shared = {"PYTHONUNBUFFERED": "1"} | os.environ | thread_pool_sizes(len(self._numbers))
-        settings = {
-            "rendezvous": rendezvous,
-            "job": self._config.job or "",
-            "size": self._size,
-            "key": key,
-            "transports": ",".join(map(str, self._config.transports)),
-        }
-        environments = {}
-        for local_rank, number in enumerate(self._numbers):
-            own = settings | {"rank": number} | own_addresses(self._config, local_rank)
-            environments[number] = shared | {PREFIX + name.upper(): str(own[name]) for name in own}
-        return environments
-
-    async def _run_ranks(self, hosts: Hosts, environments: dict[int, dict[str, str]]) -> None:
+    async def _run_slots(self, hosts: Hosts, key: str) -> None:
+        variables = environments(self._config, len(self._numbers), hosts.address, key)
         async with trio.open_nursery() as relays:
-            async with trio.open_nursery() as watchers:
-                for number, environment in environments.items():
-                    if self._ending.is_set():
-                        await hosts.report(Exit(number, f"rank {number}", "was not started", 1))
-                    else:
-                        rank = await self._start(number, environment, relays)
-                        watchers.start_soon(self._watch, rank, hosts)
+            async with trio.open_nursery() as slots:
+                for number, environment in zip(self._numbers, variables, strict=True):
+                    await slots.start(self._fill, number, environment, hosts, relays)
             self._group.kill()  # What the ranks have left running may hold their pipes open.
             for rank in self._ranks:
                 rank.stdout.finish()
                 rank.stderr.finish()
 
-    async def _start(self, number: int, environment: dict[str, str], relays: trio.Nursery) -> _Rank:
+    async def _fill(
+        self,
+        number: int,
+        environment: dict[str, str],
+        hosts: Hosts,
+        relays: trio.Nursery,
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        """Run a rank, and then its replacements."""
+        rank = await self._start(number, environment, relays, replacement=False)
+        task_status.started()
+        exit = await self._watch(number, rank, hosts, replacement=False)
+        while exit.fate == "replaced":
+            rank = await self._start(number, environment, relays, replacement=True)
+            exit = await self._watch(number, rank, hosts, replacement=True)
+
+    async def _start(
+        self, number: int, environment: dict[str, str], relays: trio.Nursery, *, replacement: bool
+    ) -> _Rank | None:
+        if self._ending.is_set():
+            return None
         # Ranks are not in the terminal's foreground, where a read from it would stop them.
-        inherits_input = number == 0 and not os.isatty(0)
+        inherits_input = number == 0 and not replacement and not os.isatty(0)
         try:
             process = await trio.lowlevel.open_process(
                 self._command,
-                env=environment,
+                env=environment if replacement else environment | {f"{PREFIX}RANK": str(number)},
                 stdin=None if inherits_input else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 process_group=self._group.id,
             )
         except OSError as error:
-            raise ConfigError(f"rank {number} cannot be started: {summarize(error)}") from error
+            if not replacement:
+                raise ConfigError(f"rank {number} cannot be started: {summarize(error)}") from error
+            await self._say(f"a replacement cannot be started: {summarize(error)}")
+            return None
         assert process.stdout is not None
         assert process.stderr is not None
         prefix = f"[{number}] ".encode() if self._prefix else b""
         rank = _Rank(
-            number,
+            _name(name_rank(number, socket.gethostname(), process.pid), replacement),
             process,
             Relay(process.stdout, self._console, STDOUT, prefix),
             Relay(process.stderr, self._console, STDERR, prefix),
@@ -159,35 +177,49 @@ class Job:
         relays.start_soon(rank.stderr.run)
         self._ranks.append(rank)
         self._update_group()
+        if self._ending.is_set():  # It may have missed the signals.
+            rank.stopped_by_us = True
+            process.kill()
         return rank
 
-    async def _watch(self, rank: _Rank, hosts: Hosts) -> None:
-        code = await rank.process.wait()
-        self._update_group()
-        name = name_rank(rank.number, socket.gethostname(), rank.process.pid)
-        if code != 0 and rank.stopped_by_us:
-            exit = Exit(rank.number, name, "did not end by itself", 1)
+    async def _watch(
+        self, number: int, rank: _Rank | None, hosts: Hosts, *, replacement: bool
+    ) -> Exit:
+        if rank is None:
+            name = _name(f"rank {number}", replacement)
+            exit = Exit(number, name, "was not started", 1, outsider=replacement)
         else:
-            exit = Exit(rank.number, name, describe_exit(code), code)
+            code = await rank.process.wait()
+            self._update_group()
+            how = describe_exit(code)
+            if code != 0 and rank.stopped_by_us:
+                how, code = "did not end by itself", 1
+            standing = Standing()
+            if self._tolerant:
+                standing = await hosts.standing(socket.gethostname(), rank.process.pid)
+            outsider = replacement and not standing.entered
+            ending = self._ending.is_set()
+            fate = self._ledger.judge(code, standing, outsider=outsider, ending=ending)
+            exit = Exit(number, rank.name, how, code, fate, outsider)
         async with trio.open_nursery() as nursery:  # Neither may hold up the other.
             nursery.start_soon(hosts.report, exit)
-            await self._note(exit)
+            await self._note(hosts, exit)
+        return exit
 
     async def _follow(self, hosts: Hosts) -> None:
         with self._following:
-            await hosts.follow(self._note)
+            await hosts.follow(partial(self._note, hosts))
 
-    async def _note(self, exit: Exit) -> None:
-        if self._rendezvous is not None:
-            self._rendezvous.rank_exited(exit.rank, exit.how)
-        if exit.code == 0:
-            return
-        self._failed.append(exit)
-        remaining = self._size - len(self._failed)
-        if remaining < self._minimum:
+    async def _note(self, hosts: Hosts, exit: Exit) -> None:
+        self._ledger.record(exit)
+        # If the world has yet to form, a replacement can take any seat but the founder's.
+        if hosts.rendezvous is not None and (exit.fate != "replaced" or exit.rank == 0):
+            hosts.rendezvous.rank_exited(exit.rank, exit.how)
+        if self._ledger.has_failed:
             self._ending.set()
-        elif self.signal is None:
-            await self._say(f"{exit.name} {exit.how}. {remaining} go on.")
+        elif self.signal is None and exit.code != 0:
+            sequel = _SEQUELS[exit.fate].format(remaining=self._ledger.remaining)
+            await self._say(f"{exit.name} {exit.how}. {sequel}")
 
     def _update_group(self) -> None:
         living = (rank.process for rank in self._ranks if rank.process.returncode is None)
@@ -227,28 +259,29 @@ class Job:
         if self.signal is not None:
             await self._say(f"the job was ended by {signal.Signals(self.signal).name}")
             self._patience.cancel()  # The other hosts may go on.
-        elif self._ending.is_set():
-            cause = await hosts.agree_on(await self._first_cause())
-            ours = {rank.number: rank for rank in self._ranks}.get(cause.rank)
+        elif cause := await hosts.agree_on(await self._first_cause(hosts)):
+            ours = {rank.name: rank for rank in self._ranks}.get(cause.name)
             last_words = ours.stderr.last_words() if ours and cause.code > 0 else []
             text = f"{cause.name}, which {cause.how}"
             self.failure = Failure(cause.rank, cause.code, text, last_words)
             await self._say(f"the job failed, first on {text}")
             await self._console.write(STDERR, f"[{cause.rank}] ".encode(), last_words)
 
-    async def _first_cause(self) -> Exit:
-        """The first rank to exit may only have been the quickest to react: follow its blame."""
-        failed = {exit.rank: exit for exit in self._failed}
-        exit = self._failed[0]
-        if self._rendezvous is not None:
-            with trio.move_on_after(1):
-                await self._rendezvous.visitors.wait_for_none()
-            while (blamed := self._rendezvous.blames.pop(exit.rank, None)) in failed:
-                exit = failed[blamed]
-        return exit
+    async def _first_cause(self, hosts: Hosts) -> Exit | None:
+        if not self._ledger.has_failed:
+            return None
+        if hosts.rendezvous is None:
+            return self._ledger.first_cause({})
+        with trio.move_on_after(1):
+            await hosts.rendezvous.visitors.wait_for_none()
+        return self._ledger.first_cause(hosts.rendezvous.blames)
 
     async def _say(self, text: str) -> None:
         await self._console.write(STDERR, b"nexus-trio: ", [text.encode()])
+
+
+def _name(rank: str, replacement: bool) -> str:
+    return f"the replacement of {rank}" if replacement else rank
 
 
 def signals_to_forward() -> list[signal.Signals]:

@@ -136,6 +136,8 @@ class Rendezvous:
     def __init__(self, size: int, address: str) -> None:
         self.address = address
         self.blames: dict[int, int] = {}
+        self.entered: set[tuple[str, int]] = set()  # The host and pid of every elastic member.
+        self.is_over = False  # Whether the last elastic world has ended well.
         self._round = _Round(size)
         self._forming = [self._round]
         self._refusal: Refusal | None = None
@@ -147,6 +149,8 @@ class Rendezvous:
     def rank_exited(self, rank: int, how: str) -> None:
         """A launcher's word that a rank is gone, so that no world can form any more."""
         text = f"{name_ranks([rank])} {how} before the world had formed"
+        if self.entered:
+            text = "the job's elastic world has ended"
         self.refuse_all(Refusal("exited", text, [rank]))
 
     def refuse_all(self, refusal: Refusal) -> None:
@@ -175,9 +179,18 @@ class Rendezvous:
         await refer(channel, card, list(self._members.values()))
         # Once the joiner is a member it shows its card again, to be named to later ones.
         joined: Card = await channel.receive(Card)
-        self._members[channel] = _complete(joined, joined.id, self._own_address)
+        self._enrol(channel, _complete(joined, joined.id, self._own_address))
         if isinstance(await channel.receive(Blame | Over), Over):
-            self._members.clear()
+            self._dissolve()
+
+    def _enrol(self, channel: Channel, card: Card) -> None:
+        self._members[channel] = card
+        self.entered.add((card.host, card.pid))
+        self.is_over = False
+
+    def _dissolve(self) -> None:
+        self._members.clear()
+        self.is_over = True
 
     async def _seat(self, channel: Channel, card: Card) -> None:
         if self._round.cards is not None or self._round.outcome is not None:
@@ -204,11 +217,11 @@ class Rendezvous:
             if isinstance(message, Connected):
                 round_.connected(seat)
                 if seat.card.elastic and round_.cards is not None:
-                    self._members[channel] = round_.cards[seat.rank or 0]
+                    self._enrol(channel, round_.cards[seat.rank or 0])
             elif isinstance(message, Refusal):
                 round_.end(message)
             elif isinstance(message, Over):
-                self._members.clear()
+                self._dissolve()
                 return
             elif seat.rank is not None:
                 self.blames[seat.rank] = message.rank

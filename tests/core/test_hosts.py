@@ -181,7 +181,7 @@ def test_the_ranks_of_a_host_listen_on_consecutive_fixed_ports(start_host, free_
     ("options", "env", "text"),
     [
         (["--hosts=2", "--host-rank=0"], {}, "--hosts needs"),
-        (["--host-rank=0"], {}, "need --hosts"),
+        (["--host-rank=0"], {}, "needs --hosts"),
         (["--hosts=2", "--host-rank=2", "--rendezvous=127.0.0.1:1"], {}, "hosts count from 0"),
         (["--hosts=2", "--host-rank=1", "--rendezvous=first"], {}, "expected host:port"),
         ([], {"NEXUS_TRIO_LISTEN": "127.0.0.1:65535"}, "port 65536 does not exist"),

@@ -214,6 +214,7 @@ def test_twenty_jobs_start_at_once(processes):
         (["-n2", "missing.py"], {}, "no file 'missing.py'"),
         (["-n0", "-m", "this"], {}, "-n"),
         (["-n2", "--min=3", "-m", "this"], {}, "--min"),
+        (["-n2", "--max-restarts=3", "-m", "this"], {}, "needs --respawn"),
         (["-n2", "--transports=pigeon", "-m", "this"], {}, "'pigeon'.*Installed: .*tcp"),
         (["-n2", "-m", "this"], {"NEXUS_TRIO_TIMEOUT": "soon"}, "NEXUS_TRIO_TIMEOUT = 'soon'"),
     ],
