@@ -17,6 +17,7 @@ from .venue import connect_to, find_transport, open_venue, ways_to
 
 GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
 _SECOND_OPINION = 1.0  # For another address to answer, once one has refused the key.
+_STEPS = 20
 
 
 class Visit:
@@ -89,7 +90,7 @@ class Visit:
         for scheme in filter(None, (split_scheme(each)[0] for each in self.addresses)):
             find_transport(scheme, self._config)  # To wait would not bring it.
         refusals: list[str] = []
-        scope = trio.move_on_after(seconds)
+        scope = trio.CancelScope()
 
         @asynccontextmanager
         async def keep_calling(address: str) -> AsyncIterator[Channel]:
@@ -111,7 +112,7 @@ class Visit:
                     await trio.sleep(pause := min(2 * pause, 0.5))
                 yield channel
 
-        with scope:
+        async with _while_awake(seconds, scope):
             ways = [way for address in self.addresses for way in await ways_to(address)]
             try:
                 channel = await keep(
@@ -131,3 +132,19 @@ class Visit:
         with ungrouped():
             async with connect_to(address, self._config) as (stream, traits):
                 yield await self._credentials.authenticate(stream, traits, dialed=True)
+
+
+@asynccontextmanager
+async def _while_awake(seconds: float, scope: trio.CancelScope) -> AsyncIterator[None]:
+    """A time limit in steps, so that a blocked loop counts once. A first call imports a lot."""
+
+    async def count() -> None:
+        for _ in range(_STEPS):
+            await trio.sleep(seconds / _STEPS)
+        scope.cancel()
+
+    with ungrouped(), scope:
+        async with trio.open_nursery() as timer:
+            timer.start_soon(count)
+            yield
+            timer.cancel_scope.cancel()

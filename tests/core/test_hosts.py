@@ -12,7 +12,8 @@ import pytest
 import trio
 
 from nexus_collectives import all_reduce, barrier
-from nexus_trio import Config, open_world
+from nexus_trio import Config, open_world, run_local
+from nexus_trio._startup import visit
 from support import KEY, finish, is_running, wait_until
 
 
@@ -197,3 +198,15 @@ def test_bad_options_for_hosts_start_nothing(processes, options, env, text):
     assert (result.returncode != 0, result.stdout) == (True, "")
     assert text in result.stderr
     assert "Traceback" not in result.stderr
+
+
+async def test_rank_0_finds_its_launchers_rendezvous_though_its_own_loop_is_slow(monkeypatch):
+    connect_to = visit.connect_to
+
+    def connect_slowly(address, config):
+        if config.rank == 0:
+            time.sleep(visit.GRACE + 0.1)  # As the imports for QUIC do on a busy machine.
+        return connect_to(address, config)
+
+    monkeypatch.setattr(visit, "connect_to", connect_slowly)
+    assert await run_local(2, all_reduce, 1) == [2, 2]
