@@ -13,7 +13,8 @@ from ._communicator import Communicator
 from ._config import Config
 from ._errors import NexusError
 from ._fork import end_child
-from ._world import OnFailure, is_clean_exit, open_world
+from ._rank import is_clean_exit
+from ._world import OnFailure, open_world
 
 T = TypeVar("T")
 

@@ -1,5 +1,6 @@
 """Which ranks have links to which."""
 
+import functools
 import re
 from typing import TypeAlias
 
@@ -26,6 +27,7 @@ def check_topology(topology: str) -> None:
         raise ValueError("expected full_mesh, hypercube, or k_regular:K with K of 2 or more")
 
 
+@functools.lru_cache(maxsize=16)
 def build_graph(topology: str, size: int) -> Graph | None:
     """None stands for a full mesh."""
     if topology == "full_mesh" or size <= 2:
@@ -35,6 +37,13 @@ def build_graph(topology: str, size: int) -> Graph | None:
         return tuple(frozenset(r ^ bit for bit in bits if r ^ bit < size) for r in range(size))
     degree = int(topology.partition(":")[2])
     return None if degree >= size - 1 else _circulant(degree, size)
+
+
+def subgraph(graph: Graph, ranks: list[int]) -> Graph | None:
+    """The links among some ranks, which are numbered anew. None stands for a full mesh."""
+    new = {old: rank for rank, old in enumerate(ranks)}
+    links = tuple(frozenset(new[near] for near in graph[old] if near in new) for old in ranks)
+    return None if all(len(each) == len(ranks) - 1 for each in links) else links
 
 
 def _circulant(degree: int, size: int) -> Graph:

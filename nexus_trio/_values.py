@@ -103,6 +103,11 @@ def pack(value: Any) -> Packed:
     return packer.finish(_encode(skeleton), listed=listed if only_arrays else None)
 
 
+def check_value(value: Any) -> None:
+    """Raise what sending `value` would. No array is copied."""
+    pack(value)
+
+
 def pack_buffer(buffer: Any) -> Packed:
     """Lay out an array, or a list of arrays, as a message that fits it would be."""
     packer = _Packer()

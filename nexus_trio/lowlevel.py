@@ -17,24 +17,30 @@ from ._engine.framing import Framer
 from ._engine.lanes import LaneLink, LaneStream
 from ._errors import printable
 from ._fork import close_on_fork
+from ._node import Epoch, Loss, Node, Observer, open_node
 from ._sockets import expect_answers
 from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, Link, Transport
-from ._values import decode_value, encode_value
+from ._values import check_value, decode_value, encode_value
 
 __all__ = [
     "MAX_HEAD",
     "MAX_PAYLOAD",
     "Array",
     "Call",
+    "Epoch",
     "Framer",
     "LaneLink",
     "LaneStream",
     "Link",
+    "Loss",
     "Network",
+    "Node",
+    "Observer",
     "PeerStats",
     "Transport",
     "as_array",
+    "check_value",
     "close_on_fork",
     "decode_value",
     "describe_array",
@@ -44,6 +50,7 @@ __all__ = [
     "is_tensor",
     "join_address",
     "named_dtype",
+    "open_node",
     "printable",
     "read_elements",
     "split_address",

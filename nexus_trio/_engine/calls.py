@@ -18,10 +18,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import attrs
-import msgspec
 
-from . import frames
-from .causes import Cause, clip, decode_cause
+from . import contexts, frames
+from .causes import Cause, clip, decode_cause, encode_cause
 from .frames import Kind
 from .peer import Peer
 
@@ -70,6 +69,7 @@ class Calls:
         self._changed = changed
         self._states: dict[Key, CallState] = {}
         self._open: dict[Key, Sequence[Peer]] = {}
+        self._epoch = 0
 
     # This rank's calls
 
@@ -119,6 +119,15 @@ class Calls:
                 # It may have finished this call, or never have entered it. Only it knows.
                 peer.post(frames.head(Kind.PROBE, *key) + state.signature)
 
+    def retire(self, epoch: int) -> None:
+        """Forget the calls of earlier epochs, apart from those that have yet to close."""
+        self._epoch = epoch
+        for lane in [each for each in self.lanes if contexts.is_before(each[0], epoch)]:
+            del self.lanes[lane]
+        for key in [each for each in self._states if contexts.is_before(each[0], epoch)]:
+            if key not in self._open:
+                del self._states[key]
+
     # Frames
 
     def on_chunk(self, peer: Peer, head: bytes, payload: memoryview) -> None:
@@ -156,7 +165,7 @@ class Calls:
         key: Key = frames.HEAD.unpack_from(head)[1:]
         if key in self._open:
             return self._states[key]
-        if self._has_entered(key):
+        if self._has_entered(key) or contexts.is_before(key[0], self._epoch):
             return None
         if self._me.cause is not None:
             if head[0] != Kind.ABORT:
@@ -185,4 +194,4 @@ def _by_member(entry: tuple[Peer, bytes]) -> int:
 
 
 def _abort(peer: Peer, key: Key, cause: Cause) -> None:
-    peer.post(frames.head(Kind.ABORT, *key), memoryview(msgspec.msgpack.encode(cause)))
+    peer.post(frames.head(Kind.ABORT, *key), encode_cause(cause))

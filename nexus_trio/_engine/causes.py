@@ -35,6 +35,11 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
         """Whether a member is lost, and not just a call."""
         return self.kind in ("exited", "unreachable", "stalled", "raised")
 
+    @property
+    def is_exit(self) -> bool:
+        """Whether the member is known to have ended."""
+        return self.kind in ("exited", "raised")
+
     def as_error(self, operation: str, members: Sequence[Member], rank: int) -> NexusError:
         """The error that `operation` raises on rank `rank` of a communicator of `members`."""
         message = f"{operation} failed: {self.text}"
@@ -58,6 +63,10 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
 
 
 decode_cause = msgspec.msgpack.Decoder(Cause).decode
+
+
+def encode_cause(cause: Cause) -> memoryview:
+    return memoryview(msgspec.msgpack.encode(cause))
 
 
 def cause_of(error: BaseException | None) -> Cause | None:

@@ -13,6 +13,8 @@ HEAD = struct.Struct("<BQqQ")
 # sizes of the arrays and of the envelope, and the layout's fit.
 OUTLINE = struct.Struct("<IQQ16s")
 
+Frame = tuple[bytes, memoryview]  # Its head and its payload.
+
 NO_PAYLOAD = memoryview(b"")
 
 
@@ -36,7 +38,7 @@ class Kind(enum.IntEnum):
 
     # The world.
     HEARTBEAT = 14  # What the rank is doing follows the head.
-    LEAVE = 15  # The rank has left its block.
+    LEAVE = 15  # The rank has left its block. If elastic: this epoch (the number), with the cause.
 
     # Remote tasks. The number is the call's id, which is unique for its caller.
     CALL = 16  # The handler's name follows the head.
@@ -47,6 +49,12 @@ class Kind(enum.IntEnum):
     RELAYED = 19  # A frame, whose head follows this one. The number is its count.
     READ = 20  # This many frames (the number) have been read.
     LOST = 21  # The member with this id (the number) has failed. The payload is the cause.
+
+    # Elastic worlds.
+    ROSTER = 22  # This epoch (the number) has begun. The payload names its members.
+    LINKED = 23  # The sender's engine has taken this link on. Frames that were relayed come first.
+    APPLY = 24  # The sender asks to join. The payload is its card.
+    CONTROL = 25  # A message of the agreement on membership.
 
 
 def head(kind: Kind, context: int = 0, tag: int = 0, number: int = 0) -> bytes:

@@ -1,7 +1,6 @@
 """The engine's `Communicator`: an ordered list of peers, and a context that keeps it apart."""
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ from .._arguments import integer
 from .._communicator import PeerStats
 from .._errors import NexusError
 from .._member import Member
-from .._topology import Network
+from .._topology import Graph, Network, subgraph
+from . import contexts
 from .call import CollectiveCall
 from .causes import Cause
 from .engine import Engine
@@ -25,7 +25,13 @@ class Group:
     """See `Communicator` for what the methods promise."""
 
     def __init__(
-        self, engine: Engine, peers: Sequence[Peer], context: int = 0, generation: int = 0
+        self,
+        engine: Engine,
+        peers: Sequence[Peer],
+        context: int = 0,
+        *,
+        generation: int = 0,
+        graph: Graph | None = None,
     ) -> None:
         self.engine = engine
         self.peers = tuple(peers)
@@ -36,6 +42,7 @@ class Group:
         self.members = tuple(peer.member for peer in peers)
         self.local_rank = sum(peer.machine == engine.me.machine for peer in peers[: self.rank])
         self._ranks = {peer: rank for rank, peer in enumerate(peers)}
+        self._graph = graph  # Who has a link to whom. None if everyone has.
         self._twins: dict[int, Group] = {}
         self._closed = False
 
@@ -89,12 +96,13 @@ class Group:
             raise ValueError(
                 f"only its members make a subgroup, and rank {self.rank} is not in {list(ranks)}"
             )
-        identity = repr((self.context, [peer.member.id for peer in peers], name))
-        context = int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=8).digest())
+        context = contexts.child_context(self.context, ([each.member.id for each in peers], name))
         group = self.engine.groups.get(context)
         if group is None or group.closed:
             generation = 0 if group is None else group.generation + 1
-            group = self.engine.groups[context] = Group(self.engine, peers, context, generation)
+            graph = self._graph and subgraph(self._graph, [self._ranks[peer] for peer in peers])
+            group = Group(self.engine, peers, context, generation=generation, graph=graph)
+            self.engine.groups[context] = group
             self.engine.inbox.open_context(context)
         return group
 
@@ -132,11 +140,7 @@ class Group:
     def network(self) -> Network:
         machines: dict[str, int] = {}
         hosts = tuple(machines.setdefault(peer.machine, len(machines)) for peer in self.peers)
-        if (graph := self.engine.graph) is None:
-            return Network(hosts)
-        ranks = {member.id: rank for rank, member in enumerate(self.members)}
-        links = tuple(frozenset(ranks[id_] for id_ in graph[own] if id_ in ranks) for own in ranks)
-        return Network(hosts, None if all(len(each) == self.size - 1 for each in links) else links)
+        return Network(hosts, self._graph)
 
     def twin(self, context: int) -> "Group":
         """The same ranks in a context that the engine reserves."""

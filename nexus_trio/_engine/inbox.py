@@ -19,7 +19,7 @@ import attrs
 
 from .._errors import ProtocolError
 from .._values import Packed, copy_into
-from . import frames
+from . import contexts, frames
 from .body import Body
 from .frames import Kind
 from .peer import Peer
@@ -53,24 +53,13 @@ class Message:
     removed: bool = False
 
 
-@attrs.define
-class _Account:
-    unread: int = 0  # The credit that the peer has spent and not got back.
-    owed: int = 0  # The part of it that has been read.
-    offers: int = 0
-    incomplete: dict[int, Message] = attrs.Factory(dict)
-
-
 class Inbox:
     def __init__(self, max_unread: int) -> None:
         self._max_unread = max_unread
         self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
-        self._accounts: dict[Peer, _Account] = {}
         self._closed: dict[int, int] = {}  # The generation at which each closed context ended.
         self._arrivals = itertools.count()
-
-    def add_peer(self, peer: Peer) -> None:
-        self._accounts[peer] = _Account()
+        self._epoch = 0
 
     # Frames
 
@@ -83,7 +72,7 @@ class Inbox:
         message = Message(
             peer, key, message_id, generation, fit, cost(*sizes), Body(*sizes), next(self._arrivals)
         )
-        account = self._accounts[peer]
+        account = peer.account
         account.incomplete[message_id] = message
         self._queues.setdefault(key, {}).setdefault(peer, deque()).append(message)
         if kind == Kind.OFFER:
@@ -94,7 +83,7 @@ class Inbox:
             self._charge(message)
             if len(payload) == message.body.size:
                 self._extend(message, payload)
-        if generation <= self._closed.get(context, -1):
+        if generation <= self._closed.get(context, -1) or contexts.is_before(context, self._epoch):
             self.remove(message)
 
     def on_charge(self, peer: Peer, head: bytes, payload: memoryview) -> None:
@@ -114,7 +103,7 @@ class Inbox:
         self._drop(self._incomplete(peer, head))
 
     def _incomplete(self, peer: Peer, head: bytes) -> Message:
-        message = self._accounts[peer].incomplete.get(frames.HEAD.unpack_from(head)[3])
+        message = peer.account.incomplete.get(frames.HEAD.unpack_from(head)[3])
         if message is None:
             raise ProtocolError("a frame belongs to no message")
         return message
@@ -127,18 +116,18 @@ class Inbox:
             body.write(piece)
         if body.received == body.size:
             message.complete = True
-            del self._accounts[message.peer].incomplete[message.id]
+            del message.peer.account.incomplete[message.id]
 
     def _drop(self, message: Message) -> None:
         """Forget a message that will never be complete."""
-        del self._accounts[message.peer].incomplete[message.id]
+        del message.peer.account.incomplete[message.id]
         self._end_offer(message)
         self.remove(message)
 
     # Credit
 
     def _charge(self, message: Message) -> None:
-        account = self._accounts[message.peer]
+        account = message.peer.account
         message.charged = True
         account.unread += message.cost
         if account.unread > self._max_unread:
@@ -146,7 +135,7 @@ class Inbox:
 
     def _repay(self, peer: Peer, amount: int) -> None:
         """Credit goes back in batches, unless the peer is known to be short of it."""
-        account = self._accounts[peer]
+        account = peer.account
         account.owed += amount
         if account.owed and (account.offers or account.owed >= self._max_unread // 16):
             peer.post(frames.head(Kind.CREDIT, number=account.owed))
@@ -156,11 +145,11 @@ class Inbox:
     def _end_offer(self, message: Message) -> None:
         if message.offered:
             message.offered = False
-            self._accounts[message.peer].offers -= 1
+            message.peer.account.offers -= 1
 
     def has_offer(self, peer: Peer) -> bool:
         """Whether `peer` is waiting for this rank to receive."""
-        return self._accounts[peer].offers > 0
+        return peer.account.offers > 0
 
     # Receives
 
@@ -200,7 +189,7 @@ class Inbox:
         return [each for queues in self._queues.values() for q in queues.values() for each in q]
 
     def drop_incomplete(self, peer: Peer) -> None:
-        for message in list(self._accounts[peer].incomplete.values()):
+        for message in list(peer.account.incomplete.values()):
             self._drop(message)
 
     def close_context(self, context: int, generation: int) -> None:
@@ -212,6 +201,15 @@ class Inbox:
 
     def open_context(self, context: int) -> None:
         self._closed.pop(context, None)
+
+    def retire(self, epoch: int) -> None:
+        """Discard what was and will be sent in earlier epochs."""
+        self._epoch = epoch
+        for context in [each for each in self._closed if contexts.is_before(each, epoch)]:
+            del self._closed[context]
+        for message in self.messages():
+            if contexts.is_before(message.key[0], epoch):
+                self.remove(message)
 
 
 class Receive:

@@ -37,9 +37,9 @@ import trio
 
 from .._errors import ProtocolError
 from .._transport import MAX_PAYLOAD
+from .contexts import REPLIES, REQUESTS
 from .frames import HEAD, NO_PAYLOAD, Kind
 from .framing import Framer
-from .tasks import REPLIES, REQUESTS
 
 SMALL = 16 * 1024
 

@@ -37,8 +37,10 @@ async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
                 await engine.waiting.sleep(peer.is_flushed, (peer,), None)
             farewell = Farewell(because=peer.cause) if peer.failed else engine.farewell
             assert farewell is not None
-            with trio.move_on_after(2 * _GRACE), suppress(*CHANNEL_ERRORS):
+            # No time limit: to close a lifeline without the notice would be to feign death.
+            with suppress(*CHANNEL_ERRORS):
                 await connection.lifeline.send(farewell)
+            engine.parted(peer)
             nursery.cancel_scope.cancel()
     finally:
         peer.disconnect()
@@ -81,7 +83,7 @@ def _verdict(engine: "Engine", peer: Peer, ending: Farewell | Exception | None) 
         cause = (ending.because if engine.aborts else None) or ending.raised or ending.because
         assert cause is not None
         return cause
-    if isinstance(ending, EOFError):
+    if isinstance(ending, EOFError) and peer.vouched:
         return Cause("exited", ids, f"{peer.name} has exited: it was killed, or it crashed")
     what, error = ("lifeline", ending) if ending else (f"{peer.transport} link", peer.link_error)
     assert error is not None

@@ -1,6 +1,5 @@
 """The links that the core provides: over a plugin's stream, and from a rank to itself."""
 
-import abc
 from collections import deque
 
 import trio
@@ -48,8 +47,8 @@ class StreamLink:
         self._framer.fill(len(received))
 
 
-class QueueLink(abc.ABC):
-    """A `Link` whose incoming frames are put in a queue by other code of this engine."""
+class LoopLink:
+    """Receives what it sends, so that messages to oneself are no special case."""
 
     polled = False
     backlog = False
@@ -58,12 +57,14 @@ class QueueLink(abc.ABC):
         self._frames: deque[tuple[bytes, memoryview]] = deque()
         self._changes = trio.lowlevel.ParkingLot()
 
-    @abc.abstractmethod
-    def writable(self) -> bool: ...
+    def send(self, head: bytes, payload: memoryview) -> bool:
+        if room := self.writable():
+            self._frames.append((head, memoryview(bytes(payload))))
+            self._changes.unpark_all()
+        return room
 
-    def _enqueue(self, head: bytes, payload: memoryview) -> None:
-        self._frames.append((head, memoryview(bytes(payload))))
-        self._changes.unpark_all()
+    def writable(self) -> bool:
+        return len(self._frames) < 8
 
     def peek(self) -> tuple[bytes, memoryview] | None:
         return self._frames[0] if self._frames else None
@@ -83,15 +84,3 @@ class QueueLink(abc.ABC):
             await trio.lowlevel.checkpoint()
         else:
             await self._changes.park()
-
-
-class LoopLink(QueueLink):
-    """Receives what it sends, so that messages to oneself are no special case."""
-
-    def send(self, head: bytes, payload: memoryview) -> bool:
-        if room := self.writable():
-            self._enqueue(head, payload)
-        return room
-
-    def writable(self) -> bool:
-        return len(self._frames) < 8

@@ -14,15 +14,11 @@ from .peer import Peer
 
 class Outbound:
     def __init__(self) -> None:
-        self.credit: dict[Peer, int] = {}
         self.offers: set[int] = set()  # The ids of the sends that wait for a receive or credit.
         self.ids = itertools.count()
 
-    def add_peer(self, peer: Peer, max_unread: int) -> None:
-        self.credit[peer] = max_unread
-
     def on_credit(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        self.credit[peer] += frames.HEAD.unpack_from(head)[3]
+        peer.account.credit += frames.HEAD.unpack_from(head)[3]
 
     def on_accept(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         # The offer may have been withdrawn, or have gone ahead on credit, in the meantime.
@@ -68,7 +64,7 @@ class Send:
 
     def ready(self) -> bool:
         if self.offered:
-            return self._outbound.credit[self.peer] >= self._cost
+            return self.peer.account.credit >= self._cost
         return not self.done and self.peer.flush()
 
     def advance(self) -> bool:
@@ -98,7 +94,7 @@ class Send:
             self.peer.post(frames.head(Kind.WITHDRAW, number=self._id))
 
     def _spend(self) -> bool:
-        if self._outbound.credit[self.peer] >= self._cost:
-            self._outbound.credit[self.peer] -= self._cost
+        if self.peer.account.credit >= self._cost:
+            self.peer.account.credit -= self._cost
             self.on_credit = True
         return self.on_credit

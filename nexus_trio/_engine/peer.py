@@ -1,20 +1,34 @@
 """One peer's link, and the two tasks that move its frames when nobody else does."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import attrs
 import trio
 
-from .._member import Member, name_rank
+from .._member import name_member
 from .._transport import Link
 from .causes import Cause
-from .frames import NO_PAYLOAD
+from .connection import Profile
+from .frames import NO_PAYLOAD, Frame
 
 if TYPE_CHECKING:
+    from .inbox import Message
     from .waiting import Wait, Waiting
 
 _BATCH = 32  # Frames that the reader handles before it lets other tasks run.
+
+
+@attrs.define
+class Account:
+    """The credit for messages, both ways. `inbox` explains it."""
+
+    credit: int  # What this rank may still send.
+    unread: int = 0  # The credit that the peer has spent and not got back.
+    owed: int = 0  # The part of it that has been read.
+    offers: int = 0
+    incomplete: dict[int, "Message"] = attrs.Factory(dict)
 
 
 class Peer:
@@ -29,25 +43,24 @@ class Peer:
 
     def __init__(
         self,
-        member: Member,
-        machine: str,
+        profile: Profile,
         transport: str,
         link: Link,
-        *,
-        pollable: bool,
         waiting: "Waiting",
         dispatch: Callable[["Peer", bytes, memoryview], None],
     ) -> None:
-        self.member = member
-        self.machine = machine
-        self.name = name_rank(member.id, member.host, member.pid)
-        self.transport = transport
-        self.pollable = pollable
+        self.member = profile.member
+        self.machine = profile.machine
+        self.name = name_member(profile.member)
+        self.account = Account(profile.max_unread)
+        self.pollable = False
         self.bytes_sent = 0
         self.bytes_received = 0
 
         self.cause: Cause | None = None  # Set once it has left or failed.
         self.heard = False  # Since the watchdog last looked.
+        self.silence = 0.0
+        self.vouched = True  # Its engine knows of our lifeline, and would leave a notice on it.
         self.polled = False  # Since the reader's rest was last reviewed.
         self.doing = ""  # According to its last heartbeat.
         self.sleepers: dict[Wait, None] = {}
@@ -56,22 +69,37 @@ class Peer:
         self.link_ended = trio.Event()
         self.link_error: Exception | None = None
 
-        self._link = link
         self._waiting = waiting
         self._dispatch = dispatch
-        self._outbox: deque[tuple[bytes, memoryview]] = deque()
-        # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
-        self._queue = getattr(link, "queue", self._outbox.append)
-        self.holds: Callable[[bytes], bool] = getattr(link, "holds", lambda head: True)
+        self._outbox: deque[Frame] = deque()
+        self._use(transport, link)
         self._reading = True
         self._writing = True
-        self._frame: tuple[bytes, memoryview] | None = None  # What the link last showed.
+        self._frame: Frame | None = None  # What the link last showed.
         # Handling or sending a frame may test sleepers' conditions, which come back to this peer.
         # These two keep them from seeing the same frame again.
         self._lent = False  # The link's first frame is with a call or a handler.
         self._flushing = False
         self._reader_rest = trio.lowlevel.ParkingLot()
         self._writer_rest = trio.lowlevel.ParkingLot()
+
+    def _use(self, transport: str, link: Link) -> None:
+        self.transport = transport
+        self._link = link
+        # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
+        self._queue = getattr(link, "queue", self._outbox.append)
+        self.holds: Callable[[bytes], bool] = getattr(link, "holds", lambda head: True)
+
+    def relink(self, transport: str, link: Link, first: Sequence[Frame], *, pollable: bool) -> None:
+        """Go over from relays to a link, before the reader and the writer have started."""
+        later, sent = list(self._outbox), self.bytes_sent
+        self._outbox.clear()
+        self._use(transport, link)
+        self.pollable = pollable
+        for frame in [*first, *later]:
+            self.post(*frame)
+        self.bytes_sent = sent
+        self.flush()
 
     @property
     def failed(self) -> bool:
@@ -213,7 +241,14 @@ class Peer:
             self._stop_reading(error)
         return True
 
-    def _peek(self) -> tuple[bytes, memoryview] | None:
+    def handle(self, head: bytes, payload: memoryview) -> None:
+        """Handle a frame that has come through relays."""
+        if self._reading:
+            self.heard = True
+            self.bytes_received += len(payload)
+            self._dispatch(self, head, payload)
+
+    def _peek(self) -> Frame | None:
         if self._frame is None and self._reading and not self._lent:
             try:
                 self._frame = self._link.peek()

@@ -20,11 +20,10 @@ import trio
 
 from . import frames
 from .causes import clip
+from .contexts import REPLIES, REQUESTS
 from .frames import Kind
 from .inbox import Inbox
 from .peer import Peer
-
-REQUESTS, REPLIES = 1, 2  # The world's context is 0, and those of subgroups are hashes.
 
 Key = tuple[Peer, int]
 

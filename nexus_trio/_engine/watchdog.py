@@ -12,7 +12,6 @@ import trio
 from . import frames
 from .causes import Cause
 from .frames import Kind
-from .peer import Peer
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -23,11 +22,14 @@ logger = logging.getLogger("nexus_trio")
 
 
 class Watchdog:
-    def __init__(self, engine: "Engine", shortest_stall_timeout: float) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._beat_interval = min(5.0, shortest_stall_timeout / 5)
-        self._tick = max(0.005, min(0.5, engine.config.timeout / 10, self._beat_interval))
-        self._silence: dict[Peer, float] = {}
+        self._beat_interval = 5.0
+        self.keep_up_with(engine.config.stall_timeout)
+
+    def keep_up_with(self, stall_timeout: float) -> None:
+        self._beat_interval = min(self._beat_interval, stall_timeout / 5)
+        self._tick = max(0.005, min(0.5, self._engine.config.timeout / 10, self._beat_interval))
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
@@ -53,11 +55,11 @@ class Watchdog:
 
     def _check_peers(self, elapsed: float) -> None:
         engine = self._engine
-        for peer in engine.neighbours:
+        for peer in engine.watched():
             if not engine.needs(peer):
                 continue
-            before = self._silence.get(peer, 0.0)
-            silence = self._silence[peer] = 0.0 if peer.heard else before + elapsed
+            before = peer.silence
+            silence = peer.silence = 0.0 if peer.heard else before + elapsed
             peer.heard = False
             if silence >= engine.config.stall_timeout:
                 text = (

@@ -8,9 +8,9 @@ from typing import Any
 import trio
 
 from .._communicator import Communicator
+from .._engine.contexts import REPLIES, REQUESTS
 from .._engine.exchange import Exchange
 from .._engine.group import as_group
-from .._engine.tasks import REPLIES, REQUESTS
 from .._errors import RemoteError, ungrouped
 from .._member import Member
 

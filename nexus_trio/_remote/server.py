@@ -10,9 +10,11 @@ import trio
 
 from .._arguments import integer
 from .._communicator import Communicator
+from .._engine.contexts import REPLIES, REQUESTS
+from .._engine.engine import Engine
 from .._engine.exchange import Exchange
 from .._engine.group import Group, as_group
-from .._engine.tasks import REPLIES, REQUESTS, Key
+from .._engine.tasks import Key
 from .._errors import ungrouped
 from .._site import SITE
 from .caller import check_name
@@ -41,7 +43,7 @@ async def serve(
     if engine.tasks.names is not None:
         raise trio.BusyResourceError("this rank serves already: give one serve all the handlers")
 
-    server = _Server(Group(engine, list(engine.peers.values())), dict(handlers), max_concurrent)
+    server = _Server(engine, dict(handlers), max_concurrent)
     engine.tasks.open(set(handlers))
     try:
         with ungrouped(deeply=False):
@@ -55,9 +57,11 @@ async def serve(
 
 
 class _Server:
-    def __init__(self, everyone: Group, handlers: dict[str, Handler], limit: int) -> None:
-        self._everyone = everyone
-        self._engine = everyone.engine
+    def __init__(self, engine: Engine, handlers: dict[str, Handler], limit: int) -> None:
+        self._engine = engine
+        # Callers are named by their peers, so these serve whoever the members are.
+        self._requests = Group(engine, [engine.me], REQUESTS)
+        self._replies = Group(engine, [engine.me], REPLIES)
         self._handlers = handlers
         self._limit = limit
         self._threads = trio.CapacityLimiter(limit)
@@ -73,9 +77,7 @@ class _Server:
             return tasks.refusing and not tasks.waiting
 
         while not is_over():
-            await self._engine.waiting.sleep(
-                lambda: can_start() or is_over(), self._everyone.peers, None
-            )
+            await self._engine.wait(lambda: can_start() or is_over(), None)
             while can_start():
                 key = next(iter(tasks.waiting))
                 name = tasks.waiting.pop(key)
@@ -84,7 +86,7 @@ class _Server:
 
     async def _answer(self, key: Key, name: str, scope: trio.CancelScope) -> None:
         peer, call_id = key
-        requests, replies = self._everyone.twin(REQUESTS), self._everyone.twin(REPLIES)
+        requests, replies = self._requests, self._replies
         operation = f"call of {name!r} from {peer.name}"
         error: str | None = "cancelled the call, as its serve block ended"
         try:

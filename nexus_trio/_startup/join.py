@@ -20,9 +20,11 @@ from .._registry import DEFAULT_TRANSPORTS, load_transports
 from .._site import SITE
 from .._topology import build_graph
 from .auth import Credentials
+from .dialing import network_address
 from .key import cluster_key
 from .mesh import Mesh
 from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
+from .rendezvous import complete_card
 from .venue import LOOPBACK, own_hosts
 from .visit import GRACE, Visit
 
@@ -38,6 +40,7 @@ class Place:
     connections: list[Connection]  # To its neighbours.
     mesh: Mesh | None = None
     _rendezvous: Channel | None = None
+    address: str = ""  # Where a joiner can ask this rank, if the world is elastic.
 
     async def tell(self, message: Blame | Card | Over) -> None:
         """Tell the rendezvous, if it is still there."""
@@ -66,10 +69,11 @@ async def join_world(config: Config, *, elastic: bool = False) -> AsyncIterator[
             addresses = await mesh.listen(host, SITE.get().host)
             me = msgspec.structs.replace(_card(config, credentials.token, addresses, elastic), id=0)
             mesh.introduce(me)
-            yield Place(me, [me], [], mesh)
+            yield Place(me, [me], [], mesh, address=await mesh.open_door(me))
         else:
             meeting = _Meeting(nursery, config, credentials, mesh, elastic)
-            yield await meeting.run()
+            place = await meeting.run()
+            yield attrs.evolve(place, address=await mesh.open_door(place.me)) if elastic else place
             meeting.visit.end()
         await mesh.close()
 
@@ -100,6 +104,13 @@ def _card(config: Config, token: bytes, addresses: dict[str, list[str]], elastic
         token,
         addresses,
     )
+
+
+def _host_of(joiner: Card, members: list[Card]) -> str:
+    """The address by which a joiner's host is known, for when the joiner cannot tell."""
+    beside = (card.addresses.values() for card in members if card.machine == joiner.machine)
+    found = (network_address(each[0]) for addresses in beside for each in addresses)
+    return next(filter(None, found), (LOOPBACK, 0))[0]
 
 
 class _Refused(Exception):
@@ -158,7 +169,7 @@ class _Meeting:
         await self._say(channel, card)
         roster = await self._hear(channel, Roster | Formed)
         if isinstance(roster, Formed):
-            me = msgspec.structs.replace(card, id=SITE.get().new_member_id())
+            me = complete_card(card, SITE.get().new_member_id(), _host_of(card, roster.cards))
             self._mesh.introduce(me)
             return Place(me, roster.cards, [], self._mesh, channel)
         connections: list[Connection] = []

@@ -66,7 +66,7 @@ class _Round:
             for each in self.seats:
                 each.rank = next(free) if each.rank is None else each.rank
             self.cards = [
-                _complete(each.card, rank, own_address)
+                complete_card(each.card, rank, own_address)
                 for rank, each in enumerate(sorted(self.seats, key=lambda s: s.rank or 0))
             ]
         self._touch()
@@ -116,7 +116,7 @@ class _Round:
         self.changed = trio.Event()
 
 
-def _complete(card: Card, member_id: int, own_address: str) -> Card:
+def complete_card(card: Card, member_id: int, own_address: str) -> Card:
     """Fill in the address of a rank that shares this host and could not tell it by itself."""
 
     def fill(address: str) -> str:
@@ -178,9 +178,11 @@ class Rendezvous:
     async def _refer(self, channel: Channel, card: Card) -> None:
         await refer(channel, card, list(self._members.values()))
         # Once the joiner is a member it shows its card again, to be named to later ones.
-        joined: Card = await channel.receive(Card)
-        self._enrol(channel, _complete(joined, joined.id, self._own_address))
-        if isinstance(await channel.receive(Blame | Over), Over):
+        word: Card | Blame | Over = await channel.receive(Card | Over)
+        if isinstance(word, Card):
+            self._enrol(channel, complete_card(word, word.id, self._own_address))
+            word = await channel.receive(Blame | Over)
+        if isinstance(word, Over):
             self._dissolve()
 
     def _enrol(self, channel: Channel, card: Card) -> None:

@@ -1,14 +1,14 @@
 """Handling or sending a frame may test the sleepers' conditions, which look at the same peer."""
 
 from nexus_trio import Member
+from nexus_trio._engine.connection import Profile
 from nexus_trio._engine.links import LoopLink
 from nexus_trio._engine.peer import Peer
 from nexus_trio._engine.waiting import Waiting
 
 
 def make_peer(link, dispatch):
-    member = Member(0, "host", 1)
-    return Peer(member, "", "loop", link, pollable=False, waiting=Waiting(), dispatch=dispatch)
+    return Peer(Profile(Member(0, "host", 1), "", 0, 1), "loop", link, Waiting(), dispatch)
 
 
 async def test_a_look_at_the_link_while_a_frame_is_handled_neither_repeats_nor_skips_one():

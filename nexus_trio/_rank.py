@@ -1,0 +1,125 @@
+"""The block of one rank, and the tasks behind it: what fixed and elastic worlds have in common."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Generic, Protocol, TypeVar
+
+import trio
+
+from ._config import Config, resolve_config
+from ._engine.causes import Cause, cause_of, raised
+from ._engine.connection import Farewell
+from ._engine.engine import Engine
+from ._errors import NexusError, ungrouped
+from ._fork import end_child
+from ._site import SITE
+from ._startup.join import Place, join_world
+from ._startup.messages import Blame
+
+_CLOSING_TIME = 2.0  # The longest that farewells and transports may take to end.
+
+
+class Tenant(Protocol):
+    """What takes a rank's place in a world."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    async def run(self) -> None:
+        """Return once the engine has closed."""
+
+    async def leave(self) -> None:
+        """The block has ended well."""
+
+    def error(self, doom: Cause) -> NexusError: ...
+
+
+T = TypeVar("T", bound=Tenant)
+
+
+@asynccontextmanager
+async def open_rank(
+    config: Config | None, move_in: Callable[[Config, Place], T], *, elastic: bool
+) -> AsyncIterator[T]:
+    rank = _Rank(SITE.get().adapt(resolve_config(config)), move_in, elastic)
+    outcome: BaseException | None = None
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(rank.run)
+            # The block's exception is kept out of the nursery, which would wrap it in a group.
+            try:
+                tenant = await rank.wait_open()
+                engine = tenant.engine
+                with engine.scope:
+                    try:
+                        yield tenant
+                    except BaseException as error:
+                        if engine.forked:
+                            end_child(error)
+                        if not is_clean_exit(error):
+                            raise
+                        outcome = error
+                    if engine.forked:
+                        end_child(None)
+                    await tenant.leave()
+                if engine.doom is not None:
+                    raise tenant.error(engine.doom)
+            except BaseException as error:
+                outcome = error
+            nursery.cancel_scope.shield = True
+            rank.close(None if is_clean_exit(outcome) else outcome)
+    if outcome is not None:
+        try:
+            raise outcome
+        finally:
+            del outcome  # Or its traceback, which holds this frame, would form a cycle.
+
+
+def is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and error.code in (0, None)
+
+
+class _Rank(Generic[T]):
+    """The tasks behind one block. No cancellation reaches them, so that shielded clean-up in the
+    block can still communicate, and the peers are always told why it ended."""
+
+    def __init__(
+        self, config: Config, move_in: Callable[[Config, Place], T], elastic: bool
+    ) -> None:
+        self._config = config
+        self._move_in = move_in
+        self._elastic = elastic
+        self._scope = trio.CancelScope(shield=True)
+        self._opened = trio.Event()
+        self._tenant: T | None = None
+        self._culprit: int | None = None
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self) -> None:
+        with self._scope:
+            async with join_world(self._config, elastic=self._elastic) as place:
+                self._tenant = self._move_in(self._config, place)
+                self._opened.set()
+                await self._tenant.run()
+                if self._culprit is not None:
+                    await place.tell(Blame(self._culprit))
+
+    async def wait_open(self) -> T:
+        await self._opened.wait()
+        assert self._tenant is not None
+        return self._tenant
+
+    def close(self, error: BaseException | None) -> None:
+        if self._tenant is None:
+            self._scope.cancel()
+            return
+        self._scope.deadline = trio.current_time() + _CLOSING_TIME
+        engine = self._tenant.engine
+        if error is None:
+            engine.close(Farewell())
+            return
+        me, cause = engine.me, cause_of(error)
+        because = cause if cause is not None and cause.is_fatal else None
+        engine.close(Farewell(raised(me.member, me.name, error), because))
+        blameless = cause is not None and (cause.is_fatal or cause.kind == "aborted")
+        self._culprit = cause.members[0] if cause and blameless else me.member.id
