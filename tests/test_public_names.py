@@ -20,7 +20,7 @@ PUBLIC = {
         Array Call Framer Link MAX_HEAD MAX_PAYLOAD PeerStats Transport as_array close_on_fork
         describe_array join_address read_elements split_address write_elements
         Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
-        LaneLink LaneStream expect_answers printable
+        LaneLink LaneStream Epoch Loss Node Observer open_node check_value expect_answers printable
     """,
     "nexus_trio.testing": "Crashed Simulation TransportTests open_simulation",
     "nexus_collectives": """
@@ -28,7 +28,7 @@ PUBLIC = {
         all_reduce_compressed all_reduce_many all_to_all barrier broadcast broadcast_value
         exclusive_scan gather reduce reduce_scatter scan scatter split start
     """,
-    "nexus_elastic": "",
+    "nexus_elastic": "Change ElasticWorld open_elastic_world rebuild_excluding",
 }
 
 

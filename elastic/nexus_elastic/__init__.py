@@ -1,3 +1,7 @@
-"""The layer for membership, recovery and training. It has no public names."""
+"""Worlds that go on while ranks die, join and leave."""
 
-__all__: list[str] = []
+from ._change import Change
+from ._rebuild import rebuild_excluding
+from ._world import ElasticWorld, open_elastic_world
+
+__all__ = ["Change", "ElasticWorld", "open_elastic_world", "rebuild_excluding"]

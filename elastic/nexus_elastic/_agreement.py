@@ -1,0 +1,210 @@
+"""Agrees on what follows one epoch. This is single-decree Paxos, with no I/O and no clock.
+
+A *ballot* is a set of suspects, and its *voters* are all the other members. The most senior voter,
+who has the lowest rank, leads it. A member's suspects only grow, and it is always in the ballot
+that they make. So nobody has to pick ballot numbers, and no two leaders can duel.
+
+    Report    to all voters   Paxos's promise: "these are my suspects, and this I have accepted"
+    Accept    from the leader, once every voter has reported that very ballot
+    Accepted  to the leader, from a voter that is still in that ballot
+
+A value is chosen when every voter has accepted it. A leader proposes only if the ballot has a
+*quorum*: its voters are a majority, or half with the most senior member, or all the suspects have
+exited.
+
+Why at most one value is chosen
+-------------------------------
+
+Before a member suspects another, it writes a notice on their lifeline and stops talking to it. A
+member has *exited* only in the eyes of one who saw its lifeline close with no notice on it, and of
+those who hear that from a member whom they do not suspect.
+
+1. Any two ballots that get as far as a proposal share a voter. If both have a majority, or half
+   with the same member in it, that is arithmetic. Otherwise say that all suspects of ballot B have
+   exited, and that the voters of A are among them. Take the first time that anyone outside A's
+   voters learnt of the exit of one of them, v. It did not see that itself, since v had reported A,
+   and so had left it a notice. So it heard it from a voter w of A. But w's report of A does not
+   suspect v, so w learnt of the exit after that report, when it talked to no outsider any more.
+
+2. That voter has been in both ballots, so one contains the other. Proposals are thus in a line.
+
+3. The rest is Paxos. Let a value be chosen in A, and let B be a later ballot. B's voters are among
+   A's, so each accepted the value before it reported B. B's leader proposes the value of the latest
+   ballot in its reports, which by induction is the same.
+
+Why it ends
+-----------
+
+Suspects grow until all voters have the same. An exit is believed from anyone, and any other
+accusation only from a member senior to the accused. An accused that lives finds the notice, and
+accuses back. So a broken link between two members costs the junior one, and not both.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+import attrs
+import msgspec
+
+Status = TypeVar("Status")  # What a member brings to the decision.
+Value = TypeVar("Value")
+
+Ballot = frozenset[int]
+
+
+class Report(msgspec.Struct, Generic[Status, Value], frozen=True, tag=True):
+    suspects: Ballot
+    exited: frozenset[int]
+    status: Status
+    accepted: tuple[Ballot, Value] | None
+
+
+class Accept(msgspec.Struct, Generic[Value], frozen=True, tag=True):
+    ballot: Ballot
+    value: Value
+
+
+class Accepted(msgspec.Struct, frozen=True, tag=True):
+    ballot: Ballot
+
+
+@attrs.frozen
+class Send(Generic[Status, Value]):
+    to: tuple[int, ...]
+    message: Report[Status, Value] | Accept[Value] | Accepted
+
+
+@attrs.frozen
+class Cut:
+    """Write the notice, stop talking to this member, and then call `suspect`."""
+
+    member: int
+
+
+@attrs.frozen
+class Chosen(Generic[Value]):
+    """Tell everyone. Each who hears it passes it on."""
+
+    value: Value
+
+
+@attrs.frozen
+class NoQuorum:
+    """This member and all that it can reach are too few, and always will be."""
+
+
+class Agreement(Generic[Status, Value]):
+    """One member's part. Each method leaves what is to be done in `outbox`.
+
+    Messages between two members must keep their order.
+    """
+
+    def __init__(
+        self, me: int, members: Sequence[int], decide: Callable[[Mapping[int, Status]], Value]
+    ) -> None:
+        self.me = me
+        self.members = tuple(members)  # By seniority.
+        self.outbox: list[Send[Status, Value] | Cut | Chosen[Value] | NoQuorum] = []
+        self.suspects: Ballot = frozenset()
+        self.exited: frozenset[int] = frozenset()
+        self.status: Status | None = None
+        self.accepted: tuple[Ballot, Value] | None = None
+        self.reports: dict[int, Report[Status, Value]] = {}  # The latest from each.
+        self.votes: frozenset[int] | None = None  # Once it has proposed in its present ballot.
+        self.is_over = False
+        self._decide = decide
+
+    @property
+    def voters(self) -> tuple[int, ...]:
+        return tuple(member for member in self.members if member not in self.suspects)
+
+    def take_part(self, status: Status) -> None:
+        """Until this is called the member only listens. Its status cannot change afterwards."""
+        if self.status is None and not self.is_over:
+            self.status = status
+            self._report()
+
+    def suspect(self, member: int, *, exited: bool) -> None:
+        self._grow(frozenset([member]), frozenset([member] if exited else []))
+
+    def receive(
+        self, sender: int, message: Report[Status, Value] | Accept[Value] | Accepted
+    ) -> None:
+        if self.is_over or sender in self.suspects:
+            return
+        if isinstance(message, Report):
+            self._on_report(sender, message)
+        elif message.ballot != self.suspects:
+            return
+        elif isinstance(message, Accept):
+            self.accepted = (message.ballot, message.value)
+            self.outbox.append(Send((sender,), Accepted(message.ballot)))
+        else:
+            self._count(sender)
+
+    def has_quorum(self) -> bool:
+        twice = 2 * len(self.voters)
+        return (
+            twice > len(self.members)
+            or (twice == len(self.members) and self.members[0] not in self.suspects)
+            or self.suspects <= self.exited
+        )
+
+    def _on_report(self, sender: int, report: Report[Status, Value]) -> None:
+        self.reports[sender] = report
+        juniors = self.members[self.members.index(sender) + 1 :]
+        believed = report.exited | report.suspects.intersection(juniors)
+        self.outbox += map(Cut, sorted(believed - self.suspects))
+        self._grow(report.exited, report.exited)  # The dead need no notice.
+
+    def _grow(self, suspects: frozenset[int], exited: frozenset[int]) -> None:
+        if self.is_over:
+            return
+        self.exited |= exited
+        if suspects <= self.suspects:
+            self._advance()
+        else:
+            self.suspects |= suspects
+            self.votes = None
+            self._report()
+
+    def _report(self) -> None:
+        if self.status is not None:
+            report = Report(self.suspects, self.exited, self.status, self.accepted)
+            self.reports[self.me] = report
+            self._send_to_voters(report)
+            self._advance()
+
+    def _advance(self) -> None:
+        voters = self.voters
+        reports = {each: self.reports[each] for each in voters if each in self.reports}
+        if len(reports) < len(voters) or self.votes is not None:
+            return
+        if any(report.suspects != self.suspects for report in reports.values()):
+            return
+        if not self.has_quorum():
+            self._end(NoQuorum())
+        elif voters[0] == self.me:
+            self._propose(reports)
+
+    def _propose(self, reports: Mapping[int, Report[Status, Value]]) -> None:
+        if earlier := [report.accepted for report in reports.values() if report.accepted]:
+            value = max(earlier, key=lambda accepted: len(accepted[0]))[1]
+        else:
+            value = self._decide({voter: report.status for voter, report in reports.items()})
+        self.accepted, self.votes = (self.suspects, value), frozenset()
+        self._send_to_voters(Accept(self.suspects, value))
+        self._count(self.me)
+
+    def _count(self, voter: int) -> None:
+        assert self.votes is not None and self.accepted is not None
+        self.votes |= {voter}
+        if len(self.votes) == len(self.voters):
+            self._end(Chosen(self.accepted[1]))
+
+    def _send_to_voters(self, message: Report[Status, Value] | Accept[Value]) -> None:
+        self.outbox.append(Send(tuple(each for each in self.voters if each != self.me), message))
+
+    def _end(self, outcome: Chosen[Value] | NoQuorum) -> None:
+        self.is_over = True
+        self.outbox.append(outcome)

@@ -1,0 +1,45 @@
+"""The state that a joiner gets: a dict, an object with a ``state_dict``, or dicts of both."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from nexus_trio.lowlevel import check_value
+
+
+def check_state(state: Any) -> None:
+    """Raise now what would otherwise end a member when the first joiner comes."""
+    if not (state is None or isinstance(state, MutableMapping) or _is_stateful(state)):
+        raise TypeError(
+            "state must be a dict, or have state_dict and load_state_dict, so that a joiner's can "
+            f"be filled in. It is a {type(state).__name__}."
+        )
+    try:
+        check_value(snapshot(state))
+    except TypeError as error:
+        raise TypeError(f"state cannot be sent to a joiner: {error}") from None
+
+
+def snapshot(state: Any) -> Any:
+    """A message. It shares the state's arrays."""
+    if _is_stateful(state):
+        return snapshot(state.state_dict())
+    if isinstance(state, Mapping):
+        return {key: snapshot(value) for key, value in state.items()}
+    return state
+
+
+def restore(state: Any, saved: Any) -> Any:
+    """Return `state` with the contents of `saved`, or `saved` if it cannot take them."""
+    if _is_stateful(state):
+        state.load_state_dict(saved)
+    elif isinstance(state, MutableMapping) and isinstance(saved, dict):
+        restored = {key: restore(state.get(key), value) for key, value in saved.items()}
+        state.clear()
+        state.update(restored)
+    else:
+        return saved
+    return state
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

@@ -1,0 +1,122 @@
+"""A random life of an elastic world in the simulator, and what must hold at its end."""
+
+import random
+
+import numpy as np
+import trio
+
+from nexus_collectives import all_reduce
+from nexus_elastic import open_elastic_world
+from nexus_trio import Config, Evicted, PeerFailed, QuorumLost, TransportUnavailable
+from nexus_trio.testing import Crashed, open_simulation
+
+STEPS = 12
+TIMEOUTS = {"unreachable_timeout": 1, "stall_timeout": 2.5, "timeout": 30}
+
+
+def share(member_id, step):
+    return (member_id + 1) * (step + 7) % 1009
+
+
+async def add_shares(comm, step, pause):
+    await trio.sleep(pause)
+    total = await all_reduce(comm, np.full(3, share(comm.members[comm.rank].id, step)))
+    return [int(total[0]), [member.id for member in comm.members]]
+
+
+class Life:
+    def __init__(self, sim):
+        self.sim = sim
+        self.dice = dice = random.Random(sim.seed)
+        self.n = dice.randint(2, 6)
+        self.topology = dice.choice(["full_mesh", "full_mesh", "k_regular:2", "hypercube"])
+        self.policy = dice.choice(["recover", "recover", "recover", "manual"])
+        self.pause = dice.choice([0, 0.001, 0.3])
+        self.leaves = {dice.randrange(STEPS): dice.random() for _ in range(dice.randint(0, 2))}
+        self.only_exits = True
+        self.crashes = 0
+        self.epochs = {}  # What each epoch has been to anyone.
+        self.formed = 0
+
+    def plan(self):
+        """Faults are planned once the world has formed, and count the frames from its start."""
+        sim, dice = self.sim, self.dice
+        total = self.n + (joins := dice.randint(0, 3))
+        for _ in range(joins):
+            sim.join(after_frames=dice.randrange(1, 40 * self.n))
+        for _ in range(dice.randint(1, 4)):
+            rank, frames = dice.randrange(total), dice.randrange(1, 60)
+            kind = dice.choice(["crash", "crash", "crash", "power", "stall", "partition", "drop"])
+            self.only_exits &= kind == "crash"
+            self.crashes += 1
+            if kind in ("crash", "power"):
+                sim.crash(rank, silent=kind == "power", after_frames=frames)
+            elif kind == "stall":
+                sim.stall(rank, dice.choice([0.1, 2.4, 2.6, 8]), after_frames=frames)
+            elif kind == "drop":
+                sim.drop(rank, (rank + 1) % total, frames // 3 + 1)
+            else:
+                ranks = dice.sample(range(total), dice.randint(2, total))
+                cut = dice.randrange(1, len(ranks))
+                sim.partition(ranks[:cut], ranks[cut:], after_frames=frames * self.n)
+                sim.repair(at=dice.uniform(0, 5))
+
+    async def main(self):
+        state = {"history": []}
+        config = Config(topology=self.topology, **TIMEOUTS)
+        async with open_elastic_world(state, on_failure=self.policy, config=config) as world:
+            self.formed += 1
+            if self.formed == self.n:
+                self.plan()
+            self.note(world)
+            while (step := len(state["history"])) < STEPS:
+                if step in self.leaves and world.comm.rank == world.comm.size - 1:
+                    world.request_leave(int(self.leaves.pop(step) * world.comm.size))
+                if step % 4 == 3:
+                    await self.insist(world, world.boundary)
+                pause = self.pause * self.dice.random()
+                entry = await self.insist(
+                    world, world.step, add_shares, step, pause, admit=step % 4 < 2
+                )
+                assert entry[1] == [member.id for member in world.comm.members]
+                state["history"].append(entry)
+        return state["history"]
+
+    async def insist(self, world, call, *args, **options):
+        while True:
+            try:
+                return await call(*args, **options)
+            except PeerFailed:
+                assert self.policy == "manual"
+                assert (await world.recover()).failed
+            finally:
+                self.note(world)
+
+    def note(self, world):
+        assert self.epochs.setdefault(world.epoch, world.comm.members) == world.comm.members
+
+    def check(self, results):
+        histories = sorted((each for each in results if isinstance(each, list)), key=len)
+        for history in histories:
+            assert history == histories[-1][: len(history)]
+        for step, (total, ids) in enumerate(histories[-1] if histories else []):
+            assert total == sum(share(each, step) for each in ids)
+
+        for index, result in enumerate(results):
+            # A joiner may come too late, or be the only one left and have no state.
+            expected = [list, Crashed, type(None)]
+            if index >= self.n:
+                expected += [PeerFailed, TransportUnavailable, QuorumLost]
+            if not (self.only_exits and self.topology == "full_mesh"):
+                expected += [Evicted, QuorumLost]
+            if not isinstance(result, tuple(expected)):
+                raise AssertionError(f"process {index} has ended badly") from result
+        return bool(histories) and len(histories[-1]) == STEPS
+
+
+async def live(seed):
+    """Return whether the job came to its last step."""
+    async with open_simulation(seed, require_faults=False) as sim:
+        life = Life(sim)
+        with trio.fail_after(300):
+            return life.check(await sim.run(life.n, life.main))
