@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+import trio
+
 from ._member import Member
 
 if TYPE_CHECKING:
@@ -140,7 +142,10 @@ def ungrouped(*, deeply: bool = True) -> Iterator[None]:
     try:
         yield
     except BaseExceptionGroup as group:
-        first, *others = leaves = list(_leaves(group) if deeply else group.exceptions)
+        leaves = list(_leaves(group) if deeply else group.exceptions)
+        # Whoever cancelled would take out the `Cancelled`s, and leave the group around the rest.
+        leaves = [leaf for leaf in leaves if not isinstance(leaf, trio.Cancelled)] or leaves
+        first, *others = leaves
         if others and not all(isinstance(leaf, NexusError) for leaf in leaves):
             raise
         raise first from first.__cause__

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import operator
 import struct
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from nexus_trio import NexusError
 from nexus_trio.lowlevel import Array, as_array, is_tensor, named_dtype, to_tensor
 
 from ._blocks import native
@@ -85,6 +87,7 @@ def one_per_rank(values: Any, size: int, what: str) -> list[Any]:
 # The shape is in MessagePack. numpy allows 64 extents, whose product without the zeros is below
 # 2**63, so few can take more than a byte.
 _LAYOUT = struct.Struct("<B15p96p")
+_MAX_ANNOUNCED = 2**40
 
 
 class Layout(NamedTuple):
@@ -124,8 +127,20 @@ def _encode(layout: Layout) -> Array:
 @functools.lru_cache(maxsize=1024)
 def _decode(encoded: bytes) -> Layout:
     form, name, extents = _LAYOUT.unpack(encoded)
-    shape = msgspec.msgpack.decode(extents, type=tuple[int, ...])
-    return Layout(Form(form), named_dtype(name.decode()), shape)
+    try:
+        shape = msgspec.msgpack.decode(extents, type=tuple[int, ...])
+        layout = Layout(Form(form), named_dtype(name.decode() if name.isalnum() else ""), shape)
+    except (msgspec.DecodeError, TypeError, ValueError):
+        raise NexusError("another rank has sent a layout that makes no sense") from None
+    check_announced(layout.dtype.itemsize, *shape)
+    return layout
+
+
+def check_announced(*factors: int) -> None:
+    """Check a size in bytes that has come from another rank, before memory is taken for it."""
+    if min(factors) < 0 or math.prod(factors) > _MAX_ANNOUNCED:
+        size = " x ".join(map(str, factors))
+        raise NexusError(f"another rank has announced {size} bytes, and the limit is 1 TiB")
 
 
 def allocate_all(layouts: list[Layout], out: Any) -> list[Array]:

@@ -7,7 +7,7 @@ import numpy as np
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array, Call, as_array, describe_array
 
-from ._arguments import check_root
+from ._arguments import check_announced, check_root
 from ._trees import report_up, stream_down, tree_for
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ async def broadcast_bytes(call: Call, data: Array | None, root: int) -> Array:
     length = np.array([0 if data is None else data.size], np.int64)
     await stream_down(call, tree_for(0, call, root), length)
     if data is None:
+        check_announced(int(length[0]))
         data = np.empty(length[0], np.uint8)
     await stream_down(call, tree_for(data.size, call, root), data)
     return data

@@ -178,7 +178,7 @@ class Calls:
             state.claims[peer] = theirs
         elif theirs != state.signature:
             calls = sorted([(self._me, state.signature), (peer, theirs)], key=_by_member)
-            lines = [f"  {who.name} called {call.decode()}" for who, call in calls]
+            lines = [f"  {who.name} called {call.decode(errors='replace')}" for who, call in calls]
             text = "\n".join(
                 [
                     "the ranks made different calls.",

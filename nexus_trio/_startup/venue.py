@@ -1,5 +1,6 @@
 """The addresses at which ranks meet: ``host:port`` is TCP, and ``name://host:port`` a transport."""
 
+import errno
 import math
 import socket
 from collections.abc import AsyncIterator
@@ -50,23 +51,42 @@ async def hides_own_address(host: str) -> bool:
 
 @asynccontextmanager
 async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
-    """Listen at one address. Raises `OSError` if it is busy, or not this host's."""
+    """Listen at one address: on each IP address of its name that this host has.
+
+    Raises `OSError` if it is busy, or not this host's.
+    """
     scheme, rest = split_scheme(address)
     host, port = split_address(rest)
-    bound = EVERYWHERE if await hides_own_address(host) else host
+    hosts = [EVERYWHERE] if await hides_own_address(host) else await look_up(host) or [host]
+    venues, foreign = [], []
+    async with AsyncExitStack() as stack:
+        for each in hosts:
+            try:
+                venues.append(await stack.enter_async_context(_listen(scheme, each, port, config)))
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+                foreign.append(error)
+        if not venues:
+            raise foreign[0]
+        listeners = [listener for venue in venues for listener in venue.listeners]
+        yield Venue(address, listeners, venues[0].traits)
+
+
+@asynccontextmanager
+async def _listen(scheme: str | None, host: str, port: int, config: Config) -> AsyncIterator[Venue]:
     async with AsyncExitStack() as stack:
         if scheme is None:
             # Or else a rank whose host has died would keep its seat for ever.
             seconds = config.unreachable_timeout
-            yield await stack.enter_async_context(listen_on_tcp(bound, port, host, seconds))
+            yield await stack.enter_async_context(listen_on_tcp(host, port, host, seconds))
             return
-        transport = find_transport(scheme, attrs.evolve(config, listen=join_address(bound, port)))
+        transport = find_transport(scheme, attrs.evolve(config, listen=join_address(host, port)))
         try:
-            actual, only = await stack.enter_async_context(transport.listen(bound))
+            address, listener = await stack.enter_async_context(transport.listen(host))
         except NexusError as error:
-            raise OSError(str(error)) from error
-        port = split_address(actual)[1]
-        yield Venue(f"{scheme}://{join_address(host, port)}", [only], transport.traits)
+            raise OSError(getattr(error.__cause__, "errno", None), str(error)) from error
+        yield Venue(address, [listener], transport.traits)
 
 
 @asynccontextmanager

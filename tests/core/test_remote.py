@@ -212,3 +212,13 @@ def test_a_death_cancels_the_tasks_that_it_started_and_fails_the_calls_to_it(pro
                 await until(lambda: events)
 
     processes.check(2, main, options=["--min", "1"])
+
+
+async def test_an_error_leaves_serve_as_itself_while_a_scope_outside_is_cancelled():
+    async def main(comm):
+        with pytest.raises(KeyError), trio.CancelScope() as scope:
+            async with serve(comm, {}):
+                scope.cancel()
+                raise KeyError
+
+    await run_local(1, main)

@@ -162,7 +162,7 @@ class ShmLink:
 
     def peek(self) -> tuple[bytes, memoryview] | None:
         read = self._read
-        if self._in_words[_WRITTEN] == read:
+        if (written := self._in_words[_WRITTEN]) == read:
             return None
         if _WEAK_ORDER:
             self._fence()
@@ -184,6 +184,8 @@ class ShmLink:
             stop = body
             payload = self._their_slots[slot * MAX_PAYLOAD : slot * MAX_PAYLOAD + payload_size]
         self._next = read + ((stop - start + _PAD) & -_LINE)
+        if self._next > written or len(payload) != payload_size:
+            raise ConnectionError("the shared ring is corrupt")
         return memory[head : head + head_size], payload
 
     def release(self) -> None:
