@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._config import PREFIX, Config
-from .._errors import ConfigError, summarize
+from .._errors import ConfigError, printable, summarize
 from .._member import name_rank
 from .._startup.key import cluster_key, new_key
 from .environment import environments
@@ -277,7 +277,7 @@ class Job:
         return self._ledger.first_cause(hosts.rendezvous.blames)
 
     async def _say(self, text: str) -> None:
-        await self._console.write(STDERR, b"nexus-trio: ", [text.encode()])
+        await self._console.write(STDERR, b"nexus-trio: ", [printable(text).encode()])
 
 
 def _name(rank: str, replacement: bool) -> str:

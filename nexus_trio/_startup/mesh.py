@@ -62,6 +62,7 @@ class Mesh:
         self._me: Card | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
+        self._answered: set[str] = set()  # Addresses that have won a race.
         self._held = Tally()
         self._closing = trio.Event()
 
@@ -257,7 +258,7 @@ class Mesh:
         assert self._me is not None
         addresses = card.addresses[name]
         if not self._transports[name].traits.same_host:
-            addresses = await expand(addresses)
+            addresses = sorted(await expand(addresses), key=lambda each: each not in self._answered)
         async with first_to_open(addresses, partial(self._reach, name, card)) as channel:
             await channel.send(Hello(self._me, lifeline))
             answer: Answer = await channel.receive(Answer)
@@ -272,9 +273,11 @@ class Mesh:
         with trio.move_on_after(seconds) as connecting:
             async with transport.connect(address) as stream:
                 connecting.deadline = inf  # From here on a slow answer is a busy rank.
-                yield await self._credentials.authenticate(
+                channel = await self._credentials.authenticate(
                     stream, transport.traits, dialed=True, wanted=card.token
                 )
+                self._answered.add(address)
+                yield channel
         if connecting.cancelled_caught:
             raise TimeoutError(f"no answer in {seconds:g} s")
 
