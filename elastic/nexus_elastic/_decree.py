@@ -23,6 +23,7 @@ class Status(msgspec.Struct, frozen=True, array_like=True):
     limits: Limits
     has_state: bool
     interrupted: bool  # It has cancelled an attempt, so the others' attempts cannot succeed.
+    voted: bool  # That attempt has its result, and may yet be committed.
     admitting: bool  # It is where joins and leaves may take effect.
     done: bool  # Its block has ended.
     leavers: frozenset[int]
@@ -36,6 +37,7 @@ class Terms(msgspec.Struct, frozen=True, array_like=True):
     limits: Limits
     stateless: frozenset[int] = frozenset()  # Joiners that have yet to get the state.
     left: frozenset[int] = frozenset()  # Former members that have not failed.
+    behind: frozenset[int] = frozenset()  # Former members that gave up a step which then committed.
     unsettled: bool = False  # A join or a leave is waiting.
 
 
@@ -49,11 +51,13 @@ def decide(statuses: Mapping[int, Status]) -> Decree:
     """`statuses` are those of the voters, by seniority."""
     # A vote that has passed anywhere was cast everywhere, so everyone has the step's result.
     furthest = max((each.tally for each in statuses.values()), key=lambda tally: tally.committed)
-    present = {id_: status for id_, status in statuses.items() if not status.done}
-    abreast = [
-        each.tally for each in present.values() if each.tally.committed == furthest.committed
-    ]
-    abandoned = max([tally.abandoned for tally in abreast], default=_least_abandoned(statuses))
+    behind = frozenset(
+        id_
+        for id_, each in statuses.items()
+        if each.tally.committed < furthest.committed and not (each.voted or each.done)
+    )
+    present = {id_: each for id_, each in statuses.items() if not (each.done or id_ in behind)}
+    abandoned = max((each.tally.abandoned for each in present.values()), default=0)
     tally = Tally(furthest.committed, furthest.news, abandoned)
     limits = next(iter(statuses.values())).limits
 
@@ -74,14 +78,11 @@ def decide(statuses: Mapping[int, Status]) -> Decree:
         tally,
         limits,
         stateless=frozenset(everyone).difference(holders),
-        left=frozenset(statuses).difference(members),
+        left=frozenset(statuses).difference(members, behind),
+        behind=behind,
         unsettled=later != (everyone, []),
     )
     return Decree(tuple(everyone), tuple((id_, applicants[id_]) for id_ in joiners), terms)
-
-
-def _least_abandoned(statuses: Mapping[int, Status]) -> int:
-    return min(status.tally.abandoned for status in statuses.values())
 
 
 def _reseat(

@@ -119,6 +119,7 @@ class Membership:
                 self.terms.limits,
                 self.has_state,
                 self.attempt is not None,
+                self.attempt is not None and self.attempt.voted,
                 self.admitting or not self.has_state,
                 self.done,
                 frozenset(self.leavers),
@@ -153,7 +154,8 @@ class Membership:
             return
         self._interrupt()
         if self._was_member and (epoch.number > previous.number + 1 or self._is_voted_out()):
-            self.give_up(self._evicted())
+            self.behind = me.id in self.terms.behind
+            self.give_up(self.evicted())
             return
         self._was_member = True
         self.has_state = self.has_state or epoch.number == 0
@@ -221,7 +223,7 @@ class Membership:
             note = _encode(decree.terms)
             self.node.install(self.epoch.number + 1, decree.members, dict(decree.tickets), note)
         else:
-            self.give_up(self._evicted() if self.node.accusation else self._outnumbered())
+            self.give_up(self.evicted() if self.node.accusation else self._outnumbered())
 
     def _interrupt(self) -> None:
         if self.attempt is not None:
@@ -255,8 +257,10 @@ class Membership:
         ]
         return f"the agreement on membership, for {', '.join(names) or 'its last round'}"
 
-    def _evicted(self) -> Evicted:
+    def evicted(self) -> Evicted:
         why = f", since {self.node.accusation}" if self.node.accusation else "."
+        if self.behind:
+            why = ": it gave up a step that the others have committed, so its state is out of date."
         return Evicted(
             f"{self.node.name} has been voted out of its world{why} To come back, start it again "
             "as a joiner."

@@ -14,7 +14,6 @@ from nexus_trio import (
     Communicator,
     Config,
     ConfigError,
-    Evicted,
     Member,
     NexusError,
     PeerFailed,
@@ -73,9 +72,12 @@ async def open_elastic_world(
 
 
 def _limits(min_size: int, max_size: int | None) -> Limits:
-    limits = Limits(
-        operator.index(min_size), operator.index(MAX_SIZE if max_size is None else max_size)
-    )
+    try:
+        limits = Limits(
+            *map(operator.index, (min_size, MAX_SIZE if max_size is None else max_size))
+        )
+    except TypeError:
+        raise TypeError("min_size and max_size must be integers") from None
     if not 1 <= limits.min_size <= limits.max_size <= MAX_SIZE:
         raise ValueError(
             f"sizes must be 1 <= min_size <= max_size <= {MAX_SIZE}, but min_size is {min_size} "
@@ -213,11 +215,7 @@ class ElasticWorld:
     def _check(self) -> None:
         membership = self._membership
         if membership.behind and membership.error is None and not membership.done:
-            error = Evicted(
-                f"{self._node.name} cannot go on: it gave up a step that the others have "
-                "committed, so its state is out of date. Start it again as a joiner."
-            )
-            membership.give_up(error)
+            membership.give_up(error := membership.evicted())
             self._node.withdraw(error)
         if membership.error is not None:
             self._error_is_known = True
@@ -258,6 +256,7 @@ class ElasticWorld:
         """Return when `run` has committed, or else when the next epoch has begun."""
         membership, view = self._membership, self._view
         attempt = membership.attempt = Attempt()
+        aborted: Exception | None = None
         try:
             try:
                 with attempt.scope:
@@ -265,9 +264,13 @@ class ElasticWorld:
             except Exception as error:
                 interrupted = attempt.scope.cancel_called and isinstance(error, NexusError)
                 if not (interrupted or self._node.is_loss(error, self.comm.members)):
-                    raise
+                    if not _is_abort(error):
+                        raise
+                    aborted = error  # The member that gave up may be about to exit.
             if not attempt.committed and membership.epoch is view:
                 await self._agree()
+            if aborted and not attempt.committed and membership.epoch.members == self.comm.members:
+                raise aborted
         except BaseException:
             membership.behind = membership.behind or attempt.committed
             raise
@@ -426,6 +429,10 @@ class ElasticWorld:
         while membership.is_member and not self._error_is_known:
             self._check()
             await self._agree()
+
+
+def _is_abort(error: Exception) -> bool:
+    return ExceptionGroup("", [error]).split(CollectiveAborted)[1] is None
 
 
 def _name(fn: Callable[..., object]) -> str:

@@ -1,0 +1,14 @@
+import pytest
+import trio
+
+from elastic_scenario import live
+
+
+@pytest.mark.sim_seeds(300)
+async def test_survivors_hold_one_right_history_whatever_befalls_them(sim_seed):
+    await live(sim_seed)
+
+
+def test_most_of_the_random_lives_come_to_their_last_step():
+    """Or else the sweep would pass with a world that always gives up."""
+    assert sum(trio.run(live, seed) for seed in range(20)) >= 15
