@@ -35,9 +35,13 @@ those who hear that from a member whom they do not suspect.
 Why it ends
 -----------
 
-Suspects grow until all voters have the same. An exit is believed from anyone, and any other
-accusation only from a member senior to the accused. An accused that lives finds the notice, and
-accuses back. So a broken link between two members costs the junior one, and not both.
+Suspects grow until all voters have the same. An exit is believed from anyone. Other accusations go
+through the leader: it believes a member that is senior to the accused, and the voters believe it.
+An accused that lives finds the notice and accuses back, so every quarrel reaches the leader from
+its senior side.
+
+A broken link between two members thus costs only the junior one. That one goes on to accuse all who
+cut it off, but by then the leader no longer listens to it, and nobody else ever did.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -152,21 +156,32 @@ class Agreement(Generic[Status, Value]):
 
     def _on_report(self, sender: int, report: Report[Status, Value]) -> None:
         self.reports[sender] = report
-        juniors = self.members[self.members.index(sender) + 1 :]
-        believed = report.exited | report.suspects.intersection(juniors)
-        self.outbox += map(Cut, sorted(believed - self.suspects))
+        self.outbox += map(Cut, sorted(report.exited - self.suspects))
         self._grow(report.exited, report.exited)  # The dead need no notice.
 
     def _grow(self, suspects: frozenset[int], exited: frozenset[int]) -> None:
         if self.is_over:
             return
+        is_new_ballot = not suspects <= self.suspects
+        self.suspects |= suspects
         self.exited |= exited
-        if suspects <= self.suspects:
-            self._advance()
-        else:
-            self.suspects |= suspects
+        self.outbox += map(Cut, sorted(self._accused() - self.suspects))
+        if is_new_ballot:
             self.votes = None
             self._report()
+        else:
+            self._advance()
+
+    def _accused(self) -> set[int]:
+        """Those whom this member gives up on another's word. A new leader makes old words count."""
+        leader, *others = voters = self.voters
+        if leader != self.me:
+            return set(self.reports[leader].suspects if leader in self.reports else ())
+        accused: set[int] = set()
+        for voter in others:
+            if voter in self.reports and voter not in accused:
+                accused |= self.reports[voter].suspects.intersection(voters[voters.index(voter) :])
+        return accused
 
     def _report(self) -> None:
         if self.status is not None:

@@ -1,0 +1,168 @@
+import msgspec
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nexus_elastic._decree import Decree, Limits, Status, Tally, decide
+
+
+def status(tally=(), *, max_size=8, leavers=(), applicants=(), **flags):
+    usual = {"has_state": True, "admitting": True, "voted": False, "done": False}
+    return Status(
+        Tally(*tally),
+        Limits(1, max_size),
+        leavers=frozenset(leavers),
+        applicants=tuple((id_, ticket(id_)) for id_ in applicants),
+        interrupted=False,
+        **(usual | flags),
+    )
+
+
+def ticket(id_):
+    return str(id_).encode()
+
+
+def test_survivors_keep_their_order_and_joiners_come_last():
+    decree = decide({7: status(applicants=[9]), 2: status(applicants=[1, 9])})
+    assert decree.members == (7, 2, 9, 1)
+    assert decree.tickets == ((9, b"9"), (1, b"1"))
+    assert decree.terms.stateless == {9, 1}
+    assert not decree.terms.unsettled
+
+
+def test_a_vote_that_has_passed_anywhere_has_passed():
+    assert decide({0: status((4, False), voted=True), 1: status((5, True))}).terms.tally == Tally(
+        5, True
+    )
+
+
+def test_that_holds_if_it_has_passed_only_on_a_member_that_has_ended():
+    decree = decide({0: status((4,), voted=True), 1: status((5,), done=True)})
+    assert (decree.members, decree.terms.left, decree.terms.tally) == ((0,), {1}, Tally(5))
+
+
+def test_a_member_that_has_given_up_that_vote_is_voted_out():
+    decree = decide({0: status((4, False, 1)), 1: status((5,))})
+    assert (decree.members, decree.terms.left, decree.terms.behind) == ((1,), set(), {0})
+
+
+def test_a_call_that_one_has_abandoned_is_abandoned_by_all():
+    assert decide({0: status((4, False, 1)), 1: status((4, False, 2))}).terms.tally.abandoned == 2
+
+
+def test_unless_it_was_committed_or_that_member_has_ended():
+    for quitter in (status((3, False, 1)), status((4, False, 1), done=True)):
+        assert decide({0: status((4,)), 1: quitter}).terms.tally == Tally(4)
+
+
+def test_joins_and_leaves_wait_until_all_are_at_the_same_admitting_call():
+    for laggard in (status((0, False, 1), admitting=False), status()):
+        decree = decide({0: status((0, False, 1), leavers=[1], applicants=[5]), 1: laggard})
+        assert decree.members == (0, 1)
+        assert decree.terms.unsettled
+
+
+def test_no_more_join_at_once_than_there_are():
+    decree = decide({0: status(applicants=[5, 6, 7])})
+    assert decree.members == (0, 5)
+    assert decree.terms.unsettled
+
+
+def test_a_full_world_is_settled_and_a_leaver_makes_room():
+    full = decide({0: status(max_size=2, applicants=[5]), 1: status()})
+    assert (full.members, full.terms.unsettled) == ((0, 1), False)
+    assert decide({0: status(max_size=2, applicants=[5]), 1: status(leavers=[1])}).members == (0, 5)
+
+
+def test_the_last_holder_of_the_state_stays_until_it_has_handed_it_on():
+    assert decide({0: status(leavers=[0], applicants=[5])}).members == (0, 5)
+    assert decide({0: status(leavers=[0]), 5: status(has_state=False)}).members == (0, 5)
+    assert decide({0: status(leavers=[0]), 5: status()}).members == (5,)
+
+
+def test_all_may_leave_if_nobody_needs_the_state():
+    decree = decide({0: status(leavers=[0, 1]), 1: status()})
+    assert (decree.members, decree.terms.left) == ((), {0, 1})
+
+
+def present(statuses):
+    behind = decide(statuses).terms.behind
+    return {id_: each for id_, each in statuses.items() if not (each.done or id_ in behind)}
+
+
+@st.composite
+def elections(draw):
+    voters = draw(st.lists(st.integers(0, 6), min_size=1, max_size=5, unique=True))
+    each = st.builds(
+        status,
+        st.tuples(st.integers(3, 4), st.just(False), st.sampled_from([0, 0, 0, 1])),
+        max_size=st.just(len(voters) + draw(st.integers(0, 4))),
+        leavers=st.sets(st.integers(0, 6), max_size=3),
+        applicants=st.lists(st.integers(10, 16), max_size=4, unique=True),
+        has_state=st.sampled_from([True, True, False]),
+        voted=st.sampled_from([True, True, False]),
+        admitting=st.sampled_from([True] * 7 + [False]),
+        done=st.sampled_from([False] * 5 + [True]),
+    )
+    return {voter: draw(each) for voter in voters}
+
+
+@given(elections())
+def test_every_voter_stays_unless_it_is_behind_or_is_to_leave(statuses):
+    decree = decide(statuses)
+    staying = [id_ for id_ in statuses if id_ not in decree.terms.left | decree.terms.behind]
+    assert list(decree.members) == staying + [id_ for id_, _ in decree.tickets]
+    for id_, each in statuses.items():
+        if id_ in decree.terms.behind:
+            assert each.tally.committed < decree.terms.tally.committed and not each.voted
+            continue
+        may_go = each.done or any(id_ in other.leavers for other in statuses.values())
+        assert (id_ in staying and not each.done) or (id_ in decree.terms.left and may_go)
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(decree), type=Decree) == decree
+
+
+@given(elections())
+def test_joiners_fit_and_have_a_giver_and_cannot_outvote_the_rest(statuses):
+    decree = decide(statuses)
+    joiners = dict(decree.tickets)
+    holders = {id_ for id_ in decree.members if id_ in statuses and statuses[id_].has_state}
+    assert decree.terms.stateless == set(decree.members) - holders
+    assert 2 * len(joiners) <= len(set(decree.members)) == len(decree.members)
+    assert len(decree.members) <= decree.terms.limits.max_size
+    assert all(each == ticket(id_) for id_, each in joiners.items())
+    if decree.members and any(each.has_state for each in present(statuses).values()):
+        assert holders
+    assert holders or not joiners
+
+
+@given(elections())
+def test_nobody_joins_or_leaves_on_request_while_any_member_is_not_admitting(statuses):
+    if not all(each.admitting for each in present(statuses).values()):
+        assert decide(statuses).members == tuple(present(statuses))
+
+
+@given(elections())
+def test_no_commit_is_lost_or_made_up(statuses):
+    committed = decide(statuses).terms.tally.committed
+    assert committed == max(each.tally.committed for each in statuses.values())
+    assert all(
+        each.voted or each.tally.committed == committed for each in present(statuses).values()
+    )
+
+
+@given(elections())
+def test_an_unsettled_decree_is_followed_by_a_change_and_a_settled_one_is_not(statuses):
+    """Or else the members would agree again for ever, or leave a joiner waiting."""
+    first = decide(statuses)
+    leavers = {id_ for each in statuses.values() for id_ in each.leavers}
+    applicants = {id_: None for each in statuses.values() for id_, _ in each.applicants}
+    again = {
+        id_: status(
+            max_size=first.terms.limits.max_size,
+            leavers=leavers,
+            applicants=[each for each in applicants if each not in first.members],
+            has_state=id_ not in first.terms.stateless,
+        )
+        for id_ in first.members
+    }
+    if again:
+        assert (decide(again).members != first.members) == first.terms.unsettled
