@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -179,6 +179,8 @@ class ElasticWorld:
         The members learn of it in the next vote, and it takes effect as the call after that
         begins, or within a `boundary`. There the leaver's block is cancelled.
         """
+        with suppress(trio.ClosedResourceError):  # A signal may come just after the block's end.
+            self._node.check_open()
         members = self.comm.members
         if member is None:
             member = self._node.me
