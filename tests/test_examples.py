@@ -2,6 +2,8 @@ import re
 
 import numpy as np
 from PIL import Image
+from sklearn.cluster import KMeans
+from sklearn.datasets import load_digits
 
 from support import ROOT, finish
 
@@ -42,3 +44,44 @@ def test_the_service_survives_a_hang_and_a_death(processes):
     assert job.returncode == 0, job.stderr
     for text in ("rank 1 took too long", "rank 2 has died", "17984 primes below 200000"):
         assert text in job.stdout
+
+
+def test_k_means_takes_the_same_path_while_ranks_die_leave_and_join(processes, free_address):
+    script, output = ROOT / "examples" / "kmeans.py", []
+
+    def start(**settings):
+        env = {f"NEXUS_TRIO_{name.upper()}": str(value) for name, value in settings.items()}
+        return processes.start("-u", script, "--iterations=100000", "--pause=0.2", env=env)
+
+    def read_until(process, text):
+        for line in process.stdout:
+            output.append(line)
+            if text in line:
+                return line
+        raise AssertionError(process.stderr.read())
+
+    def moves(text):
+        return {int(n): float(x) for n, x in re.findall(r"iteration (\d+): .* by ([\d.]+)", text)}
+
+    victim, leaver = (start(rendezvous=free_address, rank=rank, size=2) for rank in range(2))
+    address = read_until(leaver, "takes joiners").split()[-1]
+    read_until(victim, "iteration 2:")
+    victim.kill()
+    read_until(leaver, "rank 0 of 1 has loaded 1797 digits")
+    joiner = start(rendezvous=address)
+    read_until(joiner, "rank 1 of 2 has loaded 898 digits")
+    for process in (leaver, joiner):
+        read_until(process, "iteration")
+        process.terminate()
+        read_until(process, "left after iteration")
+        assert finish(process).returncode == 0
+
+    alone, disturbed = (
+        moves(finish(processes.start(script, "--save=x.npy")).stdout),
+        moves("".join(output)),
+    )
+    assert len(disturbed) >= 4
+    assert disturbed == {number: alone.get(number, 0) for number in disturbed}
+    digits = load_digits().data
+    expected = KMeans(10, init=digits[:10], n_init=1, tol=0).fit(digits).cluster_centers_
+    np.testing.assert_allclose(np.load(processes.folder / "x.npy"), expected, atol=1e-9)
