@@ -1,0 +1,123 @@
+"""Times what a failure costs an elastic world, and what the means to survive one cost without it.
+
+Recovery: four ranks all-reduce in a loop, and one gets SIGKILL, each rank in turn. The time runs
+until the last survivor has committed a step without it. Under torchrun it runs until the last of
+the four new workers has finished its first all-reduce, on Gloo. The two take turns.
+
+Overhead: `step` around an all-reduce of 1 MiB, and the bare call, in interleaved rounds.
+
+Run it with nothing else running. NEXUS_TRIO_TRANSPORTS is passed on to the ranks.
+"""
+
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+RANKS = 4
+RANK = str(Path(__file__).with_name("recovery_rank.py"))
+NEXUS = [sys.executable, "-m", "nexus_trio", "run", "--no-prefix"]
+
+
+class Job:
+    """Its ranks print their rank, pid and the time whenever they first succeed with new peers."""
+
+    def __init__(self, launcher: subprocess.Popen[str]) -> None:
+        self._launcher = launcher
+
+    def hear(self, count: int) -> list[tuple[int, int, float]]:
+        lines = [self._launcher.stdout.readline().split() for _ in range(count)]
+        if not all(lines):
+            raise EOFError
+        return sorted((int(rank), int(pid), float(when)) for rank, pid, when in lines)
+
+    def time_recovery(self, victim: int, survivors: int) -> float:
+        pid = self.hear(RANKS)[victim][1]
+        time.sleep(0.5)
+        began = time.monotonic()
+        os.kill(pid, signal.SIGKILL)
+        return max(when for *_, when in self.hear(survivors)) - began
+
+
+@contextmanager
+def open_job(command: list[str]) -> Iterator[Job]:
+    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as job,
+    ):
+        try:
+            yield Job(job)
+        except EOFError:
+            log.seek(0)
+            raise click.ClickException(f"{' '.join(command)} failed:\n{log.read()}") from None
+        finally:
+            job.terminate()
+
+
+def recover_in_place(victim: int) -> float:
+    with open_job([*NEXUS, f"-n{RANKS}", "--min=1", RANK, "nexus-trio"]) as job:
+        return job.time_recovery(victim, RANKS - 1)
+
+
+def restart_under_torchrun(victim: int) -> float:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
+    command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    with tempfile.TemporaryDirectory() as folder, open_job([*command, RANK, "gloo", folder]) as job:
+        return job.time_recovery(victim, RANKS)
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {cells[0]:<42} | {' | '.join(f'{cell:>9}' for cell in cells[1:])} |", flush=True)
+
+
+def show_recovery(rounds: int, torchrun: bool) -> None:
+    ways = {"nexus-trio": recover_in_place}
+    if torchrun:
+        ways["torchrun"] = restart_under_torchrun
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for index in range(rounds):
+        print(f"round {index + 1} of {rounds}", file=sys.stderr)
+        for name, way in ways.items():
+            times[name].append(way(index % RANKS) * 1000)
+    print_row(f"SIGKILL to the next step, {RANKS} ranks, ms", "median", "least", "most")
+    print_row("---", *["---:"] * 3)
+    for name, each in times.items():
+        print_row(name, *(f"{pick(each):,.1f}" for pick in (statistics.median, min, max)))
+    print()
+
+
+def show_overhead() -> None:
+    print_row("All-reduce of 1 MiB, median µs", "bare", "in a step", "ratio")
+    print_row("---", *["---:"] * 3)
+    for ranks in (2, RANKS):
+        command = [*NEXUS, f"-n{ranks}", RANK, "overhead"]
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        bare, stepped = (float(seconds) * 1e6 for seconds in output.split())
+        print_row(f"{ranks} ranks", f"{bare:,.0f}", f"{stepped:,.0f}", f"{stepped / bare:.2f}")
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--rounds", type=click.IntRange(min=1), default=8, show_default=True, help="Of kills."
+)
+@click.option("--torchrun/--no-torchrun", default=True, show_default=True)
+def main(rounds: int, torchrun: bool) -> None:
+    show_recovery(rounds, torchrun)
+    show_overhead()
+
+
+if __name__ == "__main__":
+    main()
