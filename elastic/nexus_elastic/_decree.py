@@ -73,7 +73,8 @@ def decide(statuses: Mapping[int, Status]) -> Decree:
     waiting = [id_ for id_ in applicants if id_ not in joiners]
     everyone = members + joiners
     holders = [id_ for id_ in holders if id_ in members]
-    later = _reseat(everyone, holders, leavers, waiting, limits.max_size)
+    # By the next admission all will have the state.
+    later = _reseat(everyone, holders and everyone, leavers, waiting, limits.max_size)
     terms = Terms(
         tally,
         limits,
@@ -95,6 +96,6 @@ def _reseat(
     if leavers.issuperset(holders) and (staying or (applicants and max_size > 1)):
         # One must stay until it has handed the state on.
         staying = [id_ for id_ in members if id_ not in leavers or id_ == holders[0]]
-    # No more join at once than there are, so that joiners cannot cost the others their quorum.
-    room = min(len(staying), max_size - len(staying))
+    # Those with the state stay at least half, so that joiners cannot cost them their quorum.
+    room = min(2 * len(set(holders).intersection(staying)), max_size) - len(staying)
     return staying, applicants[: max(room, 0)]

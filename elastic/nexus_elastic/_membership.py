@@ -93,6 +93,10 @@ class Membership:
         """Whether the others have yet to hear of a call that this member has given up."""
         return self.tally.abandoned > self.terms.tally.abandoned
 
+    @property
+    def is_short(self) -> bool:
+        return len(self.epoch.members) < self.terms.limits.min_size
+
     def has_news(self) -> bool:
         has_room = len(self.epoch.members) < self.terms.limits.max_size
         return bool(self.leavers or (self.node.applicants and has_room))

@@ -231,8 +231,7 @@ class ElasticWorld:
         membership = self._begin()
 
         async def run(attempt: Attempt) -> None:
-            while self._orphans:
-                await self._own_comm.send(snapshot(self._state), self._orphans.pop())
+            await self._hand_on_state()
             if work is not None:
                 await work()
             attempt.voted = True
@@ -241,7 +240,7 @@ class ElasticWorld:
                 membership.commit(attempt, news)
 
         try:
-            while (refusal := await self._settle(admit)) is None:
+            while (refusal := await self._settle(signature, admit)) is None:
                 attempt = await self._attempt(run)
                 # A boundary votes again after a change, since that is a joiner's first vote.
                 if attempt.committed and (work is not None or not attempt.news):
@@ -253,6 +252,16 @@ class ElasticWorld:
         finally:
             self._end()
         raise refusal
+
+    async def _hand_on_state(self) -> None:
+        while self._orphans:
+            await self._own_comm.send(snapshot(self._state), self._orphans.pop())
+
+    async def _call_the_roll(self, signature: str, attempt: Attempt) -> None:
+        """Before any join or leave, see that all are in the same call and have the state."""
+        await self._hand_on_state()
+        await vote(self._own_comm, f"the start of {signature}", False)
+        attempt.committed = not attempt.scope.cancel_called
 
     async def _attempt(self, run: Callable[[Attempt], Awaitable[None]]) -> Attempt:
         """Return when `run` has committed, or else when the next epoch has begun."""
@@ -289,9 +298,10 @@ class ElasticWorld:
         if membership.epoch is epoch:
             self._check()
 
-    async def _settle(self, admit: bool) -> NexusError | None:
+    async def _settle(self, signature: str, admit: bool) -> NexusError | None:
         """Wait until the membership stands, and take it on. Return why the call may not be made."""
         membership, deadline = self._membership, math.inf
+        gathered: Epoch | None = None
         membership.admitting = admit
         try:
             while True:
@@ -303,9 +313,13 @@ class ElasticWorld:
                     await self._agree()
                 elif (refusal := self._refusal()) is not None:
                     return refusal
+                elif (membership.due or membership.is_short) and gathered is not membership.epoch:
+                    gathered = membership.epoch
+                    await self._adopt()
+                    await self._attempt(partial(self._call_the_roll, signature))
                 elif admit and membership.due:
                     await self._agree()
-                elif admit and len(membership.epoch.members) < membership.terms.limits.min_size:
+                elif admit and membership.is_short:
                     deadline = min(deadline, trio.current_time() + self._node.config.timeout)
                     await self._wait_for_joiners(deadline)
                 else:

@@ -131,7 +131,7 @@ def test_joiners_fit_and_have_a_giver_and_cannot_outvote_the_rest(statuses):
     assert all(each == ticket(id_) for id_, each in joiners.items())
     if decree.members and any(each.has_state for each in present(statuses).values()):
         assert holders
-    assert holders or not joiners
+    assert 2 * len(holders) >= len(decree.members) or not joiners
 
 
 @given(elections())
@@ -160,7 +160,7 @@ def test_an_unsettled_decree_is_followed_by_a_change_and_a_settled_one_is_not(st
             max_size=first.terms.limits.max_size,
             leavers=leavers,
             applicants=[each for each in applicants if each not in first.members],
-            has_state=id_ not in first.terms.stateless,
+            has_state=not first.terms.stateless.issuperset(first.members),
         )
         for id_ in first.members
     }
