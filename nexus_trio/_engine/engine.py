@@ -184,6 +184,9 @@ class Engine(abc.ABC):
     def all_have_left(self, witness: Peer) -> None:
         """A neighbour has ended well, so it has heard all leave. It relays that to us no more."""
 
+    async def hesitate(self, peer: Peer, cause: Cause) -> None:  # noqa: B027
+        """Comes before `lose` where the peer may be alive, and about to blame this rank."""
+
     def watched(self) -> list[Peer]:
         """The peers whose silence counts against them."""
         return self.neighbours

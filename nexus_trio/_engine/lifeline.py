@@ -65,7 +65,9 @@ async def _judge(engine: "Engine", peer: Peer, lifeline: Channel) -> None:
     if ending == Farewell():
         engine.all_have_left(peer)
     else:
-        engine.lose(peer, _verdict(engine, peer, ending))
+        verdict = _verdict(engine, peer, ending)
+        await engine.hesitate(peer, verdict)
+        engine.lose(peer, verdict)
     peer.disconnect()
 
 

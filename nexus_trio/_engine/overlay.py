@@ -6,10 +6,17 @@ A peer that has a link but is not on the roster is a *guest*: it wants to join, 
 
 On a sparse topology the graph is drawn over the members that have not failed. So it heals as soon
 as the news of a failure has spread, and the agreement that follows always has a path.
+
+That news is believed from any member, so the two ends of a broken link would have each other cut
+off. Therefore the junior end keeps quiet for a while, and so does a rank that another has given up.
+If the other lives, its word has spread by then, and nobody listens to this rank any more.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
+
+import trio
 
 from .._config import Config
 from .._member import name_rank
@@ -40,6 +47,7 @@ class Overlay(Engine):
         self._listener = listener
         self._announcement: Frame | None = None
         self._unnoticed: set[Peer] = set()
+        self._quiet_until = math.inf  # A rank hesitates once in an epoch.
         self._handlers[Kind.LINKED] = self._on_linked
 
     def handle(self, kind: Kind, handler: Handler) -> None:
@@ -58,7 +66,7 @@ class Overlay(Engine):
     def install(self, epoch: int, profiles: Sequence[Profile], announcement: Frame) -> Group | None:
         """Begin an epoch. Return its communicator, if this rank is a member."""
         was_member, former = self.is_member, self.others
-        self.epoch, self._announcement = epoch, announcement
+        self.epoch, self._announcement, self._quiet_until = epoch, announcement, math.inf
         self.roster = dict.fromkeys(profile.member.id for profile in profiles)
         if was_member or self.is_member:
             for peer in self.neighbours:
@@ -172,6 +180,15 @@ class Overlay(Engine):
     def all_have_left(self, witness: Peer) -> None:
         self.lose(witness, _gone(witness))
 
+    async def hesitate(self, peer: Peer, cause: Cause) -> None:
+        if not self._is_sparse or self.aborts or cause.is_exit or peer not in self.others:
+            return
+        ids, me = list(self.roster), self.me.member.id
+        if me in cause.members or ids.index(peer.member.id) < ids.index(me):
+            later = trio.current_time() + self.config.unreachable_timeout / 2
+            self._quiet_until = min(self._quiet_until, later)
+            await trio.sleep_until(self._quiet_until)
+
     def lose(self, peer: Peer, cause: Cause) -> None:
         if not self.needs(peer):
             return
@@ -180,7 +197,7 @@ class Overlay(Engine):
             self._abort(cause)
         if self.me.member.id in cause.members:
             self.accuser = self.accuser or (cause if matters else None)
-            text = f"{peer.name} has given this rank up, since {cause.text}"
+            text = f"{peer.name} has given up {self.me.name}, since {cause.text}"
             cause = Cause("unreachable", (id_,), clip(text))
         self.departed[id_] = cause
         linked = peer in self.neighbours

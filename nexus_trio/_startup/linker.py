@@ -91,18 +91,23 @@ class Linker:
                     limit = engine.config.unreachable_timeout
                     hopeless = isinstance(error, Declined) or waited >= limit
                     waited += pause + trio.current_time() - began
-                    self._note_trouble(card.id, error, hopeless)
+                    await self._note_trouble(card.id, error, hopeless)
             await trio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
         self._dialing.remove(card.id)
 
-    def _note_trouble(self, id_: int, error: Exception, hopeless: bool) -> None:
+    async def _note_trouble(self, id_: int, error: Exception, hopeless: bool) -> None:
         engine = self._engine
         if self._applying:
             self._troubles[id_] = str(error)
             self.review()
         elif hopeless and (peer := engine.peers.get(id_)) in engine.unlinked() and peer:
-            text = f"{peer.name} is unreachable: {error}"
-            engine.lose(peer, Cause("unreachable", (id_,), clip(text)))
+            if isinstance(error, Declined):
+                cause = Cause("unreachable", (engine.me.member.id,), "it was said to have failed")
+            else:
+                cause = Cause("unreachable", (id_,), clip(f"{peer.name} is unreachable: {error}"))
+            await engine.hesitate(peer, cause)
+            if peer in engine.unlinked():
+                engine.lose(peer, cause)
 
     # A joiner
 
