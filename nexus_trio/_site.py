@@ -23,6 +23,8 @@ T = TypeVar("T")
 class Site:
     """All that the core asks of its surroundings, apart from transports and trio's clock."""
 
+    is_simulated = False
+
     @property
     def host(self) -> str:
         return socket.gethostname()
@@ -59,3 +61,8 @@ class Site:
 
 
 SITE = ContextVar("nexus_trio_site", default=Site())  # noqa: B039 (It has no state.)
+
+
+def is_simulated() -> bool:
+    """Whether this task is part of a simulated rank, which should start no thread."""
+    return SITE.get().is_simulated

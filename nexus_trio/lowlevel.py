@@ -15,9 +15,10 @@ from ._arrays import (
 from ._communicator import Call, PeerStats
 from ._engine.framing import Framer
 from ._engine.lanes import LaneLink, LaneStream
-from ._errors import printable
+from ._errors import printable, ungrouped
 from ._fork import close_on_fork
 from ._node import Epoch, Loss, Node, Observer, open_node
+from ._site import is_simulated
 from ._sockets import expect_answers
 from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, Link, Transport
@@ -47,6 +48,7 @@ __all__ = [
     "dtype_name",
     "encode_value",
     "expect_answers",
+    "is_simulated",
     "is_tensor",
     "join_address",
     "named_dtype",
@@ -55,5 +57,6 @@ __all__ = [
     "read_elements",
     "split_address",
     "to_tensor",
+    "ungrouped",
     "write_elements",
 ]

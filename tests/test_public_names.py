@@ -21,6 +21,7 @@ PUBLIC = {
         describe_array join_address read_elements split_address write_elements
         Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
         LaneLink LaneStream Epoch Loss Node Observer open_node check_value expect_answers printable
+        is_simulated ungrouped
     """,
     "nexus_trio.testing": "Crashed Simulation TransportTests open_simulation",
     "nexus_collectives": """

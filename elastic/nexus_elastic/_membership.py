@@ -32,7 +32,7 @@ class _Envelope(msgspec.Struct, array_like=True):
 
 
 _encode = msgspec.msgpack.encode
-_decode = msgspec.msgpack.Decoder(_Envelope).decode
+_decode = msgspec.msgpack.Decoder(_Envelope | int).decode
 
 
 @attrs.define
@@ -57,6 +57,7 @@ class Membership:
         self.changes: list[Change] = []  # Those that the program has yet to take.
         self.losses: dict[int, Loss] = {}  # Likewise.
         self.on_change: Callable[[], None] = lambda: None
+        self.highest_nudge = -1
 
         # What the program is doing.
         self.attempt: Attempt | None = None
@@ -133,6 +134,11 @@ class Membership:
         self._interrupt()
         self._work()
 
+    def nudge(self, number: int) -> None:
+        """Raise every other member's `highest_nudge` to `number`, wherever its program is."""
+        others = [member.id for member in self.epoch.members if member != self.node.me]
+        self.node.post(others, _encode(number))
+
     def give_up(self, error: NexusError) -> None:
         self.error = self.error or error
         self._is_voter = False
@@ -175,7 +181,9 @@ class Membership:
 
     def on_message(self, sender: int, message: bytes) -> None:
         envelope = _decode(message)
-        if self._is_voter and envelope.epoch == self.epoch.number:
+        if isinstance(envelope, int):
+            self.highest_nudge = max(self.highest_nudge, envelope)
+        elif self._is_voter and envelope.epoch == self.epoch.number:
             self._reasons = envelope.reasons | self._reasons
             self._agreement.receive(sender, envelope.message)
             self._work()

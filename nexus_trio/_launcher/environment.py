@@ -12,6 +12,8 @@ def environments(config: Config, per_host: int, rendezvous: str, key: str) -> li
     assert config.size is not None
     shared = {"PYTHONUNBUFFERED": "1"} | os.environ | thread_pool_sizes(per_host)
     shared.pop(f"{PREFIX}RANK", None)
+    if os.isatty(2):  # The ranks write to pipes, and so cannot tell.
+        shared["NEXUS_LAUNCHER_ON_TERMINAL"] = "1"
     settings = {
         "rendezvous": rendezvous,
         "job": config.job or "",

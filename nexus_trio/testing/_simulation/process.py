@@ -39,6 +39,8 @@ class Crashed(NexusError):
 class Process(Site):
     """`size` is None for a joiner."""
 
+    is_simulated = True
+
     def __init__(
         self, kernel: Kernel, host: str, transport: type, size: int | None, seed: int
     ) -> None:
