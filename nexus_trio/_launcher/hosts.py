@@ -17,6 +17,7 @@ import trio
 
 from .._communicator import Communicator
 from .._config import PREFIX, Config
+from .._engine.watchdog import WARN_AFTER
 from .._errors import ConfigError, NexusError, ungrouped
 from .._remote.caller import call
 from .._remote.server import serve
@@ -80,13 +81,19 @@ class Hosts:
         living = set(range(host * self._per_host, (host + 1) * self._per_host))
         with suppress(NexusError):
             while living:
-                exit = Exit(**await self._comm.recv(host, tag=_EXITS))
+                exit = await self._next_exit(host)
                 if exit.fate != "replaced":
                     living.remove(exit.rank)
                 await note(exit)
         for rank in sorted(living):
             name = f"rank {rank} (host {self._comm.members[host].host})"
             await note(Exit(rank, name, f"was lost with the launcher of host {host}", 1))
+
+    async def _next_exit(self, host: int) -> Exit:
+        """In short waits, since a long one is warned of, and this one lasts as long as the job."""
+        while True:
+            with trio.move_on_after(WARN_AFTER / 2):
+                return Exit(**await self._comm.recv(host, tag=_EXITS))
 
     async def agree_on(self, cause: Exit | None) -> Exit | None:
         """Host 0 has heard whom the ranks blame, so its verdict counts while it lives."""

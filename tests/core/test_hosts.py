@@ -1,5 +1,6 @@
 """``nexus-trio run --hosts``. The launchers of all "hosts" run here, and meet on loopback."""
 
+import math
 import os
 import re
 import signal
@@ -13,6 +14,9 @@ import trio
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, open_world, run_local
+from nexus_trio._engine.watchdog import WARN_AFTER
+from nexus_trio._launcher.hosts import open_hosts
+from nexus_trio._launcher.ledger import Exit
 from nexus_trio._startup import visit
 from support import KEY, finish, is_running, wait_until
 
@@ -134,6 +138,29 @@ def test_a_host_that_never_comes_is_named(start_host):
     result = finish(start_host(0, 1, add_up, env={"NEXUS_TRIO_TIMEOUT": "0.5"}))
     assert result.returncode == 1
     assert "is waiting for launcher 1" in result.stderr
+
+
+async def test_launchers_warn_of_nothing_while_a_long_job_runs(free_address, mock_clock, caplog):
+    async def launcher(host):
+        async def note(exit):
+            heard.append((host, exit.rank))
+
+        config = Config(size=2, rank=host, rendezvous=free_address)
+        async with (
+            open_hosts(config, KEY, 1, "", on_loopback=False) as hosts,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(hosts.follow, note)
+            mock_clock.autojump_threshold = 0.001
+            await trio.sleep(2 * WARN_AFTER)
+            mock_clock.autojump_threshold = math.inf
+            await hosts.report(Exit(host, f"rank {host}", "exited with code 0", 0, "finished"))
+
+    mock_clock.rate, heard = 1, []
+    async with trio.open_nursery() as nursery:
+        for host in range(2):
+            nursery.start_soon(launcher, host)
+    assert (sorted(heard), caplog.messages) == ([(0, 1), (1, 0)], [])
 
 
 def test_a_signal_ends_a_launcher_that_waits_for_the_others(start_host, free_address):
