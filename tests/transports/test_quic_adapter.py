@@ -9,7 +9,7 @@ import socket
 import ssl
 import subprocess
 import time
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 
 import aioquic.asyncio
 import psutil
@@ -186,6 +186,43 @@ async def test_a_stream_that_is_cut_short_does_not_look_whole():
                 await call()
         with pytest.raises(trio.ClosedResourceError):
             await near.open_stream()
+
+
+@pytest.mark.parametrize("block", ["connect", "listen", "accept"])
+async def test_a_block_that_raises_ends_no_stream(block):
+    async def hold(name, manager, task_status):
+        with suppress(KeyError):
+            async with manager as value:
+                task_status.started(value)
+                await (failing.wait() if name == block else trio.sleep_forever())
+                raise KeyError
+
+    failing = trio.Event()
+    async with trio.open_nursery() as nursery:
+        listener = await nursery.start(hold, "listen", listen(HOST, 0, server()))
+        near = await nursery.start(hold, "connect", connect(HOST, port_of(listener), client()))
+        far = await nursery.start(hold, "accept", await listener.accept())
+        sender, receiver = await streams_of(*((near, far) if block == "connect" else (far, near)))
+        await sender.send_all(b"the first half")
+        assert await receiver.receive_some() == b"the first half"
+        failing.set()
+        with pytest.raises(trio.BrokenResourceError):
+            await receiver.receive_some()
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("ending", ["aclose", "send_eof"])
+async def test_a_stream_that_ends_after_a_cancelled_send_does_not_look_whole(ending):
+    async with open_pair(max_stream_data=4096) as (near, far):
+        sender, receiver = await streams_of(near, far)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(sender.send_all, NOISE)
+            await receiver.receive_some(1)
+            nursery.cancel_scope.cancel()
+        await getattr(sender, ending)()
+        with pytest.raises(trio.BrokenResourceError, match="reset"):
+            await read_all(receiver)
+        await carry(near, far, b"the others go on")
 
 
 async def test_an_exception_leaves_the_blocks_as_itself_and_closes_their_sockets():

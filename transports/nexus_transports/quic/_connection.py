@@ -129,6 +129,14 @@ class QuicConnection(trio.abc.AsyncResource):
             self._abort()
         await trio.lowlevel.checkpoint()
 
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an exception it closes at once and ends no stream, so that none looks whole."""
+        if kind is None:
+            await self.aclose()
+        else:
+            self._abort()
+
     # Waiting
 
     def _check(self) -> None:
@@ -266,7 +274,6 @@ class QuicConnection(trio.abc.AsyncResource):
 
     def _abort(self) -> None:
         """Tell the peer, without waiting for anything."""
-        self._close_streams()
         if self._ending is None:
             now = trio.current_time()
             self._machine.acknowledge_now(now)  # The peer may be waiting in `flush`.
@@ -274,6 +281,7 @@ class QuicConnection(trio.abc.AsyncResource):
             self._machine.close()
             self._send(now)
             self._end(ConnectionAbortedError("the QUIC connection was closed at this end"))
+        self._close_streams()  # Only now, or the peer would take their ends for intended.
 
     def _refuse(self, reason: str) -> None:
         if self._ending is None:

@@ -43,11 +43,8 @@ async def connect(
                 break
         else:
             connection = await dial(last[0], last[4])
-        try:
+        async with connection:
             yield connection
-            await connection.aclose()
-        finally:
-            connection._abort()
 
 
 @trio.lowlevel.enable_ki_protection

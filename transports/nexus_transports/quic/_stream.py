@@ -19,7 +19,8 @@ _MAX_UNACKNOWLEDGED = 4 * 2**20  # However large a window the peer offers.
 
 class QuicStream(trio.abc.HalfCloseableStream):
     """A stream of a `QuicConnection`. Closing it ends both directions and does not wait: what was
-    sent goes on arriving for as long as the connection is open.
+    sent goes on arriving for as long as the connection is open. But if the last `send_all` has not
+    finished, ending the stream resets it, so that its reader takes no part for the whole.
 
     The methods that are not async are for code that must not wait, such as a `Link`.
 
@@ -38,6 +39,7 @@ class QuicStream(trio.abc.HalfCloseableStream):
         self._read = 0
         self._at_end = False  # Nothing will come after `_received`.
         self._reset = False
+        self._cut_short = False  # Whether the last `send_all` has not finished.
         self._eof_sent = False
         self._closed = False
         self._busy: set[str] = set()
@@ -49,6 +51,7 @@ class QuicStream(trio.abc.HalfCloseableStream):
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with self._alone("sending"), memoryview(data) as view:
             rest = view.cast("B") if view.nbytes else memoryview(b"")
+            self._cut_short = True
             await trio.lowlevel.checkpoint()
             self.check_sending()
             while rest:
@@ -57,6 +60,7 @@ class QuicStream(trio.abc.HalfCloseableStream):
                     rest = rest[room:]
                 else:
                     await self._connection.wait_for_change()
+            self._cut_short = False
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._alone("sending"):
@@ -171,7 +175,10 @@ class QuicStream(trio.abc.HalfCloseableStream):
             return
         machine = self._machine
         if self._eof_sent and machine.can_send_stream_data(self.id):
-            machine.send_stream_data(self.id, b"", end_stream=True)
+            if self._cut_short:
+                machine.reset_stream(self.id, 0)
+            else:
+                machine.send_stream_data(self.id, b"", end_stream=True)
         if self._closed:
             if not self._at_end:
                 machine.stop_stream(self.id, 0)

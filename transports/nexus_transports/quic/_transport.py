@@ -77,7 +77,8 @@ class QuicTransport:
 
     @asynccontextmanager
     async def open_link(self, stream: "_Stream", *, dialed: bool) -> AsyncIterator[Link]:
-        async with stream.connection as connection:
+        connection = stream.connection
+        async with stream:
             small, bulk = [
                 await connection.open_stream() if dialed else connection.expect_stream()
                 for _ in range(_LANES - 1)
