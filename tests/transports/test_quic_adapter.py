@@ -420,6 +420,21 @@ async def test_bytes_survive_loss_and_reordering_and_a_change_of_keys(monkeypatc
     assert path.dropped and path.held and len(updates) >= 2
 
 
+async def test_a_burst_of_small_sends_survives_the_loss_of_half_of_them(mock_clock):
+    mock_clock.rate = 1
+    async with open_pair(path := Path()) as (near, far):
+        await carry(near, far, NOISE[:MiB])  # It opens the congestion window.
+        sender, receiver = await streams_of(near, far)
+        path.loss = 0.5
+        for index in range(400):
+            mock_clock.jump(0.001)  # So that pacing lets each go in a datagram of its own.
+            sender.send_nowait(NOISE[index : index + 1])
+        await sender.send_eof()
+        await until(lambda: path.dropped > 200 or not sender.unacknowledged)
+        path.loss = 0
+        assert await read_all(receiver) == NOISE[:400]
+
+
 @pytest.mark.parametrize("mtu", [1200, 1472, 8972, 65_000])
 async def test_datagrams_grow_to_what_the_path_carries(mtu):
     best = min(mtu, 16_383)

@@ -69,6 +69,8 @@ def test_the_methods_that_the_adapter_overrides_take_what_they_did():
     overridden = set(vars(_aioquic.Machine)) & set(vars(QuicConnection))
     overridden = {name for name in overridden if not name.startswith("__")}
     assert overridden == {
+        "receive_datagram",
+        "_handle_stream_frame",
         "_update_traffic_key",
         "_write_connection_limits",
         "_write_stream_frame",

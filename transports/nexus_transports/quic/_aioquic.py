@@ -9,12 +9,13 @@ import datetime
 import hmac
 import ssl
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from aioquic.buffer import Buffer  # type: ignore[attr-defined]
 from aioquic.quic import events
 from aioquic.quic.configuration import QuicConfiguration
-from aioquic.quic.connection import QuicConnection, QuicConnectionState
+from aioquic.quic.connection import QuicConnection, QuicConnectionState, QuicReceiveContext
 from aioquic.quic.packet import QuicErrorCode, QuicFrameType, QuicPacketType, pull_quic_header
 from aioquic.quic.packet_builder import QuicDeliveryState, QuicPacketBuilder, QuicSentPacket
 from aioquic.quic.rangeset import RangeSet
@@ -32,6 +33,7 @@ PACKETS_PER_KEY = 2**22  # Half of what AES-GCM may protect: RFC 9001, section 6
 _MAX_PACKETS_IN_FLIGHT = 2**13
 _MAX_CONGESTION_WINDOW = 8 * 2**20  # aioquic's grows for as long as nothing is lost.
 _MAX_QUEUEING = 0.05
+_MAX_GAPS = 64  # In what has come of a stream. With more, aioquic may end the connection.
 
 # aioquic may do nothing at the very time of a timer, and a test's clock would then never move on.
 _INSTANT = 1e-6
@@ -47,6 +49,10 @@ def anonymous_configuration(*, is_client: bool, **settings: Any) -> QuicConfigur
         builder = x509.CertificateBuilder(name, name, key.public_key(), 1, start, end)
         configuration.certificate = builder.sign(key, None)
     return configuration
+
+
+class _NoRoomForGap(Exception):
+    """Leaves a packet unacknowledged, so that it is sent again."""
 
 
 class _Recovery(QuicPacketRecovery):
@@ -327,6 +333,26 @@ class Machine(QuicConnection):
             for stream_id, stream in self._streams.items()
             if not stream.sender.is_finished and stream.sender.reset_reliable_size is None
         )
+
+    # Many small sends on a lossy path leave more gaps than aioquic allows. A packet that would add
+    # one too many is dropped instead. The data that fills the first gap is always taken.
+
+    def receive_datagram(self, data: bytes, addr: Any, now: float) -> None:
+        with suppress(_NoRoomForGap):
+            super().receive_datagram(data, addr, now)
+
+    def _handle_stream_frame(
+        self, context: QuicReceiveContext, frame_type: int, buf: Buffer
+    ) -> None:
+        start = buf.tell()
+        stream = self._streams.get(buf.pull_uint_var())
+        if stream is not None and len(stream.receiver._ranges) >= _MAX_GAPS:
+            offset = buf.pull_uint_var() if frame_type & 4 else 0  # RFC 9000, section 19.8.
+            receiver = stream.receiver
+            if offset > receiver.starting_offset() and offset - 1 not in receiver._ranges:
+                raise _NoRoomForGap
+        buf.seek(start)
+        super()._handle_stream_frame(context, frame_type, buf)
 
     # aioquic raises the peer's limits as data arrives and streams end, whether or not anyone reads.
 
