@@ -188,6 +188,7 @@ def _in_terms_of_launchers() -> Iterator[None]:
 
 
 def _reword(text: str) -> str:
+    text = text.replace("Rank 0 or a launcher", "The one with --host-rank 0")
     text = re.sub(r"(?<![\w.-])[Rr]ank(s?)(?![\w-])", r"launcher\1", text)
     return re.sub(f"{PREFIX}({'|'.join(_OPTION_FOR)})", lambda name: _OPTION_FOR[name[1]], text)
 

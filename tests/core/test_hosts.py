@@ -134,10 +134,14 @@ def test_a_host_with_another_count_of_hosts_or_key_is_refused_and_can_try_again(
     assert [finish(host).returncode for host in (start_host(1, 1, add_up), first)] == [0, 0]
 
 
-def test_a_host_that_never_comes_is_named(start_host):
-    result = finish(start_host(0, 1, add_up, env={"NEXUS_TRIO_TIMEOUT": "0.5"}))
+@pytest.mark.parametrize(
+    ("host", "text"),
+    [(0, "is waiting for launcher 1"), (1, "The one with --host-rank 0 must listen there")],
+)
+def test_a_host_that_never_comes_is_named(start_host, host, text):
+    result = finish(start_host(host, 1, add_up, env={"NEXUS_TRIO_TIMEOUT": "0.5"}))
     assert result.returncode == 1
-    assert "is waiting for launcher 1" in result.stderr
+    assert text in result.stderr
 
 
 async def test_launchers_warn_of_nothing_while_a_long_job_runs(free_address, mock_clock, caplog):
