@@ -132,6 +132,12 @@ class Hosts:
         host.resolve({})
         return host
 
+    def set_mtu(self, mtu):
+        """On every cable. It is 1500 at first."""
+        self._switch.ip(*(f"link set {host.name} mtu {mtu}" for host in self._hosts))
+        for host in self._hosts:
+            host.ip(f"link set eth0 mtu {mtu}")
+
     def start_world(self, places, function, *args, **settings):
         """Start rank i on `places[i]`. They meet at `PORT` of the first."""
         settings = {"rendezvous": f"{places[0].address}:{PORT}", "size": len(places)} | settings

@@ -33,8 +33,9 @@ async def run_every_collective(length=70_001):
 @over_each
 def test_every_collective_works_between_three_hosts(hosts, transport):
     places = hosts.add(3)
-    if transport == "quic":  # The rendezvous too must do without TCP.
-        for host in places:
+    if transport == "quic":
+        hosts.set_mtu(9000)  # Its time goes by the datagram. The test with losses has small ones.
+        for host in places:  # The rendezvous too must do without TCP.
             host.nft(
                 "table inet firewall { chain in { type filter hook input priority 0; "
                 "meta l4proto tcp drop; }; }"

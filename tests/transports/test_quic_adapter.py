@@ -194,7 +194,7 @@ async def test_a_block_that_raises_ends_no_stream(block):
         with suppress(KeyError):
             async with manager as value:
                 task_status.started(value)
-                await (failing.wait() if name == block else trio.sleep_forever())
+                await (failing if name == block else trio.Event()).wait()
                 raise KeyError
 
     failing = trio.Event()
