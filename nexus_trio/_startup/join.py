@@ -20,13 +20,13 @@ from .._registry import DEFAULT_TRANSPORTS, load_transports
 from .._site import SITE
 from .._topology import build_graph
 from .auth import Credentials
-from .dialing import network_address
 from .key import cluster_key
 from .mesh import Mesh
 from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
 from .rendezvous import complete_card
-from .venue import LOOPBACK, own_hosts
+from .venue import LOOPBACK, hidden_name, own_hosts
 from .visit import GRACE, Visit
+from .whereabouts import hosts_of, locate
 
 logger = logging.getLogger("nexus_trio")
 
@@ -73,7 +73,10 @@ async def join_world(config: Config, *, elastic: bool = False) -> AsyncIterator[
         else:
             meeting = _Meeting(nursery, config, credentials, mesh, elastic)
             place = await meeting.run()
-            yield attrs.evolve(place, address=await mesh.open_door(place.me)) if elastic else place
+            if elastic:
+                known = locate(place.me, await hidden_name(meeting.visit.addresses))
+                place = attrs.evolve(place, address=await mesh.open_door(known))
+            yield place
             meeting.visit.end()
         await mesh.close()
 
@@ -104,13 +107,6 @@ def _card(config: Config, token: bytes, addresses: dict[str, list[str]], elastic
         token,
         addresses,
     )
-
-
-def _host_of(joiner: Card, members: list[Card]) -> str:
-    """The address by which a joiner's host is known, for when the joiner cannot tell."""
-    beside = (card.addresses.values() for card in members if card.machine == joiner.machine)
-    found = (network_address(each[0]) for addresses in beside for each in addresses)
-    return next(filter(None, found), (LOOPBACK, 0))[0]
 
 
 class _Refused(Exception):
@@ -169,7 +165,8 @@ class _Meeting:
         await self._say(channel, card)
         roster = await self._hear(channel, Roster | Formed)
         if isinstance(roster, Formed):
-            me = complete_card(card, SITE.get().new_member_id(), _host_of(card, roster.cards))
+            hosts = self._mesh.hosts = hosts_of(roster.cards)
+            me = complete_card(card, SITE.get().new_member_id(), hosts.get(card.machine, LOOPBACK))
             self._mesh.introduce(me)
             return Place(me, roster.cards, [], self._mesh, channel)
         connections: list[Connection] = []

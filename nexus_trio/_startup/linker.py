@@ -66,7 +66,7 @@ class Linker:
 
     async def _refer(self, channel: Channel, card: Card) -> None:
         if living := [each for each in self.roster.values() if each.id not in self._mesh.unwanted]:
-            await refer(channel, card, living)
+            await refer(channel, card, list(map(self._mesh.locate, living)))
 
     def _missing(self) -> list[int]:
         engine = self._engine

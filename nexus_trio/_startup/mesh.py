@@ -17,6 +17,7 @@ from .._engine.links import StreamLink
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
 from .._registry import load_transports, skip_transport
+from .._sockets import ends_of
 from .._transport import Link, Traits
 from .accepting import serve_authenticated
 from .auth import Credentials
@@ -26,6 +27,7 @@ from .messages import Answer, Card, Chosen, Hello
 from .tally import Tally
 from .tls import TlsLink, TlsStream
 from .venue import LOOPBACK, listen_on_tcp
+from .whereabouts import is_loopback, locate
 
 T = TypeVar("T")
 
@@ -53,6 +55,7 @@ class Mesh:
 
     def __init__(self, nursery: trio.Nursery, config: Config, credentials: Credentials) -> None:
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
+        self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
         self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
         self._completed, self.connections = trio.open_memory_channel[tuple[Card, Connection]](inf)
         self._nursery = nursery
@@ -89,6 +92,9 @@ class Mesh:
         venue = await keep(self._nursery, listen_on_tcp(LOOPBACK, 0, LOOPBACK), self._closing)
         await keep(self._nursery, self._serving("", venue.listeners[0], Traits()), self._closing)
         return venue.address
+
+    def locate(self, card: Card) -> Card:
+        return locate(card, self.hosts.get(card.machine))
 
     def introduce(self, me: Card) -> None:
         """No call is made or answered before this."""
@@ -256,7 +262,7 @@ class Mesh:
     @asynccontextmanager
     async def _call(self, name: str, card: Card, *, lifeline: bool) -> AsyncIterator[Channel]:
         assert self._me is not None
-        addresses = card.addresses[name]
+        addresses = self.locate(card).addresses[name]
         if not self._transports[name].traits.same_host:
             addresses = sorted(await expand(addresses), key=lambda each: each not in self._answered)
         async with first_to_open(addresses, partial(self._reach, name, card)) as channel:
@@ -307,6 +313,8 @@ class Mesh:
     def _complete(self, card: Card, pair: _Pair, name: str, lifeline: Channel) -> None:
         if name not in pair.links:
             raise ProtocolError(f"the {name} link works at one end only")
+        if (ends := ends_of(lifeline.stream)) and not is_loopback(ends[1]):
+            self.hosts.setdefault(card.machine, ends[1])
         connection = Connection(card.profile, name, pair.links[name], lifeline, pair.released)
         self._completed.send_nowait((card, connection))
 

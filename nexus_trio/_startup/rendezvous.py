@@ -11,12 +11,14 @@ import trio
 from .._addresses import join_address
 from .._channel import CHANNEL_ERRORS, Channel
 from .._member import name_rank, name_ranks
+from .._site import SITE
 from .accepting import serve_authenticated
 from .auth import Credentials
 from .dialing import as_ip, network_address
 from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
 from .tally import Tally
 from .venue import EVERYWHERE, LOOPBACK, Venue, own_host
+from .whereabouts import locate
 
 logger = logging.getLogger("nexus_trio")
 
@@ -242,6 +244,8 @@ class Rendezvous:
 
 async def refer(channel: Channel, card: Card, members: list[Card]) -> None:
     """Answer a process that has arrived at a running elastic world."""
+    machine, host = SITE.get().machine, own_host(channel.stream)
+    members = [locate(each, host) if each.machine == machine else each for each in members]
     disagreement = card.disagreement(members[0])
     await channel.send(Formed(members) if disagreement is None else Refusal("config", disagreement))
 

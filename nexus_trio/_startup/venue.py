@@ -49,6 +49,18 @@ async def hides_own_address(host: str) -> bool:
     return any(ip and ip.is_loopback for ip in found) if found else host == SITE.get().host
 
 
+async def hidden_name(addresses: list[str]) -> str | None:
+    """The name by which other hosts know this one, if one of `addresses` hides its own address."""
+    for name in map(_host_in, addresses):
+        if await hides_own_address(name):
+            return SITE.get().host if name == EVERYWHERE else name
+    return None
+
+
+def _host_in(address: str) -> str:
+    return split_address(split_scheme(address)[1])[0]
+
+
 @asynccontextmanager
 async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
     """Listen at one address: on each IP address of its name that this host has.
@@ -157,11 +169,10 @@ async def own_hosts(stream: object, addresses: list[str]) -> list[str]:
     rendezvous has both IPv4 and IPv6, a peer may have only the other of them.
     """
     own = own_host(stream)
-    names = [split_address(split_scheme(address)[1])[0] for address in addresses]
     if (ip := as_ip(own)) is None or ip.is_loopback:
-        hidden = own == LOOPBACK and any([await hides_own_address(name) for name in names])
+        hidden = own == LOOPBACK and await hidden_name(addresses)
         return [EVERYWHERE if hidden else own]  # The rendezvous will see which address that is.
-    for name in names:
+    for name in map(_host_in, addresses):
         for host in await look_up(name):
             if (":" in host) != (":" in own) and (other := _source_for(host)):
                 return [own, other]

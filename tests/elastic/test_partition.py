@@ -57,3 +57,21 @@ def test_a_joiner_on_another_host_gets_in_through_rank_0_and_outlives_it(hosts, 
     crew.remove(crew.members[0])
     crew.join(under=a.under, rendezvous=crew.members[0].address)
     crew.finish()
+
+
+@pytest.mark.parametrize("transport", SETTINGS)
+def test_founders_that_do_not_know_their_own_address_take_joiners_from_afar(
+    hosts, processes, transport
+):
+    a, b, c = hosts.add(3)
+    a.resolve({a.name: "127.0.1.1"})
+    b.resolve({a.name: a.address})
+    scheme = "quic://" if transport == "quic" else ""
+    crew = Crew(processes, f"{scheme}{a.name}:{PORT}", transports=transport)
+    crew.expect([crew.start(under=a.under, rank=rank, size=2) for rank in range(2)])
+    afar = crew.join(under=b.under)
+    crew.join(under=a.under, rendezvous=crew.members[1].address)
+    crew.join(under=c.under, rendezvous=afar.address)  # That host knows no names.
+    crew.remove(crew.members[0])
+    crew.join(under=b.under, rendezvous=crew.members[0].address)
+    crew.finish()
