@@ -30,6 +30,10 @@ PUBLIC = {
         exclusive_scan gather reduce reduce_scatter scan scatter split start
     """,
     "nexus_elastic": "Change ElasticWorld open_elastic_world rebuild_excluding",
+    "nexus_elastic.training": """
+        Async Batch CachedDataset Cadence DiLoCo EpochPlan SlowMo StepOutcome Sync TrainedState
+        Worker open_worker train
+    """,
 }
 
 
@@ -37,7 +41,11 @@ PUBLIC = {
 def test_public_names(name):
     module = importlib.import_module(name)
     assert all(hasattr(module, each) for each in module.__all__)  # Some load on first use.
-    visible = {each for each in vars(module) if not each.startswith("_")} - {"lowlevel", "testing"}
+    visible = {each for each in vars(module) if not each.startswith("_")} - {
+        "lowlevel",
+        "testing",
+        "training",
+    }
     assert set(module.__all__) == visible == set(PUBLIC[name].split())
 
 

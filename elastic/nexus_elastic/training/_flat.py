@@ -1,0 +1,45 @@
+"""Many arrays in one buffer, which one all-reduce sums."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from nexus_collectives import all_reduce
+from nexus_trio import Communicator
+from nexus_trio.lowlevel import Array, named_dtype
+
+
+class Flat:
+    """Zeros in the shapes of `arrays`. It is float32, unless one of them is wider."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        wide = any(each.itemsize > 4 for each in arrays.values())
+        self.array = np.zeros(sum(each.size for each in arrays.values()), "f8" if wide else "f4")
+        self.parts: dict[str, Array] = {}
+        start = 0
+        for name, each in arrays.items():
+            self.parts[name] = self.array[start : start + each.size].reshape(each.shape)
+            start += each.size
+
+    def fill(self, arrays: Mapping[str, Array]) -> "Flat":
+        for name, part in self.parts.items():
+            part[...] = arrays[name]
+        return self
+
+    async def sum(self, comm: Communicator, *, bf16: bool) -> None:
+        """In place. With `bf16`, the terms and the total are rounded, and the additions are not."""
+        if comm.size == 1:
+            return
+        with np.errstate(over="ignore", invalid="ignore"):
+            if bf16:
+                wire = self.array.astype(named_dtype("bfloat16"))
+                # The other algorithms would send partial sums, in float32.
+                self.array[:] = await all_reduce(comm, wire, algorithm="direct")
+            else:
+                await all_reduce(comm, self.array)
+
+    def is_finite(self) -> bool:
+        with np.errstate(over="ignore", invalid="ignore"):
+            # A dot product reads the array once, and allocates nothing.
+            return math.isfinite(self.array @ self.array) or bool(np.isfinite(self.array).all())

@@ -1,0 +1,49 @@
+"""Samples, batches and states are arrays inside dicts, lists and tuples. This walks them."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Containers keep their types."""
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapped[key] = map_leaves(fn, item)
+        return mapped
+    if isinstance(value, list | tuple):
+        return _like(value, (map_leaves(fn, item) for item in value))
+    return fn(value)
+
+
+def stack(samples: list[Any]) -> Any:
+    """Make a batch of numpy arrays, with the structure of one sample."""
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: stack([each[key] for each in samples]) for key in first}
+    if isinstance(first, list | tuple):
+        return _like(first, (stack(list(column)) for column in zip(*samples, strict=True)))
+    return samples if isinstance(first, str | bytes) else np.stack(samples)
+
+
+def unstack(batch: Any, size: int) -> list[Any]:
+    """The inverse of `stack`, for tensors too."""
+    if isinstance(batch, Mapping):
+        rows = zip(*(unstack(column, size) for column in batch.values()), strict=True)
+        return [dict(zip(batch, row, strict=True)) for row in rows]
+    if isinstance(batch, list | tuple) and not isinstance(batch[0], str | bytes | int | float):
+        rows = zip(*(unstack(column, size) for column in batch), strict=True)
+        return [_like(batch, row) for row in rows]
+    if not hasattr(batch, "__len__") or len(batch) != size:
+        raise ValueError(
+            f"a batch of {size} cannot be cut into samples: it holds a {type(batch).__name__} "
+            "that is not of that length"
+        )
+    return list(batch)
+
+
+def _like(sequence: list[Any] | tuple[Any, ...], items: Iterable[Any]) -> Any:
+    return getattr(sequence, "_make", type(sequence))(list(items))  # Named tuples have `_make`.

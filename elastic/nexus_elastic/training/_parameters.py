@@ -1,0 +1,94 @@
+"""The local policies' averaging: ranks update by themselves, and their parameters are averaged.
+
+What travels is each rank's difference from the last average. So a parameter that nobody has
+changed keeps its bits, and `bf16_wire` rounds the small steps and not the weights.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nexus_collectives import all_reduce
+from nexus_trio import Communicator
+from nexus_trio.lowlevel import Array
+
+from ._flat import Flat
+from ._policies import Async, Local
+from ._progress import Report
+from ._replica import Replica
+
+
+def weights(steps: Sequence[int], gamma: float) -> list[float]:
+    """They add up to 1, and an idle rank weighs nothing."""
+    most = max(steps)
+    powers = [(each / most) ** gamma if each else 0.0 for each in steps]
+    whole = sum(powers)
+    return [each / whole for each in powers]
+
+
+class ParameterAverager:
+    def __init__(self, replica: Replica, policy: Local, *, bf16: bool) -> None:
+        self._replica = replica
+        self._policy = policy
+        self._bf16 = bf16
+        self._names = replica.trainable()
+        shapes = self._read()
+        self._previous = Flat(shapes).fill(shapes)  # The last average, after the outer optimizer.
+        self._sent = Flat(shapes)
+        self._shift = Flat(shapes)  # From `_previous` to the average.
+        self._velocity = Flat(shapes if policy.outer else {})
+
+    def _read(self) -> dict[str, Array]:
+        return {name: self._replica.read(name) for name in self._names}
+
+    def absorb(self, weight: float) -> None:
+        self._replica.update()
+
+    def seal(self) -> tuple[int, ...]:
+        if not set(self._replica.trainable()).issubset(self._names):
+            raise RuntimeError(
+                f"a parameter has become trainable, and {type(self._policy).__name__} would not "
+                "average it. Open a new worker for the next phase, or use Sync."
+            )
+        self._sent.fill(self._read())
+        return ()
+
+    async def reduce(self, comm: Communicator, reports: Sequence[Report]) -> float:
+        sent, previous, shift = self._sent.array, self._previous.array, self._shift.array
+        weight = weights([each.steps for each in reports], self._policy.gamma)[comm.rank]
+        np.subtract(sent, previous, out=shift)
+        shift *= weight
+        await self._shift.sum(comm, bf16=self._bf16)
+        average = previous + shift
+        norm = np.linalg.norm(average)
+        distance = np.linalg.norm(np.subtract(sent, average, out=average))
+        # It is reduced, since ranks on unlike processors might round their norms differently.
+        return float(
+            await all_reduce(comm, float(distance / norm if weight and norm else 0), "max")
+        )
+
+    def apply(self) -> None:
+        previous, shift = self._previous.array, self._shift.array
+        if (outer := self._policy.outer) is None:
+            previous += shift
+        else:
+            gradient, velocity = np.negative(shift, out=shift), self._velocity.array
+            velocity *= outer.momentum
+            velocity += gradient
+            previous -= outer.lr * outer._direction(gradient, velocity)
+        for name, average in self._previous.parts.items():
+            if isinstance(self._policy, Async):
+                pull = self._policy.alpha * (average - self._sent.parts[name])
+                self._replica.write(name, self._replica.read(name) + pull)
+            else:
+                self._replica.write(name, average)
+
+    def committed(self) -> dict[str, Array]:
+        return self._previous.parts
+
+    def state_dict(self) -> dict[str, Array]:
+        return self._velocity.parts
+
+    def load_state_dict(self, state: dict[str, Array], model: dict[str, Array]) -> None:
+        self._previous.fill(model)
+        self._velocity.fill(self._velocity.parts | state)

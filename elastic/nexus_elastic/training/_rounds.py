@@ -1,0 +1,241 @@
+"""One rank's way through the rounds that `_progress.py` describes."""
+
+from collections.abc import Iterator
+
+import attrs
+import msgspec
+import trio
+
+from nexus_collectives import all_gather_values
+from nexus_elastic import ElasticWorld
+from nexus_trio import Communicator
+
+from ._checkpoints import Checkpoints
+from ._evaluation import evaluate
+from ._ledger import Spans, join, take
+from ._policies import Async, Sync
+from ._progress import Report
+from ._reporting import Reporter, timestamp
+from ._run import Run
+from ._threads import Key, in_thread
+
+_decode = msgspec.msgpack.Decoder(Report).decode
+
+Result = tuple[list[Report], float]  # With the divergence.
+
+
+@attrs.frozen
+class Work:
+    """One batch that has been trained on."""
+
+    spans: Spans
+    weight: float
+    loss: float
+    seconds: float
+
+
+@attrs.define
+class _Flight:
+    """An exchange that runs in the background."""
+
+    ended: trio.Event = attrs.Factory(trio.Event)
+    outcome: Result | Exception | None = None
+
+
+class Rounds:
+    def __init__(
+        self, world: ElasticWorld, run: Run, checkpoints: Checkpoints | None, nursery: trio.Nursery
+    ) -> None:
+        self.reporter = Reporter(world, run)
+        self.scope = trio.CancelScope()  # Around whatever the program's task waits for here.
+        self.is_terminated = False
+        self._world = world
+        self._membership = world._membership
+        self._run = run
+        self._options = run.options
+        self._checkpoints = checkpoints
+        self._nursery = nursery
+        self._token = trio.lowlevel.current_trio_token()
+        self._me = world.comm.members[world.comm.rank].id
+
+        self._queue: Spans = ()  # What this rank is to train on.
+        self._quota = 0
+        self._work: list[Work] = []  # What it has trained on, and no average has applied.
+        self._times: list[tuple[float, float]] = []
+        self._averaging = 0.0
+        self._flight: _Flight | None = None
+        self._reported = -1  # The last round for which this rank has made its report.
+        self._asked = -1  # The last round that it has asked to end early.
+        self._wants_stop = False
+
+    @property
+    def epoch(self) -> int:
+        return self._run.progress.ledger.epoch
+
+    @property
+    def is_over(self) -> bool:
+        return self._run.is_complete or self._run.progress.stopped or self.is_terminated
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._wants_stop or self._run.progress.stopping
+
+    @property
+    def has_batch(self) -> bool:
+        return bool(self._queue) and not self.is_stopping
+
+    async def begin(self) -> None:
+        if self._run.has_joined:  # The others are waiting for its first report.
+            await self.advance()
+        else:
+            self._take_seat(())
+            self.reporter.started()
+            if not self._run.progress.ledger.offset:
+                await self._evaluate()  # The last run may have ended in the middle of it.
+
+    # Requests. They may come from any thread, or from a signal handler.
+
+    def request(self, *, stop: bool) -> None:
+        self._wants_stop |= stop
+        self._asked = number = max(self._run.progress.round, self._reported + 1)
+        if not self.is_over:
+            self._token.run_sync_soon(self._membership.nudge, number)
+
+    @property
+    def _is_asked(self) -> bool:
+        number = self._run.progress.round + (self._flight is not None)
+        return max(self._asked, self._membership.highest_nudge) >= number
+
+    # Batches
+
+    def upcoming(self, more: int) -> Iterator[Key]:
+        """The next batch, and up to so many `more` that will probably follow it."""
+        progress, queue, policy = self._run.progress, self._queue, self._options.policy
+        for _ in range(more + 1):
+            if not queue and isinstance(policy, Sync) and progress is self._run.progress:
+                progress = progress.foresee(policy)
+                seat = progress.seat(self._me)
+                queue = seat.share if seat and progress.ledger.epoch < self._options.epochs else ()
+            spans, queue = take(queue, self._options.batch_size)
+            if spans:
+                yield progress.ledger.epoch, spans
+
+    def record(self, weight: float, loss: float, seconds: float) -> None:
+        """The next batch has been trained on."""
+        spans, self._queue = take(self._queue, self._options.batch_size)
+        self._work.append(Work(spans, weight, loss, seconds))
+        if self._options.timeline_path:
+            self._times.append(((now := timestamp()) - seconds, now))
+
+    # Averages
+
+    async def advance(self) -> bool:
+        """Do the averaging that is due, and return whether the model has taken any in."""
+        applied = False
+        if self.is_over:
+            return applied
+        with trio.CancelScope() as self.scope:
+            epoch, must_wait = self.epoch, self._is_asked or not self.has_batch
+            if self._flight is not None and (must_wait or self._flight.ended.is_set()):
+                applied = await self._land(self._flight)
+                if self.is_over or self.epoch != epoch:
+                    return applied
+            if self._flight is not None:
+                return applied
+            if self._is_asked or not self.has_batch:
+                began = trio.current_time()
+                applied |= await self._commit(await self._exchange(self._report(())), began)
+            elif isinstance(self._options.policy, Async) and len(self._work) >= self._quota:
+                self._flight = _Flight()
+                self._nursery.start_soon(self._fly, self._flight, self._report(self._queue))
+        return applied
+
+    def _report(self, kept: Spans) -> Report:
+        work = self._work
+        report = Report(
+            member=self._me,
+            batch_size=self._options.batch_size,
+            done=join(each.spans for each in work),
+            kept=kept,
+            steps=len(work),
+            weight=sum(each.weight for each in work),
+            loss=sum(each.loss * each.weight for each in work if each.weight),
+            working=sum(each.seconds for each in work),
+            averaging=self._averaging,
+            asked=self._is_asked,
+            stop=self._wants_stop,
+            gradients=self._run.averager.seal(),
+            buffers=self._run.buffers.seal(),
+            batches=tuple(self._times),
+            arrived=timestamp(),
+        )
+        self._times.clear()
+        self._reported = self._run.progress.round
+        return report
+
+    async def _exchange(self, report: Report) -> Result:
+        run, encoded = self._run, msgspec.msgpack.encode(report)
+
+        async def average(comm: Communicator) -> Result:
+            reports = list(map(_decode, await all_gather_values(comm, encoded)))
+            if not run.progress.applies(self._options.policy, reports):
+                return reports, 0.0
+            await run.buffers.reduce(comm, reports)
+            return reports, await run.averager.reduce(comm, reports)
+
+        return await self._world.step(average)
+
+    async def _fly(self, flight: _Flight, report: Report) -> None:
+        try:
+            flight.outcome = await self._exchange(report)
+        except Exception as error:  # It is raised in the program's task.
+            flight.outcome = error
+        flight.ended.set()
+
+    async def _land(self, flight: _Flight) -> bool:
+        began = trio.current_time()
+        await flight.ended.wait()
+        self._flight = None
+        if isinstance(flight.outcome, Exception):
+            raise flight.outcome
+        assert flight.outcome is not None
+        return await self._commit(flight.outcome, began)
+
+    async def _commit(self, result: Result, began: float) -> bool:
+        if self.is_terminated:  # The last checkpoint is being written.
+            return False
+        run, (reports, divergence) = self._run, result
+        before, own = run.progress, reports[self._world.comm.rank]
+        if applied := run.commit(reports, divergence):
+            del self._work[: own.steps]
+        self._take_seat(self._queue if own.kept else ())
+        self._averaging = trio.current_time() - began
+        self.reporter.averaged(before.ledger.epoch, reports, applied=applied)
+
+        every = self._options.save_every
+        is_new_epoch = self.epoch != before.ledger.epoch
+        is_time = run.progress.steps // every > before.steps // every if every else is_new_epoch
+        if (is_time or self.is_over) and self._world.comm.local_rank == 0:
+            await self.save()
+        if is_new_epoch:
+            await self._evaluate()
+        return applied
+
+    def _take_seat(self, kept: Spans) -> None:
+        seat = self._run.progress.seat(self._me)
+        self._queue, self._quota = ((), 0) if seat is None else (kept + seat.share, seat.quota)
+
+    # What follows an average
+
+    async def save(self) -> None:
+        if self._checkpoints is not None:
+            samples, state = self._run.progress.ledger.samples, self._run.checkpoint()
+            with self.reporter.activity("checkpoint") as fields:
+                fields["path"] = await in_thread(self._checkpoints.save, samples, state)
+
+    async def _evaluate(self) -> None:
+        fn, epoch = self._options.evaluate, self.epoch - 1
+        if fn is not None and epoch >= 0 and epoch not in self._run.evaluations:
+            with self.reporter.activity("evaluate", epoch=epoch) as fields:
+                result = await evaluate(self._world, self._run, fn)
+                self._run.evaluations[epoch] = fields["result"] = result

@@ -1,0 +1,48 @@
+"""`train`: the managed tier."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ._checks import check_function
+from ._policies import Async
+from ._threads import in_thread
+from ._values import StepOutcome, TrainedState
+from ._worker import Worker, open_worker
+
+
+async def train(
+    model: Any,
+    optimizer: Any,
+    dataset: Any,
+    loss_fn: Callable[[Any, Any], Any],
+    *,
+    on_step: Callable[[Worker, StepOutcome], object] | None = None,
+    **options: Any,
+) -> TrainedState:
+    """Run the loop of `open_worker`, whose options this takes.
+
+    Args:
+        loss_fn: ``loss_fn(model, batch.data)`` returns the batch's mean loss, or that and the
+            `weight` for `Worker.step`. For a numpy model it also fills ``model.grads``.
+        on_step: ``on_step(worker, outcome)`` is called after each step.
+    """
+    check_function("loss_fn", loss_fn)
+    if on_step is not None:
+        check_function("on_step", on_step)
+    overlaps = isinstance(options.get("policy"), Async)
+    async with open_worker(model, optimizer, dataset, **options) as worker:
+
+        def compute(data: Any) -> tuple[Any, Any]:
+            result = loss_fn(model, data)
+            loss, weight = result if isinstance(result, tuple) else (result, None)
+            worker._run.replica.backward(loss)
+            return loss, weight
+
+        while await worker.next_plan():
+            while batch := await worker.next_batch():
+                data = batch.data
+                loss, weight = await in_thread(compute, data) if overlaps else compute(data)
+                outcome = await worker.step(loss, weight=weight)
+                if on_step is not None:
+                    on_step(worker, outcome)
+        return await worker.finish()
