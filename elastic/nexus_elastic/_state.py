@@ -3,11 +3,12 @@
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from nexus_trio import Communicator
 from nexus_trio.lowlevel import check_value
 
 
 def check_state(state: Any) -> None:
-    """Raise now what would otherwise end a member when the first joiner comes."""
+    """Raise now what would otherwise show only when the first joiner comes."""
     if not (state is None or isinstance(state, MutableMapping) or _is_stateful(state)):
         raise TypeError(
             "state must be a dict, or have state_dict and load_state_dict, so that a joiner's can "
@@ -17,6 +18,21 @@ def check_state(state: Any) -> None:
         check_value(snapshot(state))
     except TypeError as error:
         raise TypeError(f"state cannot be sent to a joiner: {error}") from None
+
+
+async def send_state(comm: Communicator, state: Any, joiner: int) -> None:
+    """If it has become unfit to send, the joiner raises. Or else each member would, in its turn."""
+    try:
+        await comm.send([snapshot(state)], joiner)
+    except TypeError as error:
+        await comm.send(str(error), joiner)
+
+
+async def receive_state(comm: Communicator, giver: int) -> Any:
+    message = await comm.recv(giver)
+    if isinstance(message, str):
+        raise TypeError(f"the state of rank {giver} cannot be sent to this joiner: {message}")
+    return message[0]
 
 
 def snapshot(state: Any) -> Any:

@@ -24,7 +24,7 @@ from nexus_trio.lowlevel import Epoch, Node, open_node
 from ._change import Change, Feed, Reader, merge
 from ._decree import Limits
 from ._membership import Attempt, Membership
-from ._state import check_state, restore, snapshot
+from ._state import check_state, receive_state, restore, send_state
 from ._vote import vote
 
 T = TypeVar("T")
@@ -255,7 +255,7 @@ class ElasticWorld:
 
     async def _hand_on_state(self) -> None:
         while self._orphans:
-            await self._own_comm.send(snapshot(self._state), self._orphans.pop())
+            await send_state(self._own_comm, self._state, self._orphans.pop())
 
     async def _call_the_roll(self, signature: str, attempt: Attempt) -> None:
         """Before any join or leave, see that all are in the same call and have the state."""
@@ -425,7 +425,7 @@ class ElasticWorld:
             )
 
         async def receive(attempt: Attempt) -> None:
-            saved = await self._own_comm.recv(self._givers()[self.comm.rank])
+            saved = await receive_state(self._own_comm, self._givers()[self.comm.rank])
             if not attempt.scope.cancel_called:  # Or else it has reported that it has none.
                 if saved is not None:
                     restore(self._state, saved)

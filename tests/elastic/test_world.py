@@ -333,6 +333,20 @@ async def test_the_last_holder_of_the_state_hands_it_on_before_it_leaves(sim):
     assert await sim.run(1, main) == [None, (7, 1)]
 
 
+async def test_a_state_that_can_no_longer_be_sent_ends_the_joiner_and_no_member(sim):
+    sim.join(at=0.1)
+
+    async def main():
+        state = {}
+        async with open_elastic_world(state) as world:
+            state["dice"] = np.random.default_rng(0)
+            return [await world.step(count) for _ in range(5)]
+
+    *founders, joiner = await sim.run(2, main)
+    assert founders == [[2] * 5] * 2
+    assert isinstance(joiner, TypeError) and "Generator" in str(joiner)
+
+
 async def test_a_joiner_whose_givers_all_die_does_not_go_on_without_state(sim):
     sim.link(0, 1, bandwidth=1e6)
     sim.join(at=0.1)
