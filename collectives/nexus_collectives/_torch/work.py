@@ -1,0 +1,170 @@
+"""One call on its way, and how its outcome reaches threads and futures."""
+
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+import trio
+
+from nexus_trio import CollectiveTimeout, Communicator
+
+from .errors import for_pytorch
+
+if TYPE_CHECKING:
+    from .group import NexusGroup
+
+
+class Lane(NamedTuple):
+    """The calls of one lane run in the order in which they were made. Lanes run side by side."""
+
+    kind: Literal["collective", "send", "recv"]
+    peer: int | None = None
+    tag: int = 0
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """The caller's thread fills in `steps`, and the world's thread runs them."""
+
+    def __init__(
+        self,
+        group: "NexusGroup",
+        name: str,
+        lane: Lane,
+        outputs: list[torch.Tensor],
+        limit: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.lane = lane
+        self.source = lane.peer
+        self.steps: list[Callable[[Communicator], Awaitable[object]]] = []
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # To an output, from a buffer.
+        self._group = group
+        self._outputs = outputs
+        self._limit = limit
+        self._scope = trio.CancelScope()
+        self._error: Exception | None = None
+        self._lock = threading.Lock()  # Orders `finish` and `get_future`.
+        self._done = threading.Event()
+        self._promise: torch.futures.Future | None = None
+        self._future: torch.futures.Future | None = None
+        self._called_back: threading.Event | None = None
+
+    def add(self, function: Callable[..., Awaitable[object]], *args: Any, **options: Any) -> None:
+        """Add the step ``await function(comm, *args, **options)``."""
+        self.steps.append(lambda comm: function(comm, *args, **options))
+
+    # For the world's thread
+
+    async def run(self, comm: Communicator) -> Exception | None:
+        if self._limit is not None:
+            self._error = self._overdue(self._limit)
+            self._scope.relative_deadline = self._limit
+        try:
+            with self._scope:
+                for step in self.steps:
+                    await step(comm)
+                return None
+        except Exception as error:
+            return error
+        return self._error
+
+    def cancel(self, reason: Exception) -> None:
+        self._error = reason
+        self._scope.cancel()
+
+    def finish(self, error: Exception | None, afterwards: Callable[[], object]) -> None:
+        """Only the first outcome counts. `afterwards` follows the future's callbacks."""
+        with self._lock:
+            if self._done.is_set():
+                return
+            self._error = error and for_pytorch(error, self._group.global_ranks)
+            self.steps.clear()
+            promise = self._promise
+            self._done.set()
+        if promise is None:
+            afterwards()
+            return
+        called_back = self._called_back = threading.Event()
+
+        def end(outcome: object) -> None:
+            afterwards()
+            called_back.set()
+
+        # A callback may make another call and wait for its future, as PowerSGD's hook does. So it
+        # can run neither in the loop's thread nor in one that other futures need.
+        trio.lowlevel.start_thread_soon(lambda: promise.set_result(None), end, "nexus-trio future")
+
+    def wait_for_callbacks(self, seconds: float) -> None:
+        if self._called_back is not None:
+            self._called_back.wait(seconds)
+
+    # For PyTorch
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """As on Gloo, a collective goes on after `timeout`, and a send or a receive does not."""
+        if not self._done.is_set():
+            self._group.world.check_is_ours()
+            self._wait(timeout.total_seconds() if timeout else None)
+        if self._future is not None:
+            with suppress(RuntimeError):
+                self._future.wait()
+        self.result()
+        return True
+
+    def _wait(self, seconds: float | None) -> None:
+        if self.lane.kind == "collective":  # The engine keeps the group's timeout.
+            if seconds is None:
+                self._done.wait()
+            elif not self._done.wait(seconds):
+                raise for_pytorch(self._overdue(seconds), self._group.global_ranks)
+            return
+        seconds = seconds or self._group.timeout
+        if not self._done.wait(min(seconds, threading.TIMEOUT_MAX)):
+            self._group.world.withdraw(self, self._overdue(seconds))
+            self._done.wait()
+
+    def _overdue(self, seconds: float) -> CollectiveTimeout:
+        peer = self.lane.peer
+        return CollectiveTimeout(
+            f"{self.name} on rank {self._group.rank()} was not done after {seconds:g} s",
+            missing=[] if peer is None else [peer],
+        )
+
+    def get_future(self) -> torch.futures.Future:
+        """A future's `set_exception` works only for Python: DDP would take the exception for the
+        result. The one way to fail a future for C++ too is to raise in a `then`."""
+        with self._lock:
+            if self._future is None:
+                self._promise = torch.futures.Future()
+                self._future = self._promise.then(lambda _: self.result())
+                if self._done.is_set():
+                    self._promise.set_result(None)
+            return self._future
+
+    def result(self) -> list[torch.Tensor]:
+        if not self._done.is_set():
+            raise RuntimeError(f"{self.name} has no result yet: wait for it first")
+        if self._error is not None:
+            raise self._error
+        return self._outputs
+
+    def is_completed(self) -> bool:
+        return self._done.is_set() and (self._future is None or self._future.done())
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return self._error if self._done.is_set() else None
+
+    def source_rank(self) -> int:
+        if self.lane.kind != "recv" or self.source is None:
+            raise RuntimeError(f"{self.name} has no source: only a finished receive has one")
+        return self.source
+
+    _source_rank = source_rank

@@ -1,0 +1,208 @@
+"""The thread in which a group's event loop runs, from its start to the process's exit.
+
+Each group is a world of its own, since each has its own timeout and may be made under a default
+group of another backend.
+"""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from nexus_trio import Communicator, Config, NexusError, open_world
+
+from .work import Lane, Work
+
+_CALLBACK_TIME = 5.0  # For a future's callbacks to end, once the world has.
+
+# Those of this process that have not ended. A forked child inherits the entries, not the threads.
+_worlds: dict["World", None] = {}
+
+
+class ProcessFailed(Exception):
+    """Carries a script's exception to the other ranks, which leaves that exception as it was."""
+
+
+class World:
+    """Any thread but its own may call the public methods."""
+
+    _comm: Communicator
+    _nursery: trio.Nursery
+    _token: trio.lowlevel.TrioToken
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._pid = os.getpid()
+        self._running = threading.Event()
+        self._opened = threading.Event()  # Or has failed to.
+        self._crash: BaseException | None = None
+        self._lock = threading.Lock()  # Nothing is submitted after `close`.
+        self._closed = False
+        self._pending: dict[Work, None] = {}  # Until their futures' callbacks have run.
+
+        # For the loop alone.
+        self._lanes: dict[Lane, deque[Work]] = {}
+        self._scope = trio.CancelScope()
+        self._in_block = False  # The world has formed, and this rank has not begun to leave.
+        self._closing = trio.Event()
+        self._failure: BaseException | None = None
+
+        _worlds[self] = None
+        if multiprocessing.parent_process() is not None:  # It may end without running `atexit`.
+            multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+        self._thread = threading.Thread(target=self._run, name="nexus-trio", daemon=True)
+        self._thread.start()
+        self._running.wait()
+
+    @property
+    def is_ours(self) -> bool:
+        return self._pid == os.getpid()
+
+    def check_is_ours(self) -> None:
+        if not self.is_ours:
+            raise NexusError("a forked child cannot use its parent's process group")
+
+    def wait_until_open(self, seconds: float) -> bool:
+        opened = self._opened.wait(seconds)
+        if self._crash is not None:
+            raise self._crash
+        return opened
+
+    def submit(self, work: Work) -> None:
+        self.check_is_ours()
+        with self._lock:
+            if self._closed:
+                raise NexusError("this process group has been destroyed") from self._crash
+            self._pending[work] = None
+            self._soon(self._enqueue, work)
+
+    def withdraw(self, work: Work, reason: Exception) -> None:
+        """Make a send or a receive fail, unless it is done by now."""
+        self._soon(self._withdraw, work, reason)
+
+    def close(self, failure: BaseException | None = None) -> None:
+        """Begin to leave: finish the calls that were made, and wait for the other ranks to leave,
+        for the group's timeout at most. With a `failure`, only tell them of it."""
+        if self.is_ours:
+            with self._lock:
+                self._closed = True
+                self._soon(self._close, failure)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _soon(self, action: Callable[..., object], *args: object) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(action, *args)
+
+    # In the world's own thread
+
+    def _run(self) -> None:
+        try:
+            trio.run(self._hold_world)
+        except ProcessFailed:
+            pass
+        except BaseException as error:
+            self._crash = error
+        with self._lock:
+            self._closed = True
+        self._running.set()
+        self._opened.set()
+        left = list(self._pending)
+        for work in left:
+            self._finish(work, _destroyed(work, self._crash))
+        # The interpreter must not end while another thread is inside PyTorch: that aborts.
+        for work in left:
+            work.wait_for_callbacks(_CALLBACK_TIME)
+        del _worlds[self]
+
+    async def _hold_world(self) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self._running.set()
+        with self._scope:
+            async with open_world(self._config, on_failure="manual") as self._comm:
+                async with trio.open_nursery() as self._nursery:
+                    self._in_block = True
+                    self._opened.set()
+                    await self._closing.wait()
+                self._in_block = False
+                if self._failure is not None:
+                    raise ProcessFailed("the exception above has ended it") from self._failure
+
+    def _close(self, failure: BaseException | None) -> None:
+        self._closing.set()
+        if failure is None:
+            deadline = trio.current_time() + self._config.timeout
+            self._scope.deadline = min(self._scope.deadline, deadline)
+            for work in [work for lane in self._lanes.values() for work in lane]:
+                if work.lane.kind == "recv":  # No one may ever send to it.
+                    self._withdraw(work, _destroyed(work))
+        elif self._in_block:
+            self._failure = failure
+            self._nursery.cancel_scope.cancel()
+        else:
+            self._scope.cancel()
+
+    def _enqueue(self, work: Work) -> None:
+        if (lane := self._lanes.get(work.lane)) is not None:
+            lane.append(work)
+            return
+        self._lanes[work.lane] = deque([work])
+        with suppress(RuntimeError):  # The world has crashed, and `_run` will fail the call.
+            self._nursery.start_soon(self._work_through, work.lane)
+
+    async def _work_through(self, key: Lane) -> None:
+        lane = self._lanes[key]
+        while lane:
+            error = await lane[0].run(self._comm)
+            self._finish(lane.popleft(), error)
+        del self._lanes[key]
+
+    def _withdraw(self, work: Work, reason: Exception) -> None:
+        lane = self._lanes.get(work.lane, deque())
+        if lane and work is lane[0]:
+            work.cancel(reason)
+        elif work in lane:
+            lane.remove(work)
+            self._finish(work, reason)
+
+    def _finish(self, work: Work, error: Exception | None) -> None:
+        work.finish(error, lambda: self._pending.pop(work, None))
+
+
+def _destroyed(work: Work, cause: BaseException | None = None) -> NexusError:
+    error = NexusError(f"{work.name} failed: its process group has been destroyed")
+    error.__cause__ = cause
+    return error
+
+
+def close_all(failure: BaseException | None) -> None:
+    """All at once, since the ranks' groups overlap and each waits for its members."""
+    worlds = [world for world in list(_worlds) if world.is_ours]
+    for world in worlds:
+        world.close(failure)
+    try:
+        for world in worlds:
+            world.join()
+    except KeyboardInterrupt as interrupt:
+        if failure is None:
+            close_all(interrupt)
+        raise
+
+
+def current_failure() -> BaseException | None:
+    """The exception that the calling thread is handling, as in a ``finally`` block."""
+    error = sys.exception()
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
+@atexit.register
+def _at_exit() -> None:
+    unhandled = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    close_all(current_failure() or unhandled)
