@@ -4,9 +4,9 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/has-demo
-	$(BIN)/nexus-trio run -n 4 examples/digits.py
+	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill
 
-# Add the tests that need gigabytes of memory with: make test PYTEST_ARGS="-m ''"
+# Add the tests that need gigabytes of memory or a download with: make test PYTEST_ARGS="-m ''"
 test: .venv/has-test .venv/mpich/bin/mpiexec
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 

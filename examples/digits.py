@@ -1,112 +1,123 @@
-"""Data-parallel training of a small network on scikit-learn's handwritten digits.
+"""Trains a small network on scikit-learn's handwritten digits, and loses a rank on the way.
 
-    nexus-trio run -n 4 examples/digits.py
+    nexus-trio run -n 4 --min 3 examples/digits.py --kill
 
-Each rank computes the gradient of its share of every batch, and one all-reduce adds them up. So the
-ranks hold the same weights throughout, and those are the weights that one process would reach.
+Every update covers 60 samples whoever is there, so the weights are those of one calm process.
+It needs no PyTorch: the model and the optimizer are plain numpy.
 """
 
 import argparse
-import sys
+import functools
+import os
+import signal
+from typing import Any
 
 import numpy as np
 import trio
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
-from nexus_collectives import TopK, all_reduce, all_reduce_compressed, broadcast
-from nexus_trio import Communicator, open_world
+from nexus_elastic.training import StepOutcome, Sync, Worker, train
 
 Floats = NDArray[np.float64]
-Labels = NDArray[np.int64]
 
-SHAPES = ((64, 64), (64,), (64, 10), (10,))
-EPOCHS, BATCH, RATE, MOMENTUM = 30, 64, 0.1, 0.9
+SAMPLES, EPOCHS, BATCH = 1440, 30, 60
 
 
-def layers(flat: Floats) -> list[Floats]:
-    """All parameters live in one array, so that one call moves them. These are views of it."""
-    ends = np.cumsum([np.prod(shape) for shape in SHAPES])
-    return [part.reshape(shape) for part, shape in zip(np.split(flat, ends), SHAPES, strict=False)]
+class Digits:
+    def __init__(self) -> None:
+        images, labels = load_digits(return_X_y=True)
+        order = np.random.default_rng(0).permutation(len(labels))
+        self.images, self.labels = images[order] / 16, labels[order]
+
+    def __len__(self) -> int:
+        return SAMPLES  # The rest are held out.
+
+    def get_batch(self, indices: list[int]) -> tuple[Any, ...]:
+        return self.images[indices], self.labels[indices], indices
+
+    def accuracy(self, model: "Network") -> float:
+        guesses = model.forward(self.images[SAMPLES:])[1].argmax(axis=1)
+        return float(np.mean(guesses == self.labels[SAMPLES:]))
 
 
-def forward(weights: Floats, images: Floats) -> tuple[Floats, Floats]:
-    w1, b1, w2, b2 = layers(weights)
-    hidden = np.tanh(images @ w1 + b1)
-    return hidden, hidden @ w2 + b2
+class Network:
+    """`tally` has no part in it. It is trained like a weight, to count each sample's updates."""
+
+    def __init__(self, seed: int = 0) -> None:
+        rng = np.random.default_rng(seed)
+        shapes = {"w1": (64, 64), "b1": (64,), "w2": (64, 10), "b2": (10,)}
+        self.params = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
+        self.params["tally"] = np.zeros(SAMPLES)
+        self.grads: dict[str, Floats] = {}
+
+    def forward(self, images: Floats) -> tuple[Floats, Floats]:
+        hidden = np.tanh(images @ self.params["w1"] + self.params["b1"])
+        return hidden, hidden @ self.params["w2"] + self.params["b2"]
+
+    def loss(self, batch: tuple[Any, ...]) -> float:
+        """Return the mean cross-entropy, and leave its gradient in `grads`."""
+        images, labels, indices = batch
+        hidden, logits = self.forward(images)
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        chances, truth = odds / odds.sum(axis=1, keepdims=True), np.eye(10)[labels]
+        error = (chances - truth) / len(labels)
+        back = (error @ self.params["w2"].T) * (1 - hidden**2)
+        self.grads.update(w1=images.T @ back, b1=back.sum(0), w2=hidden.T @ error, b2=error.sum(0))
+        self.grads["tally"] = np.bincount(indices, minlength=SAMPLES) / len(labels)
+        return float(-np.log(chances[truth == 1]).mean())
 
 
-def summed_gradient(weights: Floats, images: Floats, labels: Labels) -> Floats:
-    """Of the cross-entropy. A sum and not a mean, so that unequal shares weigh what they should."""
-    hidden, logits = forward(weights, images)
-    error = np.exp(logits - logits.max(axis=1, keepdims=True))
-    error /= error.sum(axis=1, keepdims=True)
-    error[np.arange(len(labels)), labels] -= 1
-    back = (error @ layers(weights)[2].T) * (1 - hidden**2)
-    parts = (images.T @ back, back.sum(axis=0), hidden.T @ error, error.sum(axis=0))
-    return np.concatenate([part.ravel() for part in parts])
+class Momentum:
+    def __init__(self, model: Network) -> None:
+        self.model = model
+        self.velocity = {name: np.zeros_like(each) for name, each in model.params.items()}
+        del self.velocity["tally"]
+
+    def step(self) -> None:
+        params, grads = self.model.params, self.model.grads
+        for name in self.velocity:
+            self.velocity[name] = 0.9 * self.velocity[name] + grads[name]
+            params[name] -= 0.1 * self.velocity[name]
+        params["tally"] += BATCH * grads["tally"]
+
+    def state_dict(self) -> dict[str, Floats]:
+        return self.velocity
+
+    def load_state_dict(self, state: dict[str, Floats]) -> None:
+        self.velocity = state
 
 
-async def train(
-    comm: Communicator,
-    images: Floats,
-    labels: Labels,
-    *,
-    progress: bool,
-    top_k: float | None = None,
-) -> Floats:
-    size = sum(int(np.prod(shape)) for shape in SHAPES)
-    weights = np.random.default_rng(comm.rank).normal(0, 0.1, size)
-    await broadcast(comm, weights)
-    compressor = None if top_k is None else TopK(top_k)
-    velocity = np.zeros_like(weights)
-    shuffler = np.random.default_rng(1)  # The same on every rank.
-    for epoch in range(1, EPOCHS + 1):
-        order = shuffler.permutation(len(labels))
-        for start in range(0, len(order), BATCH):
-            batch = order[start : start + BATCH]
-            share = batch[comm.rank :: comm.size]
-            gradient = summed_gradient(weights, images[share], labels[share])
-            if compressor is None:
-                await all_reduce(comm, gradient)
-            else:
-                await all_reduce_compressed(comm, gradient, compressor)
-            velocity = MOMENTUM * velocity + gradient / len(batch)
-            weights -= RATE * velocity
-        if progress:
-            bar = "#" * epoch + "." * (EPOCHS - epoch)
-            print(f"\repoch {epoch:2}/{EPOCHS} [{bar}]", end="", file=sys.stderr, flush=True)
-    if progress:
-        print(file=sys.stderr)
-    return weights
+async def main(kill: bool, save: str | None) -> None:
+    digits, model, ranks = Digits(), Network(), []
 
+    def on_step(worker: Worker, outcome: StepOutcome) -> None:
+        ranks.append(worker.comm.rank)
+        if kill and ranks[0] == 0 and worker.steps == worker.total_steps // 2 + 5:
+            print(f"rank 0 kills itself in the middle of epoch {EPOCHS // 2 + 1}", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
 
-async def main(save: str | None, top_k: float | None) -> None:
-    images, labels = load_digits(return_X_y=True)
-    images /= 16
-    held_out, training = np.split(np.random.default_rng(0).permutation(len(labels)), [360])
-
-    async with open_world() as comm:
-        first = comm.rank == 0
-        weights = await train(comm, images[training], labels[training], progress=first, top_k=top_k)
-        if not first:
-            return
-        guesses = forward(weights, images[held_out])[1].argmax(axis=1)
-        accuracy = np.mean(guesses == labels[held_out])
-        print(f"accuracy on {len(held_out)} held-out digits: {accuracy:.1%}")
-        print(f"rank 0 sent {sum(peer.bytes_sent for peer in comm.stats().values()):,} bytes")
-        if save:
-            np.save(save, weights)
-        if comm.size > 1 and top_k is None:
-            alone = comm.subgroup([0])
-            reference = await train(alone, images[training], labels[training], progress=False)
-            difference = np.abs(weights - reference).max()
-            print(f"weights from {comm.size} ranks and from 1 differ by at most {difference:.1e}")
+    state = await train(
+        model,
+        Momentum(model),
+        digits,
+        Network.loss,
+        epochs=EPOCHS,
+        policy=Sync(global_batch=BATCH),
+        evaluate=digits.accuracy,
+        on_step=on_step,
+    )
+    tally, accuracy = state.params["tally"], state.evaluations[EPOCHS - 1]
+    print(
+        f"finished as rank {ranks[-1]}: each of {SAMPLES} samples counted between {tally.min():g} "
+        f"and {tally.max():g} times; accuracy on held-out digits {accuracy:.1%}"
+    )
+    if save and ranks[-1] == 0:
+        np.savez(save, **state.params)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train on the handwritten digits.")
-    parser.add_argument("--save", metavar="FILE.npy", help="where rank 0 writes the weights")
-    parser.add_argument("--top-k", type=float, help="send only this fraction of each gradient")
-    arguments = parser.parse_args()
-    trio.run(main, arguments.save, arguments.top_k)
+    parser.add_argument("--kill", action="store_true", help="send rank 0 a SIGKILL halfway")
+    parser.add_argument("--save", metavar="FILE.npz", help="where rank 0 writes the weights")
+    trio.run(functools.partial(main, **vars(parser.parse_args())))

@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pytest
 from PIL import Image
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
@@ -8,8 +9,35 @@ from sklearn.datasets import load_digits
 from support import ROOT, finish
 
 
+def test_the_demo_loses_a_rank_and_no_sample_and_needs_no_torch(processes):
+    (processes.folder / "torch.py").write_text("raise SystemExit('torch is imported')")
+    script, env = ROOT / "examples" / "digits.py", {"PYTHONPATH": str(processes.folder)}
+    job = processes.command("run", "-n4", "--min=3", script, "--kill", "--save=four", env=env)
+    alone = finish(processes.start(script, "--save=one"))
+    assert (job.returncode, alone.returncode) == (0, 0), job.stderr + alone.stderr
+    assert "SIGKILL" in job.stderr
+    accuracies = re.findall(r"between 30 and 30 times; .* ([\d.]+)%", job.stdout)
+    assert len(accuracies) == 3 and float(accuracies[0]) >= 95
+    with (
+        np.load(processes.folder / "four.npz") as four,
+        np.load(processes.folder / "one.npz") as one,
+    ):
+        for name in one:
+            np.testing.assert_allclose(four[name], one[name], rtol=0, atol=1e-10)
+
+
+@pytest.mark.download
+@pytest.mark.timeout(600)
+def test_a_pretrained_model_is_fine_tuned_although_a_rank_is_killed(processes):
+    job = processes.command("run", "-n3", "--min=2", ROOT / "examples" / "finetune.py", "--kill")
+    assert job.returncode == 0, job.stderr
+    assert "step 2/12: 3 ranks, lr 2.0e-04" in job.stdout and "step 12/12: 2 ranks" in job.stdout
+    accuracies = re.findall(r"192 samples; .* (\d+)%", job.stdout)
+    assert len(accuracies) == 2 and int(accuracies[0]) >= 90
+
+
 def test_digits_are_learnt_and_four_ranks_match_one_process(processes):
-    script = ROOT / "examples" / "digits.py"
+    script = ROOT / "examples" / "gradients.py"
     job = processes.command("run", "-n4", script, "--save", "four.npy")
     alone = finish(processes.start(script, "--save", "one.npy"))
     assert (job.returncode, alone.returncode) == (0, 0), job.stderr + alone.stderr
@@ -21,7 +49,9 @@ def test_digits_are_learnt_and_four_ranks_match_one_process(processes):
 
 def test_digits_are_learnt_from_a_twentieth_of_each_gradient(processes):
     def accuracy_and_bytes(*options):
-        output = processes.command("run", "-n4", ROOT / "examples" / "digits.py", *options).stdout
+        output = processes.command(
+            "run", "-n4", ROOT / "examples" / "gradients.py", *options
+        ).stdout
         accuracy, sent = re.search(r"(?s)digits: ([\d.]+)%.* sent ([\d,]+)", output).groups()
         return float(accuracy), int(sent.replace(",", ""))
 

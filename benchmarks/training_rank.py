@@ -1,0 +1,98 @@
+"""One rank of a job that training.py starts. Rank 0 prints its figures as JSON."""
+
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import trio
+
+from nexus_collectives import all_reduce, barrier
+from nexus_elastic import training
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+SECONDS = (0.01, 0.03, 0.03)  # For a batch, by rank. They are slept, so that two cores will do.
+BATCH, EPOCHS = 32, 30
+ROUNDS, STEPS = 15, 10
+
+
+async def train_digits(policy: str, seed: int, metrics: str, fatal_step: int | None) -> None:
+    from digits import Digits, Momentum, Network
+
+    rank, digits, model = int(os.environ["NEXUS_TRIO_RANK"]), Digits(), Network(seed)
+    model.params["tally"] = model.params["tally"][:0]  # It would count in the divergence.
+
+    def loss(model: Network, batch: tuple) -> float:
+        deadline = time.perf_counter() + SECONDS[rank]
+        value = model.loss(batch)
+        model.grads["tally"] = model.params["tally"]
+        time.sleep(max(0, deadline - time.perf_counter()))
+        return value
+
+    def on_step(worker: training.Worker, _: object) -> None:
+        if rank == 2 and fatal_step is not None and worker.steps >= fatal_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    await training.train(
+        *(model, Momentum(model), digits, loss),
+        batch_size=BATCH,
+        epochs=EPOCHS,
+        seed=seed,
+        policy=getattr(training, policy)(),
+        metrics_path=metrics,
+        progress=False,
+        on_step=on_step,
+    )
+    if rank == 0:
+        print(json.dumps(digits.accuracy(model)))
+
+
+async def race_ddp(store: str) -> None:
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+
+    def make() -> tuple[nn.Module, torch.optim.Optimizer]:
+        torch.manual_seed(0)
+        layers = [each for _ in range(10) for each in (nn.Linear(1000, 1000), nn.ReLU())]
+        model = nn.Sequential(*layers[:-1])
+        return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    rank, size = (int(os.environ[f"NEXUS_TRIO_{name}"]) for name in ("RANK", "SIZE"))
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    (ours, optimizer), (theirs, their_optimizer) = make(), make()
+    ddp = nn.parallel.DistributedDataParallel(theirs)
+    rows = torch.randn(BATCH * size * ROUNDS * STEPS, 1000)
+    dataset = torch.utils.data.TensorDataset(rows, rows.roll(1, 1))
+    times: list[list[float]] = [[], []]
+    async with training.open_worker(ours, optimizer, dataset, batch_size=BATCH) as worker:
+        await worker.next_plan()
+        for _ in range(ROUNDS):
+            batches = []
+            await barrier(worker.comm)
+            began = time.perf_counter()
+            for _ in range(STEPS):
+                batches.append(batch := (await worker.next_batch()).data)
+                (loss := nn.functional.mse_loss(ours(batch[0]), batch[1])).backward()
+                await worker.step(loss)
+            times[0].append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
+
+            began = time.perf_counter()
+            for x, y in batches:  # It has its batches for nothing.
+                nn.functional.mse_loss(ddp(x), y).backward()
+                their_optimizer.step()
+                their_optimizer.zero_grad()
+            times[1].append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    dist.destroy_process_group()
+    if rank == 0:
+        print(json.dumps([statistics.median(each) / STEPS for each in times]))
+
+
+if __name__ == "__main__":
+    name, *arguments = json.loads(sys.argv[1])
+    trio.run({"digits": train_digits, "ddp": race_ddp}[name], *arguments)
