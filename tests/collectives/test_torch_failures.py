@@ -4,7 +4,8 @@
 
 import signal
 
-from torch_ranks import check_ranks, run_ranks
+from support import finish
+from torch_ranks import check_ranks, run_ranks, start_ranks
 
 
 def test_a_mistake_fails_one_call_on_every_rank_and_the_next_works(processes):
@@ -149,3 +150,20 @@ def test_a_script_that_ends_early_is_reported_with_its_reason(processes):
     results = run_ranks(processes, 4, main)
     assert [each.returncode for each in results] == [0, 1, 1, 0], results[0].stderr
     assert all("ProcessFailed" not in each.stderr for each in results)
+
+
+def test_ctrl_c_ends_a_rank_that_waits_and_the_other_hears_of_it(processes):
+    def main():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        init()
+        if rank == 0:
+            work = dist.barrier(async_op=True)
+            print(flush=True)
+            work.wait()
+        print(raised(dist.recv, torch.ones(1), 0))
+
+    waiter, other = start_ranks(processes, 2, main)
+    waiter.stdout.readline()
+    waiter.send_signal(signal.SIGINT)
+    assert finish(waiter).returncode == -signal.SIGINT
+    assert "KeyboardInterrupt" in finish(other).stdout

@@ -140,8 +140,11 @@ def test_the_key_stays_out_of_the_store_and_a_wrong_one_fails_every_rank(process
 
 
 def test_ranks_on_several_hosts_meet_through_any_store(processes, hosts):
-    def main(urls):
+    def main(urls, addresses):
         for url in urls:
+            if url is urls[-1]:  # All ranks of a host and all their groups inherit the same port.
+                os.environ["NEXUS_TRIO_LISTEN"] = "0.0.0.0:29600"
+                os.environ["NEXUS_TRIO_ADVERTISE"] = f"{addresses[rank]}:29600"
             dist.init_process_group("nexus", url, timedelta(seconds=60), size, rank)
             for ranks in ([0, 1, 2], [1, 2], [2, 0]):
                 group = dist.new_group(ranks, sort_ranks=False)
@@ -155,8 +158,9 @@ def test_ranks_on_several_hosts_meet_through_any_store(processes, hosts):
     a.resolve({a.name: "127.0.1.1", b.name: b.address})  # As on Debian.
     b.resolve({a.name: a.address, b.name: "127.0.1.1"})
     urls = [f"tcp://{a.address}:29500", f"tcp://{a.name}:29501", f"tcp://[{a.address6}]:29502"]
-    urls += [f"file://{processes.folder}/store"]
-    check_ranks(processes, 3, main, urls, under=[a.under, a.under, b.under])
+    urls += [f"file://{processes.folder}/{name}" for name in ("store", "another")]
+    addresses, under = zip(*[(host.address, host.under) for host in (a, a, b)], strict=True)
+    check_ranks(processes, 3, main, urls, addresses, under=under)
 
 
 def test_the_example_in_the_docs_runs(processes):

@@ -98,8 +98,8 @@ class _Meeting:
                 break
         guests = [msgspec.json.decode(self._store.get(key), type=_Guest) for key in keys]
         here = _machine()
-        alone = all(guest.machine == here for guest in guests)
-        own, known_as = (_LOOPBACK, None) if alone else self._place()
+        one_host = all(guest.machine == here for guest in guests)
+        own, known_as = (_LOOPBACK, None) if one_host else self._place()
         port = _reserve_port(own, stack)
         for guest in guests:
             host = own if guest.machine == here else known_as
@@ -108,19 +108,13 @@ class _Meeting:
 
     def _place(self) -> tuple[str, str | None]:
         """Where the rendezvous listens, and what other hosts call that."""
-        listen, advertise = self._config.listen, self._config.advertise
-        store_host = _host_of(self._store)
-        if listen is not None and split_address(listen)[0] != _EVERYWHERE:
-            own = known_as = split_address(listen)[0]
-        elif store_host is None:
-            own, known_as = _EVERYWHERE, socket.gethostname()
-        elif (source := _source_for(store_host)) is not None:
-            own = known_as = source
-        elif advertise is None:
-            return _EVERYWHERE, None  # The store is on this host, and the guests have reached it.
-        else:
-            own = _EVERYWHERE
-        return own, known_as if advertise is None else split_address(advertise.split(",")[0])[0]
+        own, store_host = _first_host(self._config.listen), _host_of(self._store)
+        if own is None or own == _EVERYWHERE:
+            own = (store_host and _source_for(store_host)) or _EVERYWHERE
+        if self._config.advertise is not None or own != _EVERYWHERE:
+            return own, _first_host(self._config.advertise) or own
+        # A store that this host reaches by loopback is on this host, and the guests have found it.
+        return own, None if store_host else socket.gethostname()
 
     def _be_invited(self) -> str:
         me = _Guest(secrets.token_hex(16), _machine())
@@ -176,6 +170,10 @@ def _without_ports(addresses: str | None) -> str | None:
     if addresses is None:
         return None
     return ",".join(join_address(split_address(each)[0], 0) for each in addresses.split(","))
+
+
+def _first_host(addresses: str | None) -> str | None:
+    return addresses and split_address(addresses.split(",")[0])[0]
 
 
 def _machine() -> str:

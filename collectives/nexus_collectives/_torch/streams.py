@@ -15,15 +15,18 @@ from .work import Work
 def order_after_caller(work: Work, device: torch.device) -> None:
     """For the caller's thread, once the steps are complete."""
     queued = torch.cuda.current_stream(device).record_event()
+    steps = work.steps
 
-    async def begin(comm: Communicator) -> None:
+    async def run(comm: Communicator) -> None:
         if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
             torch.cuda.set_stream(torch.cuda.Stream(device))  # It holds for this thread alone.
-        torch.cuda.current_stream(device).wait_event(queued)
+        stream = torch.cuda.current_stream(device)
+        stream.wait_event(queued)
+        try:
+            for step in steps:
+                await step(comm)
+        finally:  # After a failure too, since the caller may then free its tensors.
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(stream.record_event().synchronize)
 
-    async def end(comm: Communicator) -> None:
-        done = torch.cuda.current_stream(device).record_event()
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(done.synchronize)
-
-    work.steps = [begin, *work.steps, end]
+    work.steps = [run]

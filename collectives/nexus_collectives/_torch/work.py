@@ -49,7 +49,9 @@ class Work(dist.Work):  # type: ignore[misc]
         self._scope = trio.CancelScope()
         self._error: Exception | None = None
         self._lock = threading.Lock()  # Orders `finish` and `get_future`.
-        self._done = threading.Event()
+        self._done = False
+        self._unfinished = threading.Lock()  # An `Event` would cost a tenth of a small call.
+        self._unfinished.acquire()
         self._promise: torch.futures.Future | None = None
         self._future: torch.futures.Future | None = None
         self._called_back: threading.Event | None = None
@@ -80,12 +82,13 @@ class Work(dist.Work):  # type: ignore[misc]
     def finish(self, error: Exception | None, afterwards: Callable[[], object]) -> None:
         """Only the first outcome counts. `afterwards` follows the future's callbacks."""
         with self._lock:
-            if self._done.is_set():
+            if self._done:
                 return
             self._error = error and for_pytorch(error, self._group.global_ranks)
             self.steps.clear()
             promise = self._promise
-            self._done.set()
+            self._done = True
+            self._unfinished.release()
         if promise is None:
             afterwards()
             return
@@ -97,7 +100,10 @@ class Work(dist.Work):  # type: ignore[misc]
 
         # A callback may make another call and wait for its future, as PowerSGD's hook does. So it
         # can run neither in the loop's thread nor in one that other futures need.
-        trio.lowlevel.start_thread_soon(lambda: promise.set_result(None), end, "nexus-trio future")
+        try:
+            trio.lowlevel.start_thread_soon(lambda: promise.set_result(None), end, "nexus-trio")
+        except RuntimeError:  # Python 3.12 starts no thread at exit.
+            end(promise.set_result(None))
 
     def wait_for_callbacks(self, seconds: float) -> None:
         if self._called_back is not None:
@@ -107,7 +113,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As on Gloo, a collective goes on after `timeout`, and a send or a receive does not."""
-        if not self._done.is_set():
+        if not self._done:
             self._group.world.check_is_ours()
             self._wait(timeout.total_seconds() if timeout else None)
         if self._future is not None:
@@ -118,15 +124,17 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def _wait(self, seconds: float | None) -> None:
         if self.lane.kind == "collective":  # The engine keeps the group's timeout.
-            if seconds is None:
-                self._done.wait()
-            elif not self._done.wait(seconds):
+            if seconds is not None and not self._ends_within(seconds):
                 raise for_pytorch(self._overdue(seconds), self._group.global_ranks)
-            return
-        seconds = seconds or self._group.timeout
-        if not self._done.wait(min(seconds, threading.TIMEOUT_MAX)):
+        elif not self._ends_within(seconds := seconds or self._group.timeout):
             self._group.world.withdraw(self, self._overdue(seconds))
-            self._done.wait()
+        while not self._ends_within(1.0):
+            pass  # A signal that comes just before a lock blocks is seen only when that returns.
+
+    def _ends_within(self, seconds: float) -> bool:
+        if self._unfinished.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            self._unfinished.release()
+        return self._done
 
     def _overdue(self, seconds: float) -> CollectiveTimeout:
         peer = self.lane.peer
@@ -142,25 +150,25 @@ class Work(dist.Work):  # type: ignore[misc]
             if self._future is None:
                 self._promise = torch.futures.Future()
                 self._future = self._promise.then(lambda _: self.result())
-                if self._done.is_set():
+                if self._done:
                     self._promise.set_result(None)
             return self._future
 
     def result(self) -> list[torch.Tensor]:
-        if not self._done.is_set():
+        if not self._done:
             raise RuntimeError(f"{self.name} has no result yet: wait for it first")
         if self._error is not None:
             raise self._error
         return self._outputs
 
     def is_completed(self) -> bool:
-        return self._done.is_set() and (self._future is None or self._future.done())
+        return self._done and (self._future is None or self._future.done())
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        return self._error if self._done.is_set() else None
+        return self._error if self._done else None
 
     def source_rank(self) -> int:
         if self.lane.kind != "recv" or self.source is None:

@@ -7,11 +7,13 @@ group of another backend.
 import atexit
 import multiprocessing.util
 import os
+import queue
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -19,6 +21,7 @@ from nexus_trio import Communicator, Config, NexusError, open_world
 
 from .work import Lane, Work
 
+_LINGER = 0.02
 _CALLBACK_TIME = 5.0  # For a future's callbacks to end, once the world has.
 
 # Those of this process that have not ended. A forked child inherits the entries, not the threads.
@@ -45,10 +48,13 @@ class World:
         self._lock = threading.Lock()  # Nothing is submitted after `close`.
         self._closed = False
         self._pending: dict[Work, None] = {}  # Until their futures' callbacks have run.
+        self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lingering = False  # The loop will look at `_orders` without being woken.
 
         # For the loop alone.
         self._lanes: dict[Lane, deque[Work]] = {}
         self._scope = trio.CancelScope()
+        self._may_linger = False
         self._in_block = False  # The world has formed, and this rank has not begun to leave.
         self._closing = trio.Event()
         self._failure: BaseException | None = None
@@ -98,8 +104,10 @@ class World:
         self._thread.join()
 
     def _soon(self, action: Callable[..., object], *args: object) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(action, *args)
+        self._orders.put(partial(action, *args))
+        if not self._lingering:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._take_orders)
 
     # In the world's own thread
 
@@ -129,6 +137,7 @@ class World:
             async with open_world(self._config, on_failure="manual") as self._comm:
                 async with trio.open_nursery() as self._nursery:
                     self._in_block = True
+                    self._may_linger = self._peers_can_do_without_loop()
                     self._opened.set()
                     await self._closing.wait()
                 self._in_block = False
@@ -137,6 +146,7 @@ class World:
 
     def _close(self, failure: BaseException | None) -> None:
         self._closing.set()
+        self._may_linger = False
         if failure is None:
             deadline = trio.current_time() + self._config.timeout
             self._scope.deadline = min(self._scope.deadline, deadline)
@@ -162,7 +172,31 @@ class World:
         while lane:
             error = await lane[0].run(self._comm)
             self._finish(lane.popleft(), error)
+            if not lane and len(self._lanes) == 1 and self._may_linger:
+                self._linger()
         del self._lanes[key]
+
+    def _peers_can_do_without_loop(self) -> bool:
+        """Between calls, that is. A relay must pass frames on, and QUIC must resend lost ones."""
+        transports = {each.transport for each in self._comm.stats().values()}
+        return self._config.topology == "full_mesh" and transports <= {"shm", "tcp"}
+
+    def _linger(self) -> None:
+        """Block the loop for a moment, in case another call follows. To hand that one over then
+        takes one wake-up, and none of the loop's passes, which cost more than a small call does."""
+        self._lingering = True
+        try:
+            order = self._orders.get(timeout=_LINGER)
+        except queue.Empty:
+            order = None
+        self._lingering = False
+        if order is not None:
+            order()
+        self._take_orders()
+
+    def _take_orders(self) -> None:
+        while not self._orders.empty():
+            self._orders.get()()
 
     def _withdraw(self, work: Work, reason: Exception) -> None:
         lane = self._lanes.get(work.lane, deque())
