@@ -12,6 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ._gpu.array import GpuArray
+from ._gpu.libraries import is_on_gpu, view_gpu_array
+
 Array: TypeAlias = NDArray[Any]
 
 NUMERIC = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
@@ -26,6 +29,8 @@ def bfloat16() -> np.dtype[Any]:
 
 def as_array(value: Any, *, writable: bool = False) -> Array:
     """A numpy view of an array, a PyTorch tensor, or any DLPack or buffer object. Never a copy.
+
+    For GPU memory it is a `GpuArray`, which takes a numpy array's place in all of `lowlevel`.
 
     Raises `TypeError` for anything else and for dtypes that are not numbers or bool, and
     `ValueError` if the array has to be `writable` and is not.
@@ -62,9 +67,13 @@ def to_tensor(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def _view(value: Any) -> Array:
+def _view(value: Any) -> Any:
     if is_tensor(value):
-        return _view_tensor(value)
+        return view_gpu_array(value) if value.is_cuda else _view_tensor(value)
+    if isinstance(value, GpuArray):
+        return value
+    if is_on_gpu(value):
+        return view_gpu_array(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask: pass .filled() or .data")
     if isinstance(value, np.ndarray):
@@ -93,7 +102,7 @@ def _view_tensor(tensor: Any) -> Array:
         else:
             array = tensor.numpy()
     except (TypeError, RuntimeError) as error:
-        raise TypeError(f"only dense CPU tensors are supported: {error}") from error
+        raise TypeError(f"only dense CPU and CUDA tensors are supported: {error}") from error
     return np.asarray(array)
 
 

@@ -16,12 +16,15 @@ class PeerStats:
     """The traffic with one peer, over all communicators. Frame heads are not counted.
 
     `transport` is ``"relay"`` for a peer that is not a neighbour. What is relayed also counts for
-    the neighbours that carry it.
+    the neighbours that carry it. The `device_` counts are the part of the others that went from GPU
+    to GPU without passing through host memory.
     """
 
     transport: str
     bytes_sent: int
     bytes_received: int
+    device_bytes_sent: int = 0
+    device_bytes_received: int = 0
 
 
 class Call(Protocol):
@@ -54,7 +57,7 @@ class Call(Protocol):
         """Send a chunk to each of `dests`. The caller may change it as soon as this returns."""
 
     async def recv(self, source: int, like: Array) -> Array:
-        """Receive a chunk with the dtype and length of `like`.
+        """Receive a chunk with the dtype and length of `like`, and on its GPU if it has one.
 
         The result is lent: read it before the next use of this call, and do not write to it.
         """

@@ -65,7 +65,7 @@ def load_transport(
     transport: Transport = plugin(config)
     if not isinstance(getattr(transport, "traits", None), Traits):
         raise BrokenPlugin("its `traits` is not a nexus_trio.Traits")
-    for method in ("listen", "connect"):
+    for method in ("listen", "connect", *(["open_link"] if transport.traits.device else [])):
         if not callable(getattr(transport, method, None)):
             raise BrokenPlugin(f"it has no method `{method}`")
     return transport

@@ -27,7 +27,7 @@ class Traits:
         encrypted: It encrypts by itself.
         lifeline: The peer's kernel keeps its streams alive and closes them, so an idle stream
             tells a busy process from a dead one.
-        device: It moves device memory.
+        device: It moves GPU memory and nothing else, beside another transport's link.
     """
 
     same_host: bool = False
@@ -47,7 +47,8 @@ class Transport(Protocol):
             yield link
 
     Both ends call it with a stream that has just been authenticated, and from then on the core uses
-    only the `Link`. `dialed` is true at the end that called `connect`.
+    only the `Link`. `dialed` is true at the end that called `connect`. A transport with the trait
+    `device` must have that method, and yields a `DeviceLink` from it.
     """
 
     api_version: int
@@ -103,3 +104,31 @@ class Link(Protocol):
 
     async def wait_readable(self) -> None:
         """Wait until `peek` may have a frame, even one that another task's `peek` has read in."""
+
+
+class DeviceLink(Protocol):
+    """Numbered slots of `MAX_PAYLOAD` bytes in the GPU memory of each end, which the other fills.
+
+    The core says in its own frames which slots are full. An address is a ``CUdeviceptr``, a stream
+    a ``CUstream`` and a device an ordinal. No method blocks on the GPU, and until `export` or
+    `attach` is called none touches it. Each of those two is called once at most, and raises
+    `OSError` if it cannot be done. Nothing but `release` is called once the link is closing.
+    """
+
+    async def export(self, device: int) -> bytes:
+        """Make this end's slots, and return what the peer needs to `attach` to them."""
+
+    def read(self, slot: int, address: int, size: int, stream: int) -> None:
+        """Queue a copy out of one of this end's slots. The peer will then `release` it."""
+
+    async def attach(self, handles: bytes, device: int) -> None:
+        """Make the peer's slots writable from `device`."""
+
+    def writable(self) -> bool:
+        """Whether one of the peer's slots is released, and the copies that use it are over."""
+
+    def write(self, address: int, size: int, stream: int) -> int:
+        """Queue a copy into the slot that `writable` has just found, and return its number."""
+
+    def release(self, slot: int) -> None:
+        """The peer has called `read` on a slot, or will never hear of it."""

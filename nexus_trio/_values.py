@@ -2,14 +2,15 @@
 
 The body of a message is its arrays, each starting at a multiple of 16 bytes, and then an envelope:
 the value in MessagePack, with a reference in place of each array. A `bytes` value is its own body,
-and has no envelope.
+and has no envelope. A GPU array has its place in the body like any other, whichever way its pieces
+travel, and its reference names its library.
 """
 
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -27,14 +28,19 @@ from ._arrays import (
     to_tensor,
 )
 from ._errors import NexusError, ProtocolError
+from ._gpu.array import GpuArray
+from ._gpu.libraries import empty_on_gpu
 from ._transport import MAX_PAYLOAD
 
 MAX_NESTING = 100  # Lists, tuples and dicts inside the outermost, which may be one of ours.
 NO_FIT = bytes(16)
+ON_GPU = b"\xff" * 16  # The fit of whatever holds a GPU array.
 
 _ALIGNMENT = 16
 _SMALL = 32 * 1024  # Pieces below this size are cheaper to copy together than to send one by one.
-_ARRAY, _TENSOR, _SCALAR, _TUPLE, _COMPLEX, _BIG_INT, _DICT = range(7)
+_ARRAY, _TENSOR, _SCALAR, _TUPLE, _COMPLEX, _BIG_INT, _DICT, _CUDA_TENSOR, _CUPY = range(9)
+_LIBRARIES = {_CUDA_TENSOR: "torch", _CUPY: "cupy"}
+_CODES = {library: code for code, library in _LIBRARIES.items()}
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
 _NATIVE_INTS = range(-(2**63), 2**64)
 _CONTAINERS = frozenset({list, tuple, dict})
@@ -60,19 +66,20 @@ class Packed(NamedTuple):
     def size(self) -> int:
         return self.data_size + len(self.envelope)
 
-    def pieces(self) -> Iterator[memoryview]:
+    def pieces(self) -> Iterator[memoryview | GpuArray]:
         """The body in one or more pieces, each of whole elements and small enough for a frame."""
         pending = bytearray()
         position = 0
         for array, offset in zip(self.arrays, self.offsets, strict=True):
             pending += bytes(offset - position)
             position = offset + array.nbytes
-            if array.nbytes < _SMALL:
+            apart = array.nbytes >= _SMALL or type(array) is not np.ndarray
+            if not apart:
                 pending += array.tobytes()
-            if pending and max(len(pending), array.nbytes) >= _SMALL:
+            if pending and (apart or len(pending) >= _SMALL):
                 yield memoryview(pending)
                 pending = bytearray()
-            if array.nbytes >= _SMALL:
+            if apart:
                 yield from _cut(array)
         pending += self.envelope
         if pending or not position:
@@ -80,15 +87,15 @@ class Packed(NamedTuple):
                 yield memoryview(pending)[start : start + MAX_PAYLOAD]
 
 
-def _cut(array: Array) -> Iterator[memoryview]:
+def _cut(array: Array) -> Iterator[memoryview | GpuArray]:
     step = MAX_PAYLOAD // array.itemsize
     for start in range(0, array.size, step):
         if array.flags.c_contiguous:
             piece = array.reshape(-1)[start : start + step]
         else:
-            piece = np.empty(min(step, array.size - start), array.dtype)
+            piece = np.empty(min(step, array.size - start), array.dtype, like=array)
             read_elements(array, start, piece)
-        yield piece.view(np.uint8).data
+        yield piece if isinstance(piece, GpuArray) else piece.view(np.uint8).data
 
 
 def pack(value: Any) -> Packed:
@@ -119,13 +126,18 @@ def pack_buffer(buffer: Any) -> Packed:
 
 def copy_into(buffer: Any, value: Any) -> None:
     """Copy a received value to a buffer. Raises `ValueError` first if their layouts differ."""
+    for target, source in pair_up(buffer, value):
+        np.copyto(target, source)
+
+
+def pair_up(buffer: Any, value: Any) -> list[tuple[Array, Array]]:
+    """Each array of a buffer, with that of a received value. Raises `ValueError`."""
     expected, found = _describe(buffer), _describe(value)
     if expected != found:
         raise ValueError(f"the message is {found}, but the buffer is {expected}")
     if not isinstance(buffer, list | tuple):
         buffer, value = [buffer], [value]
-    for target, source in zip(buffer, value, strict=True):
-        np.copyto(as_array(target), as_array(source))
+    return list(zip(map(as_array, buffer), map(as_array, value), strict=True))
 
 
 def _describe(value: Any) -> str:
@@ -147,17 +159,20 @@ class _Packer:
         self._arrays: list[Array] = []
         self._offsets: list[int] = []
         self._size = 0
+        self._on_gpu = False
 
     def place(self, array: Array) -> int:
         offset = self._size + -self._size % _ALIGNMENT
         self._arrays.append(array)
         self._offsets.append(offset)
         self._size = offset + array.nbytes
+        if type(array) is not np.ndarray:
+            self._on_gpu = True
         return offset
 
     def finish(self, envelope: bytes, *, listed: bool | None) -> Packed:
         layout = tuple((array.dtype, array.shape) for array in self._arrays)
-        fit = NO_FIT if listed is None else _fit(listed, layout)
+        fit = ON_GPU if self._on_gpu else NO_FIT if listed is None else _fit(listed, layout)
         return Packed(self._arrays, self._offsets, self._size, envelope, fit)
 
     def flatten(self, value: Any, depth: int) -> Any:
@@ -190,6 +205,8 @@ class _Packer:
                 "a message is an array, bytes or plain data (None, numbers, str, lists, tuples, "
                 f"dicts), and nothing is pickled: {error}"
             ) from None
+        if isinstance(array, GpuArray):
+            code = _CODES[array.stream.library]
         return Ext(code, _encode((self.place(array), _wire_name(array.dtype), array.shape)))
 
 
@@ -228,8 +245,22 @@ def _fit(listed: bool, layout: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]
     return hashlib.blake2b(description, digest_size=len(NO_FIT)).digest()
 
 
-def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
-    """The value in `envelope`. Its arrays are views of `data`."""
+def on_host(library: str, array: Array) -> Any:
+    """What a GPU array arrives as, in a process that has no GPU for it."""
+    return to_tensor(array) if library == "torch" else array
+
+
+def _upload(library: str, array: Array) -> Any:
+    if (target := empty_on_gpu(library, array.shape, array.dtype)) is None:
+        return on_host(library, array)
+    target[...] = array
+    return target.native
+
+
+def unpack(
+    envelope: bytes | bytearray, data: memoryview, for_gpu: Callable[[str, Array], Any] = _upload
+) -> Any:
+    """The value in `envelope`. Its arrays are views of `data`, or what `for_gpu` makes of one."""
 
     def decode(encoded: Any) -> Any:
         return msgspec.msgpack.decode(encoded, ext_hook=expand)
@@ -243,10 +274,12 @@ def unpack(envelope: bytes | bytearray, data: memoryview) -> Any:
             return complex(*_decode_complex(encoded))
         if code == _BIG_INT:
             return int.from_bytes(encoded, "little", signed=True)
-        if code not in (_ARRAY, _TENSOR, _SCALAR):
+        if code not in (_ARRAY, _TENSOR, _SCALAR, *_LIBRARIES):
             raise ValueError(f"it holds an extension of the unknown type {code}")
         offset, name, shape = _decode_reference(encoded)
         array = np.frombuffer(data, _wire_dtype(name), math.prod(shape), offset).reshape(shape)
+        if code in _LIBRARIES:
+            return for_gpu(_LIBRARIES[code], array)
         return array if code == _ARRAY else to_tensor(array) if code == _TENSOR else array[()]
 
     try:
@@ -272,9 +305,26 @@ def _check_nesting(value: Any) -> None:
 
 
 def encode_value(value: Any) -> Array:
-    """Anything that can be a message, as one array of bytes."""
+    """Anything that can be a message, as one array of bytes. GPU arrays need `stage_value`."""
     packed = pack([value])  # In a list, so that even bytes have an envelope.
-    encoded = bytearray().join([*packed.pieces(), packed.data_size.to_bytes(8, "little")])
+    if packed.fit == ON_GPU:
+        raise TypeError("this value cannot hold GPU arrays: copy them to host memory first")
+    return _join(list(packed.pieces()), packed.data_size)
+
+
+async def stage_value(value: Any) -> Array:
+    """As `encode_value`, but it waits for GPU arrays to be copied to host memory."""
+    packed = pack([value])
+    pieces = [await in_host_memory(piece) for piece in packed.pieces()]
+    return _join(pieces, packed.data_size)
+
+
+async def in_host_memory(piece: memoryview | GpuArray) -> memoryview:
+    return (await piece.download()).view(np.uint8).data if isinstance(piece, GpuArray) else piece
+
+
+def _join(pieces: list[Any], data_size: int) -> Array:
+    encoded = bytearray().join([*pieces, data_size.to_bytes(8, "little")])
     return np.frombuffer(encoded, np.uint8)
 
 

@@ -17,20 +17,24 @@ from ._engine.framing import Framer
 from ._engine.lanes import LaneLink, LaneStream
 from ._errors import printable, ungrouped
 from ._fork import close_on_fork
+from ._gpu.array import GpuArray, footprint
+from ._gpu.libraries import empty_on_gpu, note_producers
 from ._node import Epoch, Loss, Node, Observer, open_node
 from ._site import is_simulated
 from ._sockets import expect_answers
 from ._topology import Network
-from ._transport import MAX_HEAD, MAX_PAYLOAD, Link, Transport
-from ._values import check_value, decode_value, encode_value
+from ._transport import MAX_HEAD, MAX_PAYLOAD, DeviceLink, Link, Transport
+from ._values import check_value, decode_value, encode_value, stage_value
 
 __all__ = [
     "MAX_HEAD",
     "MAX_PAYLOAD",
     "Array",
     "Call",
+    "DeviceLink",
     "Epoch",
     "Framer",
+    "GpuArray",
     "LaneLink",
     "LaneStream",
     "Link",
@@ -46,16 +50,20 @@ __all__ = [
     "decode_value",
     "describe_array",
     "dtype_name",
+    "empty_on_gpu",
     "encode_value",
     "expect_answers",
     "is_simulated",
+    "footprint",
     "is_tensor",
     "join_address",
     "named_dtype",
+    "note_producers",
     "open_node",
     "printable",
     "read_elements",
     "split_address",
+    "stage_value",
     "to_tensor",
     "ungrouped",
     "write_elements",

@@ -22,6 +22,7 @@ PUBLIC = {
         Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
         LaneLink LaneStream Epoch Loss Node Observer open_node check_value expect_answers printable
         is_simulated ungrouped
+        DeviceLink GpuArray empty_on_gpu footprint note_producers stage_value
     """,
     "nexus_trio.testing": "Crashed Simulation TransportTests open_simulation",
     "nexus_collectives": """

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, Network
+from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, Network, footprint
 
 from . import _reducers
 from ._arguments import SCALARS, Form, input_array, result_array
@@ -143,10 +143,10 @@ async def reduce_blocks(call: Call, source: Array, result: Array, plan: Plan) ->
 
 
 def _result_array(source: Array, out: Any) -> Array:
-    result = result_array(out, source.dtype, source.shape)
+    result = result_array(out, source.dtype, source.shape, source)
     if not np.may_share_memory(source, result):
         return result
-    layouts = [(each.ctypes.data, each.strides, each.dtype) for each in (source, result)]
+    layouts = [(footprint(each).ctypes.data, each.strides, each.dtype) for each in (source, result)]
     if layouts[0] == layouts[1]:
         return source
     if np.shares_memory(source, result):

@@ -11,7 +11,15 @@ import msgspec
 import numpy as np
 
 from nexus_trio import NexusError
-from nexus_trio.lowlevel import Array, as_array, is_tensor, named_dtype, to_tensor
+from nexus_trio.lowlevel import (
+    Array,
+    GpuArray,
+    as_array,
+    empty_on_gpu,
+    is_tensor,
+    named_dtype,
+    to_tensor,
+)
 
 from ._blocks import native
 
@@ -23,6 +31,8 @@ class Form(enum.IntEnum):
     TENSOR = 1
     NUMPY_SCALAR = 2
     PYTHON_SCALAR = 3
+    CUDA_TENSOR = 4
+    CUPY_ARRAY = 5
 
     @classmethod
     def of(cls, value: object) -> "Form":
@@ -31,11 +41,17 @@ class Form(enum.IntEnum):
         return cls.TENSOR if is_tensor(value) else cls.ARRAY
 
     def restore(self, array: Array) -> Any:
-        if self is Form.ARRAY:
+        if isinstance(array, GpuArray):
+            return array.native
+        if self is Form.ARRAY or self is Form.CUPY_ARRAY:
             return array
-        if self is Form.TENSOR:
+        if self is Form.TENSOR or self is Form.CUDA_TENSOR:
             return to_tensor(array)
         return array[()] if self is Form.NUMPY_SCALAR else array.item()
+
+
+_LIBRARIES = {Form.CUDA_TENSOR: "torch", Form.CUPY_ARRAY: "cupy"}
+_GPU_FORMS = {library: form for form, library in _LIBRARIES.items()}
 
 
 def input_array(x: Any, *, writable: bool = False) -> Array:
@@ -47,16 +63,37 @@ def input_array(x: Any, *, writable: bool = False) -> Array:
     return as_array(x, writable=writable)
 
 
-def result_array(out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """A view of `out`, which must have that dtype and shape; or a new array if it is None."""
+def result_array(
+    out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], like: Array | None
+) -> Array:
+    """A view of `out`, which must have that dtype and shape; or a new array if it is None.
+
+    It is in the same memory as `like`, if there is one.
+    """
     if out is None:
-        return np.empty(shape, native(dtype))
+        return np.empty(shape, native(dtype), like=like)
     result = as_array(out, writable=True)
+    if like is not None:
+        check_together([like, result])
     if result.shape != shape:
         raise ValueError(f"out has shape {result.shape}, but the result has {shape}")
     if result.dtype != dtype and native(result.dtype) != native(dtype):
         raise TypeError(f"out has dtype {result.dtype}, but the result has {dtype}")
     return result
+
+
+def check_together(arrays: list[Any]) -> None:
+    if GpuArray not in map(type, arrays):
+        return
+    places = {
+        f"{each.stream.library} on GPU {each.stream.device}"
+        if isinstance(each, GpuArray)
+        else "host memory"
+        for each in arrays
+    }
+    if len(places) > 1:
+        found = " and ".join(sorted(places))
+        raise TypeError(f"a rank's arrays in one call must be in one place, not in {found}")
 
 
 def apart_from(source: Array, *results: Array) -> Array:
@@ -99,7 +136,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, value: object, array: Array) -> "Layout":
-        return cls(Form.of(value), array.dtype, array.shape)
+        form = _GPU_FORMS[array.stream.library] if isinstance(array, GpuArray) else Form.of(value)
+        return cls(form, array.dtype, array.shape)
 
     @staticmethod
     def blank() -> Array:
@@ -113,8 +151,11 @@ class Layout(NamedTuple):
     def encode(self) -> Array:
         return _encode(self)
 
-    def allocate(self, out: Any) -> Array:
-        return result_array(out, self.dtype, self.shape)
+    def allocate(self, out: Any, like: Array | None) -> Array:
+        """With neither `out` nor `like` it is on a GPU if the sender's array was, and can be."""
+        if out is None and like is None and self.form in _LIBRARIES:
+            like = empty_on_gpu(_LIBRARIES[self.form], (0,), self.dtype)
+        return result_array(out, self.dtype, self.shape, like)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -143,10 +184,10 @@ def check_announced(*factors: int) -> None:
         raise NexusError(f"another rank has announced {size} bytes, and the limit is 1 TiB")
 
 
-def allocate_all(layouts: list[Layout], out: Any) -> list[Array]:
+def allocate_all(layouts: list[Layout], out: Any, like: Array) -> list[Array]:
     """Room for one result from each rank."""
     outs = [None] * len(layouts) if out is None else one_per_rank(out, len(layouts), "out")
-    return list(map(Layout.allocate, layouts, outs))
+    return [layout.allocate(each, like) for layout, each in zip(layouts, outs, strict=True)]
 
 
 def restore_all(layouts: list[Layout], results: list[Array], out: Any) -> Any:

@@ -29,7 +29,7 @@ def blocks(
         for start in starts:
             yield flat[start : start + length]
         return
-    buffer = np.empty(min(length, array.size), dtype)
+    buffer = np.empty(min(length, array.size), dtype, like=array)
     for start in starts:
         block = buffer[: array.size - start]
         if load:

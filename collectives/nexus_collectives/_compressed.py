@@ -5,7 +5,7 @@ from typing import TypeVar
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import as_array, decode_value, describe_array, encode_value
+from nexus_trio.lowlevel import GpuArray, as_array, decode_value, describe_array, encode_value
 
 from ._broadcast import broadcast_bytes
 from ._compressors import Compressor
@@ -24,9 +24,11 @@ async def all_reduce_compressed(
 
     Each rank's payload is broadcast in turn and added as it comes, so memory does not grow with the
     number of ranks. That is p log p steps at most, and for payloads of m bytes m(p - 1) on average.
+    Compressors work in numpy, so a GPU array is copied to host memory and back.
     """
     async with comm.open_call(tag) as call:
-        array = as_array(x, writable=True)
+        target = as_array(x, writable=True)
+        array = await target.download() if isinstance(target, GpuArray) else target
         if op not in ("sum", "mean"):
             raise ValueError(f"op must be 'sum' or 'mean', not {op!r}")
         if array.dtype.kind in "biuc":
@@ -63,5 +65,7 @@ async def all_reduce_compressed(
             total[odd_indices] += odd_values
         reduction.finish(total)
     array[...] = total.reshape(array.shape)
+    if isinstance(target, GpuArray):
+        await target.store(array)
     compressor.residual = values.reshape(array.shape)
     return x

@@ -27,7 +27,7 @@ async def all_gather(comm: Communicator, x: Any, *, out: Any = None, tag: int = 
         source = input_array(x)
         await call.begin(f"all_gather({dtype_name(source.dtype)})")
         layouts = await _share_layouts(call, Layout.of(x, source))
-        results = allocate_all(layouts, out)
+        results = allocate_all(layouts, out, source)
         results[call.rank][...] = source
         await share(call, results)
     return restore_all(layouts, results, out)
@@ -48,7 +48,7 @@ async def gather(
         layouts = await _share_layouts(call, Layout.of(x, source))
         held = {call.rank: source}
         if call.rank == root:
-            results = allocate_all(layouts, out)
+            results = allocate_all(layouts, out, source)
             results[root][...] = source
             held = dict(enumerate(results))
         if fits_a_tree(layouts):
@@ -69,7 +69,8 @@ def fits_a_tree(layouts: list[Layout]) -> bool:
 async def _gather_up(call: Call, root: int, layouts: list[Layout], held: dict[int, Array]) -> None:
     node = binomial(call.rank, call.size, root)
     subtree = binomial_subtree(call.rank, call.size, root)
-    held |= {rank: layouts[rank].allocate(None) for rank in subtree if rank not in held}
+    mine = held[call.rank]
+    held |= {rank: layouts[rank].allocate(None, mine) for rank in subtree if rank not in held}
     for child in reversed(node.children):
         theirs = [held[rank] for rank in binomial_subtree(child, call.size, root)]
         await transfer_packed(call, None, [], child, theirs)
@@ -86,7 +87,7 @@ async def _share_layouts(call: Call, mine: Layout) -> list[Layout]:
 async def share_bytes(call: Call, mine: Array) -> list[Array]:
     """Every rank's bytes, whatever their lengths."""
     layouts = await _share_layouts(call, Layout.of(mine, mine))
-    results = allocate_all(layouts, None)
+    results = allocate_all(layouts, None, mine)
     results[call.rank] = mine
     await share(call, results)
     return results

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import Array, Network, as_array
+from nexus_trio.lowlevel import Array, Network, as_array, footprint
 
 from ._all_reduce import Plan, make_plan, reduce_blocks
+from ._arguments import check_together
 from ._barrier import hear_from_all
 from ._blocks import native
 from ._reduction import operator_name
@@ -40,10 +41,11 @@ async def all_reduce_many(
         if not isinstance(arrays, list | tuple):
             arrays = list(arrays)
         views = [as_array(each, writable=True) for each in arrays]
+        check_together(views)
         layouts = tuple([(view.dtype, view.shape) for view in views])
         signature, buckets = _plan(layouts, op, call.network)
         if len(buckets) > 1:
-            _refuse_overlap(views)
+            _refuse_overlap(list(map(footprint, views)))
         await call.begin(signature)
         if not buckets:
             await hear_from_all(call)
@@ -52,7 +54,7 @@ async def all_reduce_many(
                 view = views[places[0][0]]
                 await reduce_blocks(call, view, view, plan)
                 continue
-            fused = np.empty(length, dtype)
+            fused = np.empty(length, dtype, like=views[0])
             np.concatenate([views[index] for index, _ in places], axis=None, out=fused)
             await reduce_blocks(call, fused, fused, plan)
             for index, place in places:

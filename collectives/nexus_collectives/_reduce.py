@@ -36,7 +36,7 @@ async def reduce(
         reduction = resolve_reduction(op, source.dtype, call.size)
         result = None
         if call.rank == root:
-            result = result_array(out, source.dtype, source.shape)
+            result = result_array(out, source.dtype, source.shape, source)
             source = apart_from(source, result)
         await call.begin(f"reduce({describe_array(source)}, op={reduction.name}, root={root})")
         if reduction.commutes:
@@ -68,7 +68,7 @@ async def reduce_scatter(
         rows, extra = divmod(len(source), call.size)
         cuts = [rank * rows + min(rank, extra) for rank in range(call.size + 1)]
         shape = (cuts[call.rank + 1] - cuts[call.rank], *source.shape[1:])
-        result = result_array(out, source.dtype, shape)
+        result = result_array(out, source.dtype, shape, source)
         source = apart_from(source, result)
         await call.begin(f"reduce_scatter({describe_array(source)}, op={reduction.name})")
         parts = [source[cuts[rank] : cuts[rank + 1]] for rank in range(call.size)]

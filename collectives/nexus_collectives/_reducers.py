@@ -162,7 +162,7 @@ async def _scatter_and_gather(
     stripes = _stripes(len(source), source.itemsize, call.size)
     scratch = None
     if place > 1 or op.accumulator != source.dtype:
-        scratch = np.empty(len(source[stripes[0][0]]), op.accumulator)
+        scratch = np.empty(len(source[stripes[0][0]]), op.accumulator, like=source)
 
     for stripe in stripes:
         for other in others:

@@ -41,7 +41,7 @@ async def _scan(
         source = input_array(x)
         reduction = resolve_reduction(op, source.dtype, call.rank + inclusive)
         identity = None if inclusive else reduction.identity()
-        result = result_array(out, source.dtype, source.shape)
+        result = result_array(out, source.dtype, source.shape, source)
         source = apart_from(source, result)
         name = "scan" if inclusive else "exclusive_scan"
         await call.begin(f"{name}({describe_array(source)}, op={reduction.name})")
@@ -49,7 +49,7 @@ async def _scan(
         dtype = reduction.accumulator
         length = MAX_PAYLOAD // dtype.itemsize
         doubling = reduction.commutes and source.size <= length
-        scratch = np.empty(min(length, source.size), dtype)
+        scratch = np.empty(min(length, source.size), dtype, like=source)
         sources = blocks(source, dtype, length, load=True, store=False)
         totals = blocks(result, dtype, length, load=False, store=True)
         for total, mine in zip(totals, sources, strict=True):

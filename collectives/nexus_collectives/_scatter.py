@@ -12,6 +12,7 @@ from ._arguments import (
     allocate_all,
     apart_from,
     check_root,
+    check_together,
     input_array,
     one_per_rank,
     restore_all,
@@ -45,7 +46,7 @@ async def scatter(
         await stream_down(call, tree_for(0, call, root), encoded)
 
         layouts = list(map(Layout.decode, encoded))
-        result = layouts[rank].allocate(out)
+        result = layouts[rank].allocate(out, arrays[0] if rank == root else None)
         held = dict(enumerate(arrays)) if rank == root else {rank: result}
         if fits_a_tree(layouts):
             await _scatter_down(call, root, layouts, held)
@@ -64,7 +65,7 @@ async def _scatter_down(
     node = binomial(call.rank, call.size, root)
     if node.parent is not None:
         subtree = binomial_subtree(call.rank, call.size, root)
-        held |= {rank: layouts[rank].allocate(None) for rank in subtree[1:]}
+        held |= {rank: layouts[rank].allocate(None, held[call.rank]) for rank in subtree[1:]}
         await transfer_packed(call, None, [], node.parent, [held[rank] for rank in subtree])
     for child in node.children:
         theirs = [held[rank] for rank in binomial_subtree(child, call.size, root)]
@@ -89,7 +90,7 @@ async def all_to_all(comm: Communicator, parts: Any, *, out: Any = None, tag: in
         for other, encoded in zip(others, theirs, strict=True):
             layouts[other] = Layout.decode(encoded)
 
-        results = allocate_all(layouts, out)
+        results = allocate_all(layouts, out, arrays[0])
         if out is not None:
             arrays = [apart_from(array, *results) for array in arrays]
         await transfer(
@@ -104,4 +105,5 @@ async def all_to_all(comm: Communicator, parts: Any, *, out: Any = None, tag: in
 def _read_parts(parts: Any, size: int) -> tuple[list[Array], list[Layout]]:
     values = one_per_rank(parts, size, "parts")
     arrays = list(map(input_array, values))
+    check_together(arrays)
     return arrays, list(map(Layout.of, values, arrays))

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import trio
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import Call
+from nexus_trio.lowlevel import Call, note_producers
 
 T = TypeVar("T")
 
@@ -72,9 +72,11 @@ def start(
     so that it is never lost.
     """
     reserved = _Reserved(comm)
+    wait_for_producers = note_producers([*args, *options.values()])
 
     async def run() -> T:
         try:
+            await wait_for_producers()
             result = await collective(reserved, *args, **options)
             if reserved.call is not None:
                 raise TypeError(f"start needs a collective, and {collective!r} made no call")

@@ -1,6 +1,6 @@
 """Moves whole arrays between ranks, in chunks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -39,14 +39,25 @@ async def transfer_packed(
     incoming: Sequence[Array],
 ) -> None:
     """Send several small arrays as one, and receive several as one. None stands for neither."""
-    packed = b"".join([each.astype(native(each.dtype), copy=False).tobytes() for each in outgoing])
-    buffer = np.empty(sum(each.nbytes for each in incoming), np.uint8)
+    packed, buffer = _room_for(outgoing), _room_for(incoming)
+    for each, place in _places(outgoing, packed):
+        place[...] = each.astype(native(each.dtype), copy=False).ravel().view(np.uint8)
     await transfer(
         call,
-        [] if dest is None else [(np.frombuffer(packed, np.uint8), [dest])],
+        [] if dest is None else [(packed, [dest])],
         {} if source is None else {source: buffer},
     )
+    for each, place in _places(incoming, buffer):
+        each[...] = place.view(native(each.dtype)).reshape(each.shape)
+
+
+def _room_for(arrays: Sequence[Array]) -> Array:
+    like = next((each for each in arrays if each.size), None)
+    return np.empty(sum(each.nbytes for each in arrays), np.uint8, like=like)
+
+
+def _places(arrays: Sequence[Array], packed: Array) -> Iterator[tuple[Array, Array]]:
     offset = 0
-    for each in incoming:
-        each[...] = np.frombuffer(buffer, native(each.dtype), each.size, offset).reshape(each.shape)
-        offset += each.nbytes
+    for each in arrays:
+        if each.size:
+            yield each, packed[offset : (offset := offset + each.nbytes)]

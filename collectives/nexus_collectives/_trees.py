@@ -113,7 +113,7 @@ async def reduce_up(
     """Fill the root's `result`. This rank's operand comes at `place` among its
     children's, and the root's `result` may be its `source`."""
     length = MAX_PAYLOAD // op.accumulator.itemsize
-    scratch = np.empty(min(length, source.size), op.accumulator)
+    scratch = np.empty(min(length, source.size), op.accumulator, like=source)
     sources = blocks(source, op.accumulator, length, load=True, store=False)
     totals = (
         () if result is None else blocks(result, op.accumulator, length, load=False, store=True)

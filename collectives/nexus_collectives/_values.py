@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import decode_value, encode_value
+from nexus_trio.lowlevel import decode_value, encode_value, stage_value
 
 from ._arguments import check_root
 from ._broadcast import broadcast_bytes
@@ -19,7 +19,7 @@ async def broadcast_value(comm: Communicator, value: Any, root: int = 0, *, tag:
     """
     async with comm.open_call(tag) as call:
         root = check_root(root, call.size)
-        encoded = encode_value(value) if call.rank == root else None
+        encoded = await stage_value(value) if call.rank == root else None
         await call.begin(f"broadcast_value(root={root})")
         await report_up(call, tree_for(0, call, root))
         return decode_value(await broadcast_bytes(call, encoded, root))
@@ -28,7 +28,7 @@ async def broadcast_value(comm: Communicator, value: Any, root: int = 0, *, tag:
 async def all_gather_values(comm: Communicator, value: Any, *, tag: int = 0) -> list[Any]:
     """Return every rank's `value`, by rank. It costs an `all_gather` of the encoded values."""
     async with comm.open_call(tag) as call:
-        encoded = encode_value(value)
+        encoded = await stage_value(value)
         await call.begin("all_gather_values()")
         return list(map(decode_value, await share_bytes(call, encoded)))
 

@@ -11,6 +11,7 @@ import trio
 
 from .._communicator import Communicator
 from .._config import PREFIX, Config
+from .._engine.group import as_group
 from .._errors import ConfigError, TransportUnavailable
 from .._launcher.processes import describe_exit
 from .._local import run_local
@@ -51,7 +52,7 @@ async def probe(name: str, seconds: float) -> Finding:
 async def _examine(name: str) -> Finding:
     config = Config(transports=(name,), size=1, rank=0)
     try:
-        load_transport(config, name, installed_transports())
+        transport = load_transport(config, name, installed_transports())
     except TransportUnavailable as error:
         return Finding("unavailable", explain(error))
     except ConfigError as error:
@@ -59,6 +60,8 @@ async def _examine(name: str) -> Finding:
     except Exception as error:
         return Finding("broken", explain(error))
     try:
+        if transport.traits.device:
+            return (await run_local(2, _share_slots, config=Config(transports=(name, "tcp"))))[0]
         intact = await run_local(2, _exchange, config=config)
     except Exception as error:
         return Finding("broken", f"its self-test failed: {explain(error)}")
@@ -70,6 +73,23 @@ async def _exchange(comm: Communicator) -> bool:
     mine, theirs = random.Random(comm.rank), random.Random(peer)
     received = [await comm.sendrecv(mine.randbytes(size), peer, peer) for size in _SIZES]
     return received == [theirs.randbytes(size) for size in _SIZES]
+
+
+async def _share_slots(comm: Communicator) -> Finding:
+    """It takes an array library to make and check bytes on a GPU, so no data is moved."""
+    peer = 1 - comm.rank
+    bridge = as_group(comm).peers[peer].bridge
+    if bridge is None:
+        return Finding("broken", "its self-test could not open a link")
+    try:
+        handles, reason = await bridge.link.export(0), ""
+    except OSError as error:
+        handles, reason = b"", f"GPU 0 cannot be used: {error}"
+    theirs = await comm.sendrecv(handles, peer, peer)
+    if not (handles and theirs):
+        return Finding("unavailable", reason or "GPU 0 is out of memory")
+    await bridge.link.attach(theirs, 0)
+    return Finding("works") if bridge.link.writable() else Finding("broken", "it has no room")
 
 
 if __name__ == "__main__":

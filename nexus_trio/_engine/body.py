@@ -2,12 +2,14 @@
 
 import bisect
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._arrays import write_elements
-from .._values import Packed, unpack
+from .._arrays import Array, write_elements
+from .._gpu.array import GpuArray
+from .._values import Packed, on_host, unpack
 
 
 class Body:
@@ -17,6 +19,7 @@ class Body:
         self.size = data_size + envelope_size
         self.received = 0
         self.target: Packed | None = None
+        self.on_gpu: dict[int, GpuArray] = {}  # The pieces that came in GPU memory, by offset.
         self._data_size = data_size
         self._envelope = bytearray()
         self._data: memoryview | None = None
@@ -32,9 +35,12 @@ class Body:
                 self._data = self._bytes.getbuffer()
         return self._data
 
-    def write(self, piece: memoryview) -> None:
+    def write(self, piece: memoryview | GpuArray) -> None:
         start = self.received
         self.received += len(piece)
+        if isinstance(piece, GpuArray):
+            self.on_gpu[start] = piece
+            return
         if self.received > self._data_size:
             count = max(self._data_size - start, 0)
             self._envelope += piece[count:]
@@ -58,13 +64,14 @@ class Body:
         for piece in written.pieces():
             if position >= self.received or not piece:
                 break
+            assert isinstance(piece, memoryview)
             self.allocate()[position : position + len(piece)] = piece
             position += len(piece)
 
-    def value(self) -> Any:
+    def value(self, for_gpu: Callable[[str, Array], Any] = on_host) -> Any:
         data = self.allocate()
         if self._bytes is None:
-            return unpack(self._envelope, data)
+            return unpack(self._envelope, data, for_gpu)
         data.release()  # Or else `getvalue` would copy.
         value = self._bytes.getvalue()
         self._data = memoryview(value)

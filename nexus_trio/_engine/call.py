@@ -3,16 +3,20 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 import trio
 
 from .._arrays import Array
 from .._errors import summarize
+from .._gpu.array import GpuArray
+from .._gpu.stream import IN_USE, abandon_work, finish_work
 from .._topology import Network
 from .._transport import MAX_PAYLOAD
+from .._values import in_host_memory
 from . import frames
+from .bridge import bring
 from .calls import WINDOW, WINDOW_STEP, Lane
 from .causes import Cause, clip
 from .frames import HEAD, Kind
@@ -100,11 +104,15 @@ class CollectiveCall:
             self._give_back()
             if error is None and self._group.engine.waiting.clogged:
                 await self._flush()
+            if error is None and IN_USE.get():
+                await finish_work()
         except BaseException as late:
             error = late
             raise
         finally:
             self._close(error)
+            if error is not None and IN_USE.get():
+                await abandon_work()
 
     def _close(self, error: BaseException | None) -> None:
         engine, lane, state = self._group.engine, self._lane, self._state
@@ -136,8 +144,8 @@ class CollectiveCall:
 
     @trio.lowlevel.enable_ki_protection
     async def send(self, chunk: Array, *dests: int) -> None:
-        payload = chunk.view(_BYTE).data
-        size = len(payload)
+        payload = chunk if isinstance(chunk, GpuArray) else chunk.view(_BYTE).data
+        size = payload.nbytes
         if size > MAX_PAYLOAD or chunk.ndim != 1:
             raise ValueError(f"a chunk is a flat array of at most {MAX_PAYLOAD} bytes")
         if self._lenders:
@@ -150,6 +158,10 @@ class CollectiveCall:
             sent = self._sent[peer] = self._sent.get(peer, 0) + size + _CHUNK_COST
             if sent > WINDOW and not self._in_window(peer):
                 await self._wait(peer, partial(self._in_window, peer))
+            if isinstance(chunk, GpuArray):
+                if peer.bridge is not None and await peer.bridge.send(self._head, chunk):
+                    continue
+                payload = await in_host_memory(payload)
             while not peer.try_send(self._head, payload):
                 await self._wait(peer, peer.flush, reading=False)
 
@@ -165,6 +177,8 @@ class CollectiveCall:
             await self._checkpoint()
         if not self._has_chunk(peer):
             await self._wait_for_chunk(peer)
+        if self._state.on_gpu or isinstance(like, GpuArray):
+            return (await self._take_with_gpu([peer], [like]))[0]
         return self._take(peer, like)
 
     @trio.lowlevel.enable_ki_protection
@@ -177,7 +191,27 @@ class CollectiveCall:
         for peer in peers:
             if not self._has_chunk(peer):
                 await self._wait_for_chunk(peer)
+        if self._state.on_gpu or GpuArray in map(type, likes):
+            return await self._take_with_gpu(peers, likes)
         return list(map(self._take, peers, likes))
+
+    async def _take_with_gpu(self, peers: list[Peer], likes: Sequence[Any]) -> list[Array]:
+        """Chunks that have come, each in the memory of its `like`, whichever way it came."""
+        streams = [like.stream if isinstance(like, GpuArray) else None for like in likes]
+        for peer, stream in zip(peers, streams, strict=True):
+            if stream is not None:
+                await stream.finish()  # Or chunks would pile up behind a long kernel.
+                if peer.bridge is not None:
+                    await peer.bridge.invite(stream)
+            if not self._has_chunk(peer):  # It has been dropped meanwhile, or its link has.
+                await self._wait_for_chunk(peer)
+            if (queue := self._state.queued.get(peer)) and isinstance(queue[0], GpuArray):
+                queue[0] = await bring(queue[0], stream)
+        chunks: list[Any] = list(map(self._take, peers, likes))
+        for index, stream in enumerate(streams):
+            if stream is not None and not isinstance(chunks[index], GpuArray):
+                chunks[index] = GpuArray.upload(stream, chunks[index])
+        return chunks
 
     def _has_chunk(self, peer: Peer) -> bool:
         return peer in self._state.queued or peer.has_next(self._head)
@@ -185,7 +219,7 @@ class CollectiveCall:
     def _take(self, peer: Peer, like: Array) -> Array:
         if self._state.cause is not None:  # Chunks have been dropped, so the next is not the one.
             self._raise(self._state.cause)
-        payload: bytes | memoryview
+        payload: Any
         if peer in self._state.queued:
             payload = self._state.unqueue(peer)
         else:
@@ -200,6 +234,8 @@ class CollectiveCall:
             read -= WINDOW_STEP
             peer.post(frames.head(Kind.WINDOW, *self._state.key))
         self._read[peer] = read
+        if isinstance(payload, GpuArray):
+            return cast(Array, payload.view(like.dtype))
         return np.frombuffer(payload, like.dtype)
 
     async def _wait_for_chunk(self, peer: Peer) -> None:

@@ -16,9 +16,11 @@ Nothing here waits or does I/O.
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 
+from .._gpu.array import GpuArray
 from . import contexts, frames
 from .causes import Cause, clip, decode_cause, encode_cause
 from .frames import Kind
@@ -35,18 +37,20 @@ Key = tuple[int, int, int]  # Context, tag and number.
 class CallState:
     """What is known here of one call, from the first frame or from its start until its end."""
 
-    __slots__ = ("cause", "claims", "granted", "key", "queued", "reports", "signature")
+    __slots__ = ("cause", "claims", "granted", "key", "on_gpu", "queued", "reports", "signature")
 
     def __init__(self, key: Key) -> None:
         self.key = key
         self.signature: bytes | None = None
         self.cause: Cause | None = None
         self.claims: dict[Peer, bytes] = {}  # Signatures that came before ours was known.
-        self.queued: dict[Peer, deque[bytes]] = {}  # Chunks that came before they were wanted.
+        # Chunks that came before they were wanted, and all that came in GPU memory.
+        self.queued: dict[Peer, deque[Any]] = {}
+        self.on_gpu = False  # Whether any has.
         self.granted: dict[Peer, int] = {}  # How far each peer has moved the window.
         self.reports: dict[Peer, tuple[bool, str]] = {}  # Has it entered, and what is it doing?
 
-    def unqueue(self, peer: Peer) -> bytes:
+    def unqueue(self, peer: Peer) -> Any:
         chunk = self.queued[peer].popleft()
         if not self.queued[peer]:
             del self.queued[peer]
@@ -130,13 +134,15 @@ class Calls:
 
     # Frames
 
-    def on_chunk(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+    def on_chunk(self, peer: Peer, head: bytes, payload: memoryview | GpuArray) -> None:
         """Handles probes too."""
         if (state := self._state(peer, head)) is None:
             return
         self._compare(state, peer, head[frames.HEAD.size :])
         if state.cause is None and head[0] == Kind.CHUNK:
-            state.queued.setdefault(peer, deque()).append(bytes(payload))
+            chunk = payload if isinstance(payload, GpuArray) else bytes(payload)
+            state.on_gpu |= chunk is payload
+            state.queued.setdefault(peer, deque()).append(chunk)
 
     def on_window(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (state := self._state(peer, head)) is not None:

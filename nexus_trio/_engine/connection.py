@@ -6,7 +6,7 @@ import trio
 
 from .._channel import Channel
 from .._member import Member
-from .._transport import Link
+from .._transport import DeviceLink, Link
 from .causes import Cause
 
 
@@ -26,7 +26,8 @@ class Connection:
     transport: str
     link: Link
     lifeline: Channel
-    released: trio.Event  # The engine sets this to have both closed.
+    released: trio.Event  # The engine sets this to have them all closed.
+    device_link: DeviceLink | None = None
 
 
 class Farewell(msgspec.Struct):

@@ -11,6 +11,7 @@ from .._errors import NexusError, ProtocolError, summarize
 from .._fork import on_fork
 from .._site import SITE
 from . import frames, lifeline
+from .bridge import Bridge, bridge_to
 from .calls import Calls
 from .causes import Cause, clip, encode_cause
 from .connection import Connection, Farewell, Profile
@@ -86,6 +87,9 @@ class Engine(abc.ABC):
             Kind.RELAYED: self._router.on_relayed,
             Kind.READ: self._router.on_relayed,
             Kind.LOST: self._on_lost,
+            Kind.SLOTS: lambda peer, head, payload: bridge_to(peer).on_slots(payload),
+            Kind.PLACED: self._on_placed,
+            Kind.FREED: lambda peer, head, payload: bridge_to(peer).on_freed(head),
         }
         on_fork(self, Engine._disown)
         SITE.get().observe(self)
@@ -103,6 +107,8 @@ class Engine(abc.ABC):
         same_process = (peer.machine, peer.member.pid) == (self.me.machine, self.me.member.pid)
         pollable = connection.link.polled and not same_process
         peer.relink(connection.transport, connection.link, first, pollable=pollable)
+        if connection.device_link is not None:
+            peer.bridge = Bridge(peer, connection.device_link)
         self.neighbours = [*self.neighbours, peer]
         if self._attending is None:
             self._unattended.append((peer, connection))
@@ -142,6 +148,15 @@ class Engine(abc.ABC):
         if len(head) < frames.HEAD.size or head[0] not in self._handlers:
             raise ProtocolError("a frame is of no known kind")
         self._handlers[head[0]](peer, head, payload)
+
+    def _on_placed(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        head, piece = bridge_to(peer).unload(head)
+        if head[0] == Kind.CHUNK:
+            self.calls.on_chunk(peer, head, piece)
+        elif head[0] == Kind.BODY:
+            self.inbox.on_body(peer, head, piece)
+        else:
+            raise ProtocolError("a frame that has no data has come with a piece in GPU memory")
 
     def _on_heartbeat(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         peer.doing = head[frames.HEAD.size :].decode()

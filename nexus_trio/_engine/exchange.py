@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import trio
 
 from .._errors import NexusError, ProtocolError
-from .._values import Packed, pack, pack_buffer
+from .._gpu.array import GpuArray
+from .._gpu.stream import IN_USE, abandon_work, finish_work
+from .._values import ON_GPU, Packed, in_host_memory, pack, pack_buffer
+from .bridge import PATIENCE
 from .inbox import Receive
+from .landing import land
 from .outbound import Send
 from .peer import Peer
 
@@ -62,9 +66,12 @@ class Exchange:
         group.check_open()
         outgoing = None if dest is None else pack(value)
         target = None if buffer is None else pack_buffer(buffer)
+        on_gpu = target if target is not None and target.fit == ON_GPU else None
         if outgoing is not None and target is not None and _overlap(outgoing, target):
             target = None  # The message must wait outside the buffer until the send is over.
         await trio.lowlevel.checkpoint()
+        if on_gpu is not None and self._sources:
+            await self._invite(self._sources[0])
 
         key = (group.context, self._tag)
         engine.last_call = self._given_name or (self._tag, dest, self._sources)
@@ -81,13 +88,22 @@ class Exchange:
             if dest is not None and dest.backlog and not had_backlog:
                 await self._linger(dest)
                 group.check_open()
-            return (None, None) if self._receive is None else self._take(self._receive, buffer)
+            if self._receive is None:
+                return None, None
+            if on_gpu is not None or self._receive.message.fit == ON_GPU:
+                return await self._take_with_gpu(self._receive, buffer, on_gpu)
+            return self._take(self._receive, buffer)
         except BaseException:
             if self._send is not None:
                 self._send.abandon()
             if self._receive is not None:
                 self._receive.abandon()
+            if IN_USE.get():
+                await abandon_work()
             raise
+        finally:
+            if IN_USE.get():  # What has been sent has been read, so there is nothing to wait for.
+                IN_USE.set(())
 
     def _advance(self) -> bool:
         if self._receive is not None:
@@ -98,13 +114,48 @@ class Exchange:
 
     def _take(self, receive: Receive, buffer: Any) -> tuple[Peer, Any]:
         try:
-            return receive.take(buffer)
-        except ValueError as error:
-            raise ValueError(
-                f"{self._operation()} failed: {error}. The message stays to be received."
-            ) from None
-        except ProtocolError as error:
-            raise NexusError(f"{self._operation()} failed: {error}") from error
+            value = receive.read(buffer)
+        except (ValueError, ProtocolError) as error:
+            self._refuse(receive, error)
+        return receive.remove(), value
+
+    def _refuse(self, receive: Receive, error: Exception) -> NoReturn:
+        failure = f"{self._operation()} failed: {error}"
+        if isinstance(error, ValueError):
+            raise ValueError(f"{failure}. The message stays to be received.") from None
+        receive.remove()  # No receive could take it, so it would block the rest.
+        raise NexusError(failure) from error
+
+    # GPU arrays
+
+    async def _invite(self, peer: Peer) -> None:
+        """Have a peer send straight to the GPU of the array that this task took last."""
+        if peer.bridge is not None and (streams := IN_USE.get()):
+            await peer.bridge.invite(streams[-1])
+
+    async def _take_with_gpu(
+        self, receive: Receive, buffer: Any, on_gpu: Packed | None
+    ) -> tuple[Peer, Any]:
+        views = buffer
+        if on_gpu is not None:  # These have the streams that were current when the call began.
+            views = on_gpu.arrays if isinstance(buffer, list | tuple) else on_gpu.arrays[0]
+        try:
+            value = await land(receive.message.body, views)
+        except (ValueError, ProtocolError) as error:
+            self._refuse(receive, error)
+        await self._invite(receive.message.peer)  # More is likely to come.
+        await finish_work()
+        self._group.check_open()
+        return receive.remove(), value if buffer is None else buffer
+
+    async def _move(self, send: Send, piece: GpuArray) -> None:
+        bridge, patience = send.peer.bridge, _PATIENCE if send.on_credit else PATIENCE
+        if bridge is not None and await bridge.send(send.head, piece, patience):
+            send.move(None)
+        else:
+            send.move(await in_host_memory(piece))
+        if send.spilling:
+            send.spill()
 
     # Waiting
 
@@ -118,6 +169,9 @@ class Exchange:
 
     async def _wait(self) -> None:
         waiting, send = self._engine.waiting, self._send
+        if send is not None and (piece := send.on_gpu) is not None:
+            await self._move(send, piece)
+            return
         crowded = len(self._peers[0].sleepers) > 2
         if waiting.poll(self._ready, self._peers, 0 if crowded else _TRIES):
             self._polls += 1

@@ -56,6 +56,11 @@ class Kind(enum.IntEnum):
     APPLY = 24  # The sender asks to join. The payload is its card.
     CONTROL = 25  # A message of the agreement on membership.
 
+    # Device links.
+    SLOTS = 26  # The sender has GPU memory for the receiver to write to. The payload says where.
+    PLACED = 27  # A frame, whose head follows. Its payload (the number is its size) is in a slot.
+    FREED = 28  # A copy out of this slot (the number) is queued.
+
 
 def head(kind: Kind, context: int = 0, tag: int = 0, number: int = 0) -> bytes:
     return HEAD.pack(kind, context, tag, number)

@@ -117,7 +117,13 @@ class Group:
 
     def stats(self) -> dict[int, PeerStats]:
         return {
-            rank: PeerStats(peer.transport, peer.bytes_sent, peer.bytes_received)
+            rank: PeerStats(
+                peer.transport,
+                peer.bytes_sent,
+                peer.bytes_received,
+                peer.bridge.bytes_sent if peer.bridge else 0,
+                peer.bridge.bytes_received if peer.bridge else 0,
+            )
             for rank, peer in enumerate(self.peers)
             if rank != self.rank
         }

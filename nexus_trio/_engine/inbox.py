@@ -18,7 +18,8 @@ from typing import Any
 import attrs
 
 from .._errors import ProtocolError
-from .._values import Packed, copy_into
+from .._gpu.array import GpuArray
+from .._values import ON_GPU, Packed, copy_into
 from . import contexts, frames
 from .body import Body
 from .frames import Kind
@@ -93,7 +94,7 @@ class Inbox:
         if message.removed:
             self._repay(peer, message.cost)
 
-    def on_body(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+    def on_body(self, peer: Peer, head: bytes, payload: memoryview | GpuArray) -> None:
         message = self._incomplete(peer, head)
         if message.offered or message.body.received + len(payload) > message.body.size:
             raise ProtocolError("a message's body came uninvited, or is longer than announced")
@@ -108,7 +109,7 @@ class Inbox:
             raise ProtocolError("a frame belongs to no message")
         return message
 
-    def _extend(self, message: Message, piece: memoryview) -> None:
+    def _extend(self, message: Message, piece: memoryview | GpuArray) -> None:
         body = message.body
         if message.removed:
             body.received += len(piece)
@@ -251,7 +252,7 @@ class Receive:
         return not self._inbox.firsts(self._key, self._sources)
 
     def advance(self) -> bool:
-        """Return whether a message is there to `take`."""
+        """Return whether a message is there to `read`."""
         if self._message is None or self._message.removed:
             self._message = None
             self._choose()
@@ -264,7 +265,7 @@ class Receive:
         if not (free := self._unclaimed()):
             return
         for message in free[: self._width]:
-            if self._target is not None and self._target.fit == message.fit:
+            if self._target is not None and self._target.fit == message.fit != ON_GPU:
                 message.body.divert(self._target)
             elif message.offered:
                 message.body.allocate()  # If memory is short, the caller should hear of it.
@@ -274,22 +275,27 @@ class Receive:
         if self._message is not None:
             self._message.claimed = True
 
-    def take(self, buffer: Any) -> tuple[Peer, Any]:
-        """Return the sender and the value, which is `buffer` if there is one."""
-        message = self._message
-        assert message is not None
-        value = buffer
-        try:
-            if buffer is None:
-                value = message.body.value()
-            elif message.body.target is None:
-                copy_into(buffer, message.body.value())
-        except ProtocolError:
-            self._inbox.remove(message)  # No receive could take it, so it would block the rest.
-            raise
+    @property
+    def message(self) -> Message:
+        """The one that `advance` has found."""
+        assert self._message is not None
+        return self._message
+
+    def read(self, buffer: Any) -> Any:
+        """The value of a message in host memory, which is `buffer` if there is one."""
+        body = self.message.body
+        if buffer is None:
+            return body.value()
+        if body.target is None:
+            copy_into(buffer, body.value())
+        return buffer
+
+    def remove(self) -> Peer:
+        """The message has been read. Return its sender."""
+        message = self.message
         self._inbox.remove(message)
         message.peer.notify()
-        return message.peer, value
+        return message.peer
 
     def abandon(self) -> None:
         """Leave the message to the next receive, and the caller's buffer alone."""

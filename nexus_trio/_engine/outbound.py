@@ -5,6 +5,7 @@ Nothing here waits or does I/O.
 
 import itertools
 
+from .._gpu.array import GpuArray
 from .._values import Packed
 from . import frames
 from .frames import Kind
@@ -34,19 +35,20 @@ class Send:
         self.peer = peer
         self.size = value.size
         self.on_credit = False
+        self.spilling = False
         self._outbound = outbound
         self._id = next(outbound.ids)
         self._cost = cost(value.data_size, len(value.envelope))
         self._pieces = value.pieces()
         first = next(self._pieces)
-        self._piece: memoryview | None = first
+        self._piece: memoryview | GpuArray | None = first
 
         kind = Kind.MESSAGE if self._spend() else Kind.OFFER
         head = frames.head(kind, *key, self._id)
         head += frames.OUTLINE.pack(generation, value.data_size, len(value.envelope), value.fit)
         if not self.on_credit:
             outbound.offers.add(self._id)
-        if self.on_credit and len(first) == self.size:
+        if self.on_credit and isinstance(first, memoryview) and len(first) == self.size:
             self._piece = None
             peer.post(head, first)
         else:
@@ -62,6 +64,19 @@ class Send:
         """Whether it waits for a receive or for credit."""
         return self._id in self._outbound.offers
 
+    @property
+    def on_gpu(self) -> GpuArray | None:
+        """The next piece, if it is due and is in GPU memory. The caller must `move` it."""
+        return self._piece if isinstance(self._piece, GpuArray) and not self.offered else None
+
+    @property
+    def head(self) -> bytes:
+        return frames.head(Kind.BODY, number=self._id)
+
+    def move(self, copy: memoryview | None) -> None:
+        """The piece `on_gpu` has been copied to host memory, or else has been sent."""
+        self._piece = next(self._pieces, None) if copy is None else copy
+
     def ready(self) -> bool:
         if self.offered:
             return self.peer.account.credit >= self._cost
@@ -74,17 +89,21 @@ class Send:
                 return False
             self._outbound.offers.remove(self._id)
             self.peer.post(frames.head(Kind.CHARGE, number=self._id))
-        head = frames.head(Kind.BODY, number=self._id)
+        head = self.head
         for _ in range(4):
-            if self._piece is None or not self.peer.try_send(head, self._piece):
+            if not isinstance(self._piece, memoryview) or not self.peer.try_send(head, self._piece):
                 break
             self._piece = next(self._pieces, None)
         return self.done
 
     def spill(self) -> None:
-        """Finish a send that is on credit, by copying what the link has not taken."""
-        while self._piece is not None:
-            self.peer.post(frames.head(Kind.BODY, number=self._id), self._piece)
+        """Finish a send that is on credit, by copying what the link has not taken.
+
+        It stops at a piece in GPU memory. What follows that is `spilling` too.
+        """
+        self.spilling = True
+        while isinstance(self._piece, memoryview):
+            self.peer.post(self.head, self._piece)
             self._piece = next(self._pieces, None)
 
     def abandon(self) -> None:

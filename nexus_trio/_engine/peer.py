@@ -14,6 +14,7 @@ from .connection import Profile
 from .frames import NO_PAYLOAD, Frame
 
 if TYPE_CHECKING:
+    from .bridge import Bridge
     from .inbox import Message
     from .waiting import Wait, Waiting
 
@@ -54,6 +55,7 @@ class Peer:
         self.name = name_member(profile.member)
         self.account = Account(profile.max_unread)
         self.pollable = False
+        self.bridge: Bridge | None = None
         self.bytes_sent = 0
         self.bytes_received = 0
 

@@ -1,7 +1,7 @@
 """Connects a rank to other ranks, each by a lifeline and a link. `messages` shows what they say."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -45,7 +45,7 @@ class _Pair:
     """The streams to one peer, as they come."""
 
     dialed: bool
-    links: dict[str, Link] = attrs.Factory(dict)
+    links: dict[str, Any] = attrs.Factory(dict)  # A `Link` or a `DeviceLink` by transport.
     opening: Tally = attrs.Factory(Tally)
     released: trio.Event = attrs.Factory(trio.Event)
 
@@ -174,7 +174,7 @@ class Mesh:
                     await channel.send(Answer("welcome"))
                     chosen: Chosen = await channel.receive(Chosen)
                     await pair.opening.wait_for_none()
-                    self._complete(card, pair, chosen.transport, channel)
+                    self._complete(card, pair, chosen, channel)
                     await pair.released.wait()
             finally:
                 self._forget(card, pair)
@@ -190,7 +190,7 @@ class Mesh:
             return
         pair = self._pairs[card.id] = _Pair(dialed=True)
         reasons: list[str] = []
-        usable = self._usable(card, reasons)
+        usable = self._usable(card, reasons, device=False)
         try:
             by_fitness = sorted(usable, key=lambda name: not self._transports[name].traits.lifeline)
             first, lifeline = await self._first(by_fitness, self._lifeline, card, pair, reasons)
@@ -198,8 +198,9 @@ class Mesh:
             untried = [name for name in usable if name not in failed]
             name, link = await self._first(untried, self._link, card, pair, reasons)
             pair.links[name] = link
-            await lifeline.send(Chosen(name))
-            self._complete(card, pair, name, lifeline)
+            chosen = Chosen(name, await self._dial_device_link(card, pair))
+            await lifeline.send(chosen)
+            self._complete(card, pair, chosen, lifeline)
         except (OSError, trio.BrokenResourceError, trio.ClosedResourceError) as error:
             self._forget(card, pair)
             raise self._unavailable(card, [explain(error)]) from error
@@ -208,11 +209,22 @@ class Mesh:
             raise
         self._nursery.start_soon(self._forget_later, card, pair)
 
-    def _usable(self, card: Card, reasons: list[str]) -> list[str]:
+    async def _dial_device_link(self, card: Card, pair: _Pair) -> str | None:
+        """Without one, GPU arrays pass through host memory."""
+        with suppress(TransportUnavailable):
+            usable = self._usable(card, [], device=True)
+            name, link = await self._first(usable, self._link, card, pair, [])
+            pair.links[name] = link
+            return name
+        return None
+
+    def _usable(self, card: Card, reasons: list[str], *, device: bool) -> list[str]:
         assert self._me is not None
         usable = []
         for name, transport in self._transports.items():
-            if name not in card.addresses:
+            if transport.traits.device != device:
+                reasons.append(f"{name}: it only moves GPU memory")
+            elif name not in card.addresses:
                 reasons.append(f"{name}: that rank does not offer it")
             elif transport.traits.same_host and card.machine != self._me.machine:
                 reasons.append(f"{name}: it only connects ranks on one host")
@@ -299,7 +311,10 @@ class Mesh:
         else:
             opening = nullcontext(StreamLink(bare))
         async with bare, opening as link:
-            yield TlsLink(link, stream.session) if isinstance(stream, TlsStream) else link
+            if isinstance(stream, TlsStream) and not transport.traits.device:
+                yield TlsLink(link, stream.session)
+            else:
+                yield link
 
     async def _keep(self, manager: AbstractAsyncContextManager[T], pair: _Pair) -> T:
         @asynccontextmanager
@@ -310,12 +325,16 @@ class Mesh:
 
         return await keep(self._nursery, held(), pair.released)
 
-    def _complete(self, card: Card, pair: _Pair, name: str, lifeline: Channel) -> None:
+    def _complete(self, card: Card, pair: _Pair, chosen: Chosen, lifeline: Channel) -> None:
+        name = chosen.transport
         if name not in pair.links:
             raise ProtocolError(f"the {name} link works at one end only")
         if (ends := ends_of(lifeline.stream)) and not is_loopback(ends[1]):
             self.hosts.setdefault(card.machine, ends[1])
-        connection = Connection(card.profile, name, pair.links[name], lifeline, pair.released)
+        device_link = pair.links.get(chosen.device_transport or "")
+        connection = Connection(
+            card.profile, name, pair.links[name], lifeline, pair.released, device_link
+        )
         self._completed.send_nowait((card, connection))
 
     async def _forget_later(self, card: Card, pair: _Pair) -> None:

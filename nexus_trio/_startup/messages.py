@@ -14,7 +14,8 @@ Either side may send a `Refusal` in place of anything before `Go`, and that ends
 Once an elastic world has formed, the answer to a `Card` is `Formed`. Any member gives that too.
 
 Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. The first is the
-lifeline, on which the dialer says `Chosen` once it has a link that works.
+lifeline, on which the dialer says `Chosen` once it has a link that works. A device link takes a
+third stream.
 """
 
 from typing import Annotated, Literal
@@ -133,3 +134,4 @@ class Answer(msgspec.Struct, frozen=True):
 
 class Chosen(msgspec.Struct, frozen=True):
     transport: str
+    device_transport: str | None = None

@@ -7,23 +7,22 @@ in any file system: nothing is left behind by a killed rank, and the size of /de
 import array
 import mmap
 import os
-import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import Any
 
 import trio
 
 from nexus_trio import Config, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Link, close_on_fork
 
+from .._unix import UnixSockets
 from ._link import SEGMENT_SIZE, ShmLink
 from ._pool import Pool, create_memory
 
 
-class ShmTransport:
+class ShmTransport(UnixSockets):
     api_version = 1
     traits = Traits(same_host=True, lifeline=True)
 
@@ -33,20 +32,6 @@ class ShmTransport:
         self._pool: Pool | None = None
         self._links = 0
         self._max_links = max(config.size or 0, 128)
-
-    @asynccontextmanager
-    async def listen(self, host: str) -> AsyncIterator[tuple[str, trio.abc.Listener[Any]]]:
-        address = f"nexus-trio-{secrets.token_hex(16)}"
-        with trio.socket.socket(socket.AF_UNIX) as sock:
-            await sock.bind(f"\0{address}".encode())  # As a str it would cost trio a thread.
-            sock.listen(socket.SOMAXCONN)
-            yield address, trio.SocketListener(sock)
-
-    @asynccontextmanager
-    async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
-        with trio.socket.socket(socket.AF_UNIX) as sock:
-            await sock.connect(f"\0{address}")
-            yield trio.SocketStream(sock)
 
     @asynccontextmanager
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:

@@ -1,0 +1,110 @@
+"""Recognises GPU arrays, and finds the library that will work on them."""
+
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .array import GpuArray, taken
+from .stream import Stream, until
+
+if TYPE_CHECKING:
+    from .cupy import CupyStream
+    from .torch import TorchStream
+
+LIBRARIES = ("cupy", "torch")
+
+_DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged.
+
+
+def is_on_gpu(value: Any) -> bool:
+    if _is_native(value, "torch", "Tensor"):
+        return bool(value.is_cuda)
+    if hasattr(type(value), "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _DLPACK_CUDA
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def view_gpu_array(value: Any) -> GpuArray:
+    """For a value that `is_on_gpu`. Raises `TypeError`."""
+    return taken(_view(value))
+
+
+def empty_on_gpu(library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """A `GpuArray` of that library on its current GPU, or None if this process has none."""
+    kind = _load(library)
+    return None if kind is None else taken(GpuArray.empty(kind(), shape, dtype))
+
+
+def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
+    """For a call that another task or thread will make, where other streams may be current.
+
+    Returns a function that waits for the work which is now queued for the GPU arrays among
+    `arguments`, and in the lists, tuples and dicts among them.
+    """
+    streams: dict[tuple[int, int], Stream] = {}
+    for each in arguments:
+        inside = each.values() if isinstance(each, dict) else each
+        for value in inside if isinstance(each, list | tuple | dict) else (each,):
+            if type(value) is not np.ndarray and is_on_gpu(value):
+                with suppress(TypeError):  # The call will refuse it, and tell the other ranks.
+                    stream = _view(value).stream
+                    streams[stream.device, stream.handle] = stream
+    events = [stream.record() for stream in streams.values()]
+
+    async def wait() -> None:
+        for event in events:
+            await until(event)
+
+    return wait
+
+
+def _view(value: Any) -> GpuArray:
+    if _is_native(value, "torch", "Tensor"):
+        return GpuArray(*_import("torch").take(value))
+    if _is_native(value, "cupy", "ndarray"):
+        return GpuArray(*_import("cupy").take(value))
+    by_use = sorted(LIBRARIES, key=lambda library: library not in sys.modules)
+    if (kind := next(filter(None, map(_load, by_use)), None)) is None:
+        raise TypeError(
+            f"this {type(value).__name__} is in GPU memory, which takes CuPy or a CUDA build of "
+            "PyTorch. Install one of them, or pass a copy in host memory."
+        )
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        return GpuArray(*kind.take(value))  # DLPack has the producer order the two streams.
+    if interface.get("mask") is not None:
+        raise TypeError("a masked array would lose its mask")
+    # Left to itself a library would block on the stream, or refuse memory that is read-only.
+    address, read_only = interface["data"]
+    plain = interface | {"data": (address, False), "stream": None}
+    stream, native = kind.take(SimpleNamespace(__cuda_array_interface__=plain, owner=value))
+    if interface.get("stream") is not None:
+        stream.follow(interface["stream"])
+    return GpuArray(stream, native, writeable=not read_only)
+
+
+def _is_native(value: object, library: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(library), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def _load(library: str) -> "type[CupyStream | TorchStream] | None":
+    try:
+        kind = _import(library)
+    except ImportError:
+        return None
+    return kind if kind.has_gpu() else None
+
+
+def _import(library: str) -> "type[CupyStream | TorchStream]":
+    if library == "torch":
+        from .torch import TorchStream
+
+        return TorchStream
+    from .cupy import CupyStream
+
+    return CupyStream

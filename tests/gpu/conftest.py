@@ -1,0 +1,44 @@
+"""Each test that takes `gpu` runs on the stand-in, and on a real GPU with each library."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from nexus_transports.cuda_ipc._driver import why_unavailable
+from support import ROOT
+
+STAND_IN = {
+    "TEST_GPU": "stand-in",
+    "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'tests' / 'gpu' / 'stand_in'}",
+}
+
+
+@functools.cache
+def why_not(library):
+    if reason := why_unavailable():
+        return reason
+    code = "import gpus; gpus.open_gpu().put(0)"
+    env = os.environ | {"TEST_GPU": library, "PYTHONPATH": str(ROOT / "tests")}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    return result.returncode and f"{library} has no GPU: {result.stderr.splitlines()[-1]}"
+
+
+@pytest.fixture
+def stand_in():
+    """The environment of a process on the stand-in."""
+    return STAND_IN
+
+
+@pytest.fixture(params=["stand-in", "torch", "cupy"])
+def gpu(request):
+    """The environment of a process in which `gpus.open_gpu` works."""
+    if request.param == "stand-in":
+        return STAND_IN
+    if reason := why_not(request.param):
+        if os.environ.get("REQUIRE_GPU") and why_not("torch") and why_not("cupy"):
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return {"TEST_GPU": request.param}

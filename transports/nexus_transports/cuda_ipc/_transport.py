@@ -1,0 +1,33 @@
+"""Finds the other ranks of a host over a Unix socket. Nothing here touches a GPU."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from nexus_trio import Config, Traits, TransportUnavailable
+from nexus_trio.lowlevel import DeviceLink
+
+from .._unix import UnixSockets
+from . import _driver as driver
+from ._link import IpcLink
+
+
+class CudaIpcTransport(UnixSockets):
+    api_version = 1
+    traits = Traits(same_host=True, device=True)
+
+    def __init__(self, config: Config) -> None:
+        if reason := driver.why_unavailable() if sys.platform == "linux" else "it needs Linux":
+            raise TransportUnavailable(reason)
+
+    @asynccontextmanager
+    async def open_link(
+        self, stream: trio.SocketStream, *, dialed: bool
+    ) -> AsyncIterator[DeviceLink]:
+        link = IpcLink(stream)
+        try:
+            yield link
+        finally:
+            await link.aclose()
