@@ -2,16 +2,19 @@
 
 import gc
 import os
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 
+from nexus_trio._arrays import _view_tensor
 from nexus_trio.lowlevel import as_array, to_tensor
 
 
 def open_gpu(rank=0):
     """Make a GPU current. Ranks share them if there are few."""
-    kind = {"torch": Torch, "cupy": Cupy, "stand-in": StandIn}[os.environ["TEST_GPU"]]
-    return kind(rank)
+    kinds = {"torch": Torch, "torch-on-cpu": TorchOnCpu, "cupy": Cupy, "stand-in": StandIn}
+    return kinds[os.environ["TEST_GPU"]](rank)
 
 
 class Torch:
@@ -48,6 +51,32 @@ class Torch:
         self.cuda.empty_cache()
         free, total = self.cuda.mem_get_info()
         return total - free
+
+
+class TorchOnCpu:
+    """Has every tensor pass for a CUDA tensor, on a stream that is never behind."""
+
+    def __init__(self, rank):
+        import torch
+
+        from nexus_trio._gpu.torch import TorchStream
+
+        self.torch = torch
+        event = SimpleNamespace(query=lambda: True)
+        stream = SimpleNamespace(
+            device=torch.device("cpu"), cuda_stream=0, record_event=lambda: event
+        )
+        torch.Tensor.is_cuda = True
+        torch.cuda.is_available = lambda: True
+        torch.cuda.current_stream = lambda device: stream
+        torch.cuda.stream = nullcontext
+        TorchStream._pinned = lambda self, size: torch.empty(size, dtype=torch.uint8)
+
+    def put(self, values):
+        return to_tensor(np.array(values, order="C"))
+
+    def get(self, array):
+        return _view_tensor(array)
 
 
 class Cupy:

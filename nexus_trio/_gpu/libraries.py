@@ -23,7 +23,7 @@ _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged.
 def is_on_gpu(value: Any) -> bool:
     if _is_native(value, "torch", "Tensor"):
         return bool(value.is_cuda)
-    if hasattr(type(value), "__dlpack_device__"):
+    if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] in _DLPACK_CUDA
     return hasattr(value, "__cuda_array_interface__")
 
@@ -49,8 +49,10 @@ def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
     for each in arguments:
         inside = each.values() if isinstance(each, dict) else each
         for value in inside if isinstance(each, list | tuple | dict) else (each,):
-            if type(value) is not np.ndarray and is_on_gpu(value):
-                with suppress(TypeError):  # The call will refuse it, and tell the other ranks.
+            if type(value) is np.ndarray:
+                continue
+            with suppress(Exception):  # It may be any object. If it is wrong, the call will say so.
+                if is_on_gpu(value):
                     stream = _view(value).stream
                     streams[stream.device, stream.handle] = stream
     events = [stream.record() for stream in streams.values()]
@@ -82,6 +84,8 @@ def _view(value: Any) -> GpuArray:
     address, read_only = interface["data"]
     plain = interface | {"data": (address, False), "stream": None}
     stream, native = kind.take(SimpleNamespace(__cuda_array_interface__=plain, owner=value))
+    if 0 not in native.shape and stream.locate(native)[0] != address:
+        raise TypeError(f"{stream.library} cannot view this {type(value).__name__} without a copy")
     if interface.get("stream") is not None:
         stream.follow(interface["stream"])
     return GpuArray(stream, native, writeable=not read_only)

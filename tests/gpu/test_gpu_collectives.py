@@ -121,6 +121,28 @@ def test_a_mistake_fails_one_call_and_the_next_works(processes, gpu):
     processes.check(2, main, env=gpu)
 
 
+def test_a_simulated_job_takes_gpu_arrays(processes, gpu):
+    def main():
+        from trio.testing import MockClock
+
+        from gpus import open_gpu
+        from nexus_trio.testing import open_simulation
+
+        gpu = open_gpu()
+
+        async def rank():
+            async with open_world() as comm:
+                return gpu.get(await all_reduce(comm, gpu.put([comm.rank]))).tolist()
+
+        async def simulate():
+            async with open_simulation(seed=1) as sim:
+                assert await sim.run(3, rank) == [[3]] * 3
+
+        trio.run(simulate, clock=MockClock(autojump_threshold=0))
+
+    processes.check(1, main, env=gpu)
+
+
 def test_ranks_that_are_relayed_or_in_an_elastic_world_take_gpu_arrays(processes, gpu):
     async def main():
         from gpus import open_gpu, traffic
