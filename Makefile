@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: .venv/has-demo
 	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill
@@ -9,6 +9,11 @@ demo: .venv/has-demo
 # Add the tests that need gigabytes of memory or a download with: make test PYTEST_ARGS="-m ''"
 test: .venv/has-test .venv/mpich/bin/mpiexec
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# This needs a GPU. To test CuPy too, install its build for your CUDA in .venv.
+test-gpu: .venv/has-test
+	REQUIRE_GPU=1 $(BIN)/python -m pytest -rs tests/gpu $(PYTEST_ARGS)
+	$(BIN)/python benchmarks/gpu.py $(BENCH_ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

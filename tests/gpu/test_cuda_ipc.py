@@ -23,7 +23,7 @@ from nexus_trio import (
     open_world,
     run_local,
 )
-from support import MiB, finish, until
+from support import ROOT, MiB, finish, until
 
 
 def test_the_second_of_two_arrays_in_one_allocation_keeps_its_offset(processes, gpu):
@@ -279,3 +279,11 @@ def test_the_stand_in_enforces_the_drivers_rules(processes, stand_in, code, rule
     result = finish(processes.start("-c", script, env=stand_in))
     assert result.returncode == 70
     assert rule in result.stderr.splitlines()[-1]
+
+
+def test_the_benchmark_gives_no_figure_without_a_gpu(processes):
+    result = finish(
+        processes.start(ROOT / "benchmarks" / "gpu.py", env={"CUDA_VISIBLE_DEVICES": ""})
+    )
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "finds no GPU" in result.stderr

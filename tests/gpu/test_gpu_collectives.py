@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import trio
 
 from nexus_collectives import (
     all_gather_values,
