@@ -32,7 +32,7 @@ static int cuEventQuery(address event) { return event == 0xe1 ? 0 : event == 0xe
 #define OFFER(function) if (!strcmp(name, #function)) *found = function;
 
 int cuGetProcAddress_v2(const char *name, void **found, int version, address flags, int *status) {
-    *found = NULL;
+    *found = strcmp(name, "cuGetProcAddress") ? NULL : cuGetProcAddress_v2;
     OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuDeviceGet) OFFER(cuDevicePrimaryCtxRetain)
     OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuMemAlloc) OFFER(cuMemFree)
     OFFER(cuIpcGetMemHandle) OFFER(cuIpcOpenMemHandle) OFFER(cuIpcCloseMemHandle)
