@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 
 import pytest
 
@@ -20,10 +21,14 @@ def run(*command, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_readmes_example_runs_when_installed(tmp_path, origin):
+@pytest.mark.parametrize(("origin", "has_compiler"), [("wheel", True), ("git", False)])
+def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, has_compiler):
+    if not has_compiler:
+        monkeypatch.setenv("CC", "/no/compiler")
     source, home = tmp_path / "source", tmp_path / "home"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so")
+    )
     venv.create(home, symlinks=True)
     site = next(home.glob("lib/python*/site-packages"))
     pip = [sys.executable, "-m", "pip"]
@@ -40,6 +45,8 @@ def test_the_readmes_example_runs_when_installed(tmp_path, origin):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(*pip, "--python", home / "bin/python", "install", "-I", *offline, requirement, cwd=tmp_path)
     shutil.rmtree(source)
+    is_built = has_compiler and find_spec("nexus_collectives._sums") is not None
+    assert any(site.glob("nexus_collectives/_sums*.so")) == is_built
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (home / "hello.py").write_text(example)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, describe_array
+from nexus_trio.lowlevel import Array, Call, describe_array
 
 from ._arguments import Form, apart_from, check_root, input_array, result_array
-from ._blocks import blocks, chunks
+from ._blocks import chunks
 from ._reduction import Reduction, resolve_reduction
 from ._trees import Node, reduce_up, stream_down, tree_for
 
@@ -79,7 +79,7 @@ async def reduce_scatter(
 async def _reduce_parts(call: Call, parts: list[Array], result: Array, op: Reduction) -> None:
     rank = call.rank
     others = [other for other in range(call.size) if other != rank]
-    totals = blocks(result, op.accumulator, MAX_PAYLOAD // result.itemsize, load=False, store=True)
+    totals = chunks(result, load=False, store=True)
     for total, *pieces in zip_longest(totals, *[chunks(p, load=True, store=False) for p in parts]):
         for other in others:
             if (piece := pieces[other]) is not None:
@@ -87,4 +87,4 @@ async def _reduce_parts(call: Call, parts: list[Array], result: Array, op: Reduc
         if total is not None:
             operands = await call.recv_each(others, [pieces[rank]] * len(others))
             operands.insert(rank, pieces[rank])
-            op.finish(op.fold(operands, total))
+            op.combine(operands, total)

@@ -8,8 +8,6 @@ import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 
-import numpy as np
-
 from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call
 
 from ._hosts import Among
@@ -159,21 +157,13 @@ async def _scatter_and_gather(
     """`place` is where this rank's own segment comes among the operands."""
     rank = call.rank
     others = [other for other in range(call.size) if other != rank]
-    stripes = _stripes(len(source), source.itemsize, call.size)
-    scratch = None
-    if place > 1 or op.accumulator != source.dtype:
-        scratch = np.empty(len(source[stripes[0][0]]), op.accumulator, like=source)
-
-    for stripe in stripes:
+    for stripe in _stripes(len(source), source.itemsize, call.size):
         for other in others:
             await call.send(source[stripe[other]], other)
         mine, final = source[stripe[rank]], result[stripe[rank]]
-        total = final if scratch is None else scratch[: len(mine)]
         operands = await call.recv_each(others, [mine] * len(others))
         operands.insert(place, mine)
-        op.finish(op.fold(operands, total))
-        if total is not final:
-            final[...] = total
+        op.combine(operands, final)
         await call.send(final, *others)  # While it is still in the cache.
         places = [result[stripe[other]] for other in others]
         for segment, chunk in zip(places, await call.recv_each(others, places), strict=True):

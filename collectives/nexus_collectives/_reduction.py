@@ -11,6 +11,13 @@ from nexus_trio.lowlevel import Array
 
 from ._blocks import native
 
+try:
+    from ._sums import add as _add
+except ImportError:  # It is built only where there is a compiler.
+    _KINDS: dict[str, int] = {}
+else:
+    _KINDS = {"float32": 0, "float16": 1, "bfloat16": 2}
+
 _OPERATORS: dict[str, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
@@ -41,6 +48,20 @@ class Reduction:
     # Whether two ranks that compute the same thing are sure to get the same bytes. That is not so
     # where numpy's code differs by processor, or where the dtype has padding.
     reproducible: bool
+    kind: int | None  # If the C module can do it: the number by which that knows the dtype.
+
+    def combine(self, operands: list[Array], result: Array) -> None:
+        """`fold` and `finish`, where all have the caller's dtype. `result` may be any operand."""
+        if self.kind is not None and type(result) is np.ndarray:
+            _add(self.kind, operands, result, self.divisor or 1)
+        elif result.dtype == self.accumulator and not any(
+            np.may_share_memory(each, result) for each in operands[2:]
+        ):
+            self.finish(self.fold(operands, result))
+        else:
+            total = np.empty(len(result), self.accumulator, like=result)
+            self.finish(self.fold(operands, total))
+            result[...] = total
 
     def fold(self, operands: Sequence[Array], total: Array) -> Array:
         """Combine `operands` from the left into `total`, which may be one of the first two."""
@@ -107,4 +128,5 @@ def _resolve(name: str, op: str | np.ufunc, dtype: np.dtype[Any], count: int) ->
         raise TypeError(f"op {name!r} does not turn two {dtype} values into one") from None
     divisor = count if name == "mean" and count > 1 else None
     plain = dtype.char not in "gG" and (dtype.kind != "c" or name == "sum")
-    return Reduction(name, ufunc, accumulator, divisor, standard, standard and plain)
+    kind = _KINDS.get(dtype.name) if ufunc is np.add else None
+    return Reduction(name, ufunc, accumulator, divisor, standard, standard and plain, kind)
