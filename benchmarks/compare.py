@@ -1,4 +1,4 @@
-"""Times float32 collectives on nexus-trio, Gloo and Open MPI, and prints medians and ratios.
+"""Times collectives on nexus-trio, Gloo and Open MPI, and prints medians and ratios.
 
 Each round starts every library afresh, one after another and each time in another order, so that
 whatever else the machine does falls on all alike. Run it with nothing else running: make bench
@@ -30,17 +30,19 @@ RATIOS = (
 )
 
 
-def command(library: str, collectives: Names, ranks: int, seconds: float, folder: str) -> list[str]:
+def command(
+    library: str, collectives: Names, ranks: int, dtype: str, seconds: float, folder: str
+) -> list[str]:
     sizes = ",".join(map(str, SIZES))
     nexus = [sys.executable, "-m", "nexus_trio"]
     peer = str(Path(__file__).with_name("peer_rank.py"))
-    options = [f"{folder}/store", ",".join(collectives), sizes, str(seconds)]
+    options = [f"{folder}/store", ",".join(collectives), sizes, dtype, str(seconds)]
     if library == "Gloo":
         return [*nexus, "run", "--no-prefix", f"-n{ranks}", peer, "gloo", *options]
     transport = library.split()[-1]
     if library.startswith("nexus-trio"):
         settings = [f"--transports={transport}", f"--sizes={sizes}", f"--seconds={seconds}"]
-        settings += [f"--collective={name}" for name in collectives]
+        settings += [f"--dtype={dtype}", *(f"--collective={name}" for name in collectives)]
         return [*nexus, "bench", "--json", f"-n{ranks}", *settings]
     mca = {"pml": "ob1", "btl": "self,sm" if transport == "shm" else "self,tcp"}
     mca["btl_tcp_if_include"] = "lo"
@@ -52,10 +54,10 @@ def command(library: str, collectives: Names, ranks: int, seconds: float, folder
     return [*mpiexec, sys.executable, peer, "mpi", *options]
 
 
-def measure(library: str, collectives: Names, ranks: int, seconds: float) -> list[Any]:
+def measure(library: str, collectives: Names, ranks: int, dtype: str, seconds: float) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
         job = subprocess.run(
-            command(library, collectives, ranks, seconds, folder),
+            command(library, collectives, ranks, dtype, seconds, folder),
             env=os.environ | {"OMP_NUM_THREADS": "1"},
             capture_output=True,
             text=True,
@@ -88,10 +90,16 @@ def print_table(title: str, libraries: Names, samples: dict[tuple[str, int], lis
 @click.option("--collective", type=click.Choice(COLLECTIVES), multiple=True, default=["all_reduce"])
 @click.option("--library", type=click.Choice(LIBRARIES), multiple=True, default=LIBRARIES)
 @click.option("--ranks", type=click.IntRange(min=2), multiple=True, default=(2, 4))
+@click.option("--dtype", default="float32", show_default=True, help="Open MPI has no half floats.")
 @click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
 @click.option("--seconds", default=0.2, show_default=True, help="For each size in each round.")
 def main(
-    collective: Names, library: Names, ranks: tuple[int, ...], rounds: int, seconds: float
+    collective: Names,
+    library: Names,
+    ranks: tuple[int, ...],
+    dtype: str,
+    rounds: int,
+    seconds: float,
 ) -> None:
     for count in ranks:
         samples: dict[str, dict[tuple[str, int], list[float]]]
@@ -100,10 +108,10 @@ def main(
             print(f"{count} ranks, round {index + 1} of {rounds}", file=sys.stderr)
             first = index % len(library)
             for each in library[first:] + library[:first]:
-                for row in measure(each, collective, count, seconds):
+                for row in measure(each, collective, count, dtype, seconds):
                     samples[row["collective"]][each, row["bytes"]].append(row["seconds"])
         for name in collective:
-            print_table(f"{name}, {count} ranks, µs", library, samples[name])
+            print_table(f"{name}, {dtype}, {count} ranks, µs", library, samples[name])
 
 
 if __name__ == "__main__":

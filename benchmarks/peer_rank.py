@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import trio
 
 from nexus_collectives._bench.loop import Prepare, Run, time_collective
-from nexus_trio.lowlevel import Array
+from nexus_trio.lowlevel import Array, named_dtype, to_tensor
 
 
 def awaitable(blocking: Callable[[], object]) -> Run:
@@ -21,7 +20,6 @@ def awaitable(blocking: Callable[[], object]) -> Run:
 
 
 def gloo(store_path: str) -> tuple[Prepare, int, int]:
-    import torch
     import torch.distributed as dist
 
     rank, size = int(os.environ["NEXUS_TRIO_RANK"]), int(os.environ["NEXUS_TRIO_SIZE"])
@@ -29,7 +27,7 @@ def gloo(store_path: str) -> tuple[Prepare, int, int]:
     dist.init_process_group("gloo", f"file://{store_path}", rank=rank, world_size=size)
 
     def prepare(collective: str, x: Array, out: Array) -> Run:
-        source, result = (torch.from_numpy(each).flatten() for each in (x, out))
+        source, result = (to_tensor(each).flatten() for each in (x, out))
         calls = {
             "all_reduce": partial(dist.all_reduce, source),
             "broadcast": partial(dist.broadcast, source, 0),
@@ -60,12 +58,14 @@ def mpi(store_path: str) -> tuple[Prepare, int, int]:
     return prepare, comm.rank, comm.size
 
 
-async def main(library: str, store_path: str, collectives: str, sizes: str, seconds: str) -> None:
+async def main(
+    library: str, store_path: str, collectives: str, sizes: str, dtype: str, seconds: str
+) -> None:
     prepare, rank, size = {"gloo": gloo, "mpi": mpi}[library](store_path)
     for name in collectives.split(","):
         for nbytes in map(int, sizes.split(",")):
             latency = await time_collective(
-                prepare, name, rank, size, nbytes, np.dtype(np.float32), float(seconds)
+                prepare, name, rank, size, nbytes, named_dtype(dtype), float(seconds)
             )
             if rank == 0:
                 print(json.dumps({"collective": name, "bytes": nbytes, "seconds": latency}))
