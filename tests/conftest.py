@@ -18,6 +18,7 @@ def _keep_out_of_the_users_settings(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith("NEXUS_TRIO_") or name.endswith("_THREADS"):
                 patch.delenv(name)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Hundreds of processes start.
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
 
