@@ -323,6 +323,40 @@ def test_sigterm_saves_and_ends_one_rank_and_then_one_that_waits_for_joiners(
         assert saved["model/weight"].tolist() == params["weight"]
 
 
+def test_a_forward_pass_during_the_save_on_sigterm_does_not_tear_it(processes):
+    async def main():
+        import signal
+        import threading
+
+        import numpy as np
+        import safetensors.numpy
+        import trio
+
+        from models import SGD, Model
+        from nexus_elastic.training import _format, open_worker
+
+        hashed, counted, save = threading.Event(), threading.Event(), safetensors.numpy.save_file
+
+        def save_late(*args):
+            hashed.set()
+            counted.wait()
+            save(*args)
+
+        safetensors.numpy.save_file = save_late
+        model = Model({"batches": np.zeros(1, int)}, w=0.0)
+        async with open_worker(model, SGD(model), range(99), save_path="saved") as worker:
+            await worker.next_plan()
+            await worker.next_batch()
+            signal.raise_signal(signal.SIGTERM)
+            await trio.to_thread.run_sync(hashed.wait)
+            model.buffers["batches"] += 1
+            counted.set()
+            assert (await worker.step(0)).shutdown
+            assert _format.read("saved/checkpoint-000000000000.safetensors")["epoch"] == 0
+
+    processes.check(1, main)
+
+
 def test_a_full_disk_keeps_the_last_good_checkpoint(processes):
     """The job has a file system of its own, with room for one checkpoint and a half."""
     folder = processes.folder / "small"

@@ -4,6 +4,7 @@ Every batch that any rank trains on pushes a weight of its own away from zero. S
 says which batches have been applied, without a word from the ledger.
 """
 
+import operator
 import random
 
 import numpy as np
@@ -26,10 +27,19 @@ POLICIES = {
 
 
 class Census:
-    def __init__(self, size, policy, epochs=2, dice=None, on_start=lambda: None, **options):
+    def __init__(
+        self,
+        size,
+        policy,
+        epochs=2,
+        dice=None,
+        on_start=lambda: None,
+        call=operator.call,
+        **options,
+    ):
         self.size, self.epochs, self.dice = size, epochs, dice or random.Random(0)
         self.options = {"policy": policy, "epochs": epochs} | options
-        self.on_start = on_start
+        self.on_start, self.call = on_start, call
         self.batches = []  # By slot: the epoch and the indices.
 
     async def main(self):
@@ -38,16 +48,16 @@ class Census:
         options = {"batch_size": self.dice.randint(1, 4)} | self.options
         async with open_worker(model, SGD(model), range(self.size), **options) as worker:
             self.on_start()
-            while plan := await worker.next_plan():
-                while batch := await worker.next_batch():
+            while plan := await self.call(worker.next_plan):
+                while batch := await self.call(worker.next_batch):
                     assert batch.data.tolist() == batch.indices
                     model.grads["slots"][len(self.batches)] = -1
                     self.batches.append((plan.epoch, batch.indices))
                     await trio.sleep(pause)
                     if self.dice.random() < 0.02:
                         worker.request_sync()
-                    await worker.step(0)
-            return await worker.finish()
+                    await self.call(worker.step, 0)
+            return await self.call(worker.finish)
 
     def applied(self, state):
         slots = np.flatnonzero(state.params["slots"])
@@ -67,7 +77,7 @@ class Census:
 async def test_whoever_crashes_stalls_or_joins(sim_seed, policy):
     dice = random.Random(f"{sim_seed} {policy}")
     n, joins, started = dice.randint(2, 5), dice.randint(0, 2), []
-    spared = dice.randrange(n)
+    spared, stalled = dice.randrange(n), []
 
     def plan():
         started.append(None)
@@ -77,19 +87,43 @@ async def test_whoever_crashes_stalls_or_joins(sim_seed, policy):
             for rank in set(dice.choices(range(n + joins), k=3)) - {spared}:
                 sim.crash(rank, after_frames=dice.randrange(15, 120))
             if n > 2 and dice.random() < 0.3:
-                sim.stall((spared + 1) % n, 8, after_frames=dice.randrange(15, 120))
+                stalled.append((spared + 1) % n)
+                sim.stall(stalled[0], 8, after_frames=dice.randrange(15, 120))
 
     config = Config(stall_timeout=3)
     size, augment = dice.choice([1, 3, 10, 41]), dice.choice([1, 1, 2])
     census = Census(size, POLICIES[policy], 2, dice, plan, config=config, augment=augment)
     async with open_simulation(sim_seed, require_faults=False) as sim:
         results = await sim.run(n, census.main)
-    succeeded([results[spared]])
     for rank, result in enumerate(results):
         too_late = (PeerFailed, TransportUnavailable) if rank >= n else ()
         if not isinstance(result, (Crashed, Evicted, QuorumLost, *too_late)):
             succeeded([result])
-    census.check([each for each in results if isinstance(each, TrainedState)])
+    # Crashes and a stall at one time may leave no majority.
+    if not (stalled and isinstance(results[spared], QuorumLost)):
+        succeeded([results[spared]])
+    if states := [each for each in results if isinstance(each, TrainedState)]:
+        census.check(states)
+
+
+@pytest.mark.sim_seeds(5)
+@pytest.mark.parametrize("policy", POLICIES)
+async def test_wherever_a_call_is_cancelled(sim, sim_seed, policy):
+    dice, cancelled = random.Random(sim_seed), []
+
+    async def impatiently(method, *args):
+        for _ in range(3):
+            with trio.move_on_after(dice.uniform(0, 0.003)):
+                return await method(*args)
+            cancelled.append(method.__name__)
+            if method.__name__ == "step" and method.__self__._batch is None:  # It has counted.
+                return None
+        return await method(*args)
+
+    census = Census(21, POLICIES[policy], 2, dice, call=impatiently, evaluate=lambda model: 1)
+    states = succeeded(await sim.run(3, census.main))
+    census.check(states)
+    assert "step" in cancelled and all(each.evaluations == {0: 1, 1: 1} for each in states)
 
 
 @pytest.mark.parametrize("policy", POLICIES)

@@ -56,7 +56,7 @@ async def test_one_rank_takes_one_step_for_each_batch_of_each_epoch(policy):
         assert await worker.next_plan() is None
     assert plans == [EpochPlan(epoch, 0, 16) for epoch in range(3)]
     assert batches == [order(5, e, 16)[at : at + 4] for e in range(3) for at in range(0, 16, 4)]
-    assert (optimizer.steps, worker.steps, ends) == (12, 12, [False] * 11 + [True])
+    assert (optimizer.steps, worker.steps, ends) == (12, 12, [False] * 12)
     assert (state.samples, state.complete, state.buffers) == (48, True, {})
     assert_close(state.params, model.params, atol=0)
     assert not np.shares_memory(state.params["weight"], model.params["weight"])
@@ -177,7 +177,7 @@ async def test_a_joiner_that_disagrees_is_refused_and_the_run_goes_on(sim):
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=repr)
-@pytest.mark.parametrize("how", ["request_stop", "finish"])
+@pytest.mark.parametrize("how", ["request_stop", "finish", "request_stop and return"])
 async def test_one_rank_stops_all(sim, policy, how):
     async def main():
         model, steps = linear(), 0
@@ -191,15 +191,37 @@ async def test_one_rank_stops_all(sim, policy, how):
                         if how == "finish":
                             return steps, await worker.finish()
                         worker.request_stop()
+                        if how.endswith("return"):
+                            return steps, None
             assert await worker.next_plan() is None
             return steps, await worker.finish()
 
     steps, states = zip(*succeeded(await sim.run(3, main)), strict=True)
     assert steps[1] == 6 and max(steps) <= 8
-    for state in states:
+    for state in filter(None, states):
         assert not state.complete
         assert state.samples == (20 if policy == Sync(20) else 2 * sum(steps))
         assert_close(state.params, states[0].params, atol=0)
+
+
+async def test_shutdown_says_that_a_stop_was_requested():
+    seen = []
+
+    def pause(worker):
+        if len(seen) == 2:
+            worker.request_stop()
+        return 0
+
+    await fit_points(batch_size=2, pause=pause, after=lambda _, step: seen.append(step.shutdown))
+    assert seen == [False, False, True]
+
+
+def test_a_request_that_comes_after_the_event_loop_has_ended_is_no_error():
+    async def main():
+        async with open_points() as worker:
+            return worker
+
+    trio.run(main).request_stop()
 
 
 @pytest.mark.parametrize("policy", [Cadence(50), Async(anchor=50)], ids=repr)
@@ -302,6 +324,39 @@ async def test_a_long_evaluation_counts_as_progress(sim, monkeypatch):
     options = {"evaluate": lambda model: "done", "config": Config(timeout=2, stall_timeout=2)}
     states = succeeded(await sim.run(2, lambda: fit_points(**options)))
     assert [each.evaluations for each in states] == [{0: "done"}] * 2
+
+
+@pytest.mark.parametrize("policy", ["Sync", "Async"])
+def test_after_ctrl_c_in_the_middle_of_an_update_finish_stops_all(processes, policy):
+    async def main(policy):
+        import signal
+
+        from models import SGD, linear, points, squared_error
+        from nexus_collectives import all_gather_values
+        from nexus_elastic import training
+
+        class Interrupted(SGD):
+            def step(self):
+                if (worker.comm.rank, self.steps) == (0, 25):
+                    signal.raise_signal(signal.SIGINT)
+                super().step()
+
+        model, interrupted = linear(), False
+        optimizer = Interrupted(model)
+        options = {"batch_size": 2, "epochs": 10**6, "policy": getattr(training, policy)()}
+        async with training.open_worker(model, optimizer, points(400), **options) as worker:
+            try:
+                while await worker.next_plan():
+                    while batch := await worker.next_batch():
+                        await worker.step(squared_error(model, batch.data))
+            except KeyboardInterrupt:
+                interrupted = True
+            state = await worker.finish()
+            assert interrupted == (worker.comm.rank == 0)
+            first, second = await all_gather_values(worker.comm, state.params["weight"].tolist())
+            assert first == second and not state.complete
+
+    processes.check(2, main, policy)
 
 
 def test_under_async_train_computes_in_a_thread_and_torch_is_never_imported(processes):

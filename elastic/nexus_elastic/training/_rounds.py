@@ -1,6 +1,7 @@
 """One rank's way through the rounds that `_progress.py` describes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import attrs
 import msgspec
@@ -17,6 +18,7 @@ from ._policies import Async, Sync
 from ._progress import Report
 from ._reporting import Reporter, timestamp
 from ._run import Run
+from ._task import Task
 from ._threads import Key, in_thread
 
 _decode = msgspec.msgpack.Decoder(Report).decode
@@ -34,20 +36,11 @@ class Work:
     seconds: float
 
 
-@attrs.define
-class _Flight:
-    """An exchange that runs in the background."""
-
-    ended: trio.Event = attrs.Factory(trio.Event)
-    outcome: Result | Exception | None = None
-
-
 class Rounds:
     def __init__(
         self, world: ElasticWorld, run: Run, checkpoints: Checkpoints | None, nursery: trio.Nursery
     ) -> None:
         self.reporter = Reporter(world, run)
-        self.scope = trio.CancelScope()  # Around whatever the program's task waits for here.
         self.is_terminated = False
         self._world = world
         self._membership = world._membership
@@ -63,7 +56,9 @@ class Rounds:
         self._work: list[Work] = []  # What it has trained on, and no average has applied.
         self._times: list[tuple[float, float]] = []
         self._averaging = 0.0
-        self._flight: _Flight | None = None
+        self._flight: Task[Result] | None = None  # An exchange during which training goes on.
+        self._advancing: Task[bool] | None = None
+        self._scope = trio.CancelScope()  # Around `_advancing`.
         self._reported = -1  # The last round for which this rank has made its report.
         self._asked = -1  # The last round that it has asked to end early.
         self._wants_stop = False
@@ -98,7 +93,7 @@ class Rounds:
     def request(self, *, stop: bool) -> None:
         self._wants_stop |= stop
         self._asked = number = max(self._run.progress.round, self._reported + 1)
-        if not self.is_over:
+        with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._membership.nudge, number)
 
     @property
@@ -130,24 +125,50 @@ class Rounds:
     # Averages
 
     async def advance(self) -> bool:
-        """Do the averaging that is due, and return whether the model has taken any in."""
-        applied = False
-        if self.is_over:
-            return applied
-        with trio.CancelScope() as self.scope:
-            epoch, must_wait = self.epoch, self._is_asked or not self.has_batch
-            if self._flight is not None and (must_wait or self._flight.ended.is_set()):
+        """Do the averaging that is due, and return whether the model has taken any in.
+
+        A task of its own does it, since the others could not finish an exchange that this rank had
+        left halfway. So after a cancellation it goes on, and `settle` must come next.
+        """
+        if self._must_wait or self._is_flight_due:
+            self._advancing = Task(self._nursery, self._advance)
+        return await self.settle()
+
+    async def settle(self) -> bool:
+        if (task := self._advancing) is None:
+            return False
+        await task.ended.wait()
+        self._advancing = None
+        return task.result()
+
+    def terminate(self) -> None:
+        """Wait for the others no longer, and keep the run as it is."""
+        self.is_terminated = True
+        self._scope.cancel()
+
+    @property
+    def _must_wait(self) -> bool:
+        return self._is_asked or not self.has_batch
+
+    @property
+    def _is_flight_due(self) -> bool:
+        """Whether one is to land, or else to begin."""
+        if self._flight is not None:
+            return self._flight.ended.is_set()
+        return isinstance(self._options.policy, Async) and len(self._work) >= self._quota
+
+    async def _advance(self) -> bool:
+        applied, epoch = False, self.epoch
+        with trio.CancelScope() as self._scope:
+            if self._flight is not None and not self.is_over:
                 applied = await self._land(self._flight)
-                if self.is_over or self.epoch != epoch:
-                    return applied
-            if self._flight is not None:
+            if self.is_over or self.epoch != epoch:
                 return applied
-            if self._is_asked or not self.has_batch:
+            if self._must_wait:
                 began = trio.current_time()
                 applied |= await self._commit(await self._exchange(self._report(())), began)
-            elif isinstance(self._options.policy, Async) and len(self._work) >= self._quota:
-                self._flight = _Flight()
-                self._nursery.start_soon(self._fly, self._flight, self._report(self._queue))
+            elif self._is_flight_due:
+                self._flight = Task(self._nursery, self._exchange, self._report(self._queue))
         return applied
 
     def _report(self, kept: Spans) -> Report:
@@ -176,6 +197,7 @@ class Rounds:
     async def _exchange(self, report: Report) -> Result:
         run, encoded = self._run, msgspec.msgpack.encode(report)
 
+        @trio.lowlevel.enable_ki_protection
         async def average(comm: Communicator) -> Result:
             reports = list(map(_decode, await all_gather_values(comm, encoded)))
             if not run.progress.applies(self._options.policy, reports):
@@ -185,21 +207,11 @@ class Rounds:
 
         return await self._world.step(average)
 
-    async def _fly(self, flight: _Flight, report: Report) -> None:
-        try:
-            flight.outcome = await self._exchange(report)
-        except Exception as error:  # It is raised in the program's task.
-            flight.outcome = error
-        flight.ended.set()
-
-    async def _land(self, flight: _Flight) -> bool:
+    async def _land(self, flight: Task[Result]) -> bool:
         began = trio.current_time()
         await flight.ended.wait()
         self._flight = None
-        if isinstance(flight.outcome, Exception):
-            raise flight.outcome
-        assert flight.outcome is not None
-        return await self._commit(flight.outcome, began)
+        return await self._commit(flight.result(), began)
 
     async def _commit(self, result: Result, began: float) -> bool:
         if self.is_terminated:  # The last checkpoint is being written.

@@ -120,14 +120,16 @@ class Run:
     # Checkpoints. Their keys are part of the stored format.
 
     def checkpoint(self) -> dict[str, Any]:
-        """The state as of the last average. It shares arrays with the run."""
-        progress = self.progress
+        """The state as of the last average. It shares what only an update changes."""
+        progress, model = self.progress, self._read_all() | self._committed()
+        # After SIGTERM, a forward pass may count up the integer ones while they are written.
+        model |= {name: model[name].copy() for name in self.replica.buffers}
         return {
             "order": {name: self.settings[name] for name in _ORDER},
             "epoch": progress.ledger.epoch,
             "remaining": [list(span) for span in progress.ledger.remaining],
             "unit": progress.unit,
-            "model": self._read_all() | self._committed(),
+            "model": model,
             "scheduler": self.schedule.state_dict(),
             "outer": self.averager.state_dict(),
             "evaluations": self.evaluations,

@@ -24,8 +24,8 @@ class Batch:
 
 @attrs.frozen(kw_only=True)
 class StepOutcome:
-    """`averaged` is whether this step took in the group's work, and `shutdown` whether this rank
-    has no more to do: the last epoch is over, a stop was requested, or SIGTERM has come."""
+    """`averaged` is whether this step took in the group's work, and `shutdown` whether the loops
+    are about to end early: a stop was requested, or SIGTERM has come."""
 
     averaged: bool
     shutdown: bool

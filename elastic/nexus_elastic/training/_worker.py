@@ -103,6 +103,8 @@ async def open_worker(
                 try:
                     await worker._begin(nursery)
                     yield worker
+                    if rounds.is_stopping and not rounds.is_over:  # The others have yet to hear.
+                        await worker.finish()
                 finally:
                     rounds.reporter.close()
                 nursery.cancel_scope.cancel()
@@ -111,7 +113,8 @@ async def open_worker(
 class Worker:
     """One rank's part in a training run. All synchronising happens inside its async methods.
 
-    If one of them is cancelled, leave the block: the others then go on without this rank.
+    If one of them is cancelled, or interrupted by Ctrl-C, an average that it has begun goes on, and
+    the next call waits for it. So `finish` still ends the run in good order.
     """
 
     def __init__(
@@ -164,7 +167,7 @@ class Worker:
 
         A rank that has no batch left takes part in the others' averages here.
         """
-        rounds = self._rounds
+        rounds, batch = self._rounds, None
         async with self._calling("next_batch"):
             if self._epoch is None and not rounds.is_over:
                 raise RuntimeError("call next_plan before next_batch")
@@ -172,11 +175,13 @@ class Worker:
                 if rounds.has_batch:
                     self._began = trio.current_time()
                     key, *expected = rounds.upcoming(self._prefetcher.depth)
-                    self._batch = await self._prefetcher.get(key, expected)
+                    batch = await self._prefetcher.get(key, expected)
                     break
                 await rounds.advance()
-        return self._batch
+        self._batch = batch
+        return batch
 
+    @trio.lowlevel.enable_ki_protection
     async def step(self, loss: Any, *, weight: float | None = None) -> StepOutcome:
         """Use the gradients of the batch in flight as the policy says, and clear them.
 
@@ -201,7 +206,7 @@ class Worker:
             self._batch = None
             rounds.record(weight, loss, trio.current_time() - self._began)
             averaged = await rounds.advance()
-        return StepOutcome(averaged=averaged, shutdown=rounds.is_over)
+        return StepOutcome(averaged=averaged, shutdown=rounds.is_stopping or rounds.is_terminated)
 
     async def finish(self) -> TrainedState:
         """Return the group's model, which the program's then holds too.
@@ -216,8 +221,6 @@ class Worker:
                 run.replica.clear_gradients()
             while not rounds.is_over:
                 await rounds.advance()
-            if rounds.is_terminated:
-                await self._saved.wait()
         self._sigterm.cancel()
         rounds.reporter.close()
         run.drop_local_work()
@@ -250,7 +253,10 @@ class Worker:
         self._is_busy = True
         try:
             await trio.lowlevel.checkpoint()
+            await self._rounds.settle()
             yield
+            if self._rounds.is_terminated:  # Then the program may do as it likes with the model.
+                await self._saved.wait()
         except QuorumLost:
             await self._rounds.save()
             raise
@@ -270,8 +276,7 @@ class Worker:
             task_status.started()
             async for _ in signals:  # More of them only keep the process alive.
                 if not self._rounds.is_terminated:
-                    self._rounds.is_terminated = True
-                    self._rounds.scope.cancel()
+                    self._rounds.terminate()
                     with trio.CancelScope(shield=True):
                         await self._rounds.save()
                     self._saved.set()
