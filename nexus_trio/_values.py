@@ -206,7 +206,7 @@ class _Packer:
                 f"dicts), and nothing is pickled: {error}"
             ) from None
         if isinstance(array, GpuArray):
-            code = _CODES[array.stream.library]
+            code = _CODES[array.library]
         return Ext(code, _encode((self.place(array), _wire_name(array.dtype), array.shape)))
 
 

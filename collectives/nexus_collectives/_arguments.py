@@ -86,9 +86,7 @@ def check_together(arrays: list[Any]) -> None:
     if GpuArray not in map(type, arrays):
         return
     places = {
-        f"{each.stream.library} on GPU {each.stream.device}"
-        if isinstance(each, GpuArray)
-        else "host memory"
+        f"{each.library} on GPU {each.gpu}" if isinstance(each, GpuArray) else "host memory"
         for each in arrays
     }
     if len(places) > 1:
@@ -136,7 +134,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, value: object, array: Array) -> "Layout":
-        form = _GPU_FORMS[array.stream.library] if isinstance(array, GpuArray) else Form.of(value)
+        form = _GPU_FORMS[array.library] if isinstance(array, GpuArray) else Form.of(value)
         return cls(form, array.dtype, array.shape)
 
     @staticmethod

@@ -74,8 +74,8 @@ class Bridge:
         _, slot, _, size = HEAD.unpack_from(head)
         if self._home is None or not 0 < size <= MAX_PAYLOAD or len(head) < 2 * HEAD.size:
             raise ProtocolError("a piece in GPU memory came uninvited, or is malformed")
-        piece = GpuArray.empty(self._home, size, np.uint8)
-        self.link.read(slot, piece.address, size, self._home.handle)
+        piece = GpuArray._empty(self._home, size, np.uint8)
+        self.link.read(slot, piece._address, size, self._home.handle)
         self._peer.post(frames.head(Kind.FREED, number=slot))
         self.bytes_received += size
         self._peer.bytes_received += size
@@ -92,7 +92,7 @@ class Bridge:
 
     async def send(self, head: bytes, piece: GpuArray, patience: float = PATIENCE) -> bool:
         """Send a frame whose payload is `piece`, or return False. If cancelled, it is not sent."""
-        peer, link, stream = self._peer, self.link, piece.stream
+        peer, link, stream = self._peer, self.link, piece._stream
         if self._handles is not None:
             await self._open(stream.device)
         if self._device != stream.device or not piece.size:
@@ -100,7 +100,7 @@ class Bridge:
         if not await self._wait_for_slot(0 if self._congested else patience):
             self._congested = True  # The peer is busy, so the next piece need not wait as well.
             return False
-        slot = link.write(piece.address, piece.nbytes, stream.handle)
+        slot = link.write(piece._address, piece.nbytes, stream.handle)
         try:
             await stream.finish()
         except BaseException:
@@ -150,6 +150,6 @@ def bridge_to(peer: "Peer") -> Bridge:
 
 async def bring(piece: GpuArray, stream: Stream | None) -> Any:
     """A piece as it came, if work on `stream` can read it, and otherwise a copy on the host."""
-    if stream is not None and stream.shares_arrays_with(piece.stream):
+    if stream is not None and stream.shares_arrays_with(piece._stream):
         return piece
     return await piece.download()

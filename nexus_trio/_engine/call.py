@@ -197,7 +197,7 @@ class CollectiveCall:
 
     async def _take_with_gpu(self, peers: list[Peer], likes: Sequence[Any]) -> list[Array]:
         """Chunks that have come, each in the memory of its `like`, whichever way it came."""
-        streams = [like.stream if isinstance(like, GpuArray) else None for like in likes]
+        streams = [like._stream if isinstance(like, GpuArray) else None for like in likes]
         for peer, stream in zip(peers, streams, strict=True):
             if stream is not None:
                 await stream.finish()  # Or chunks would pile up behind a long kernel.
@@ -210,7 +210,7 @@ class CollectiveCall:
         chunks: list[Any] = list(map(self._take, peers, likes))
         for index, stream in enumerate(streams):
             if stream is not None and not isinstance(chunks[index], GpuArray):
-                chunks[index] = GpuArray.upload(stream, chunks[index])
+                chunks[index] = GpuArray._upload(stream, chunks[index])
         return chunks
 
     def _has_chunk(self, peer: Peer) -> bool:

@@ -38,7 +38,7 @@ async def land(body: Body, buffer: Any) -> Any:
 
 async def _fill(target: Any, source: Array, body: Body) -> None:
     """`source` is a view of the body's host memory, which has holes where pieces came by GPU."""
-    stream = target.stream if type(target) is GpuArray else None
+    stream = target._stream if type(target) is GpuArray else None
     offset = source.ctypes.data - np.frombuffer(body.allocate(), np.uint8).ctypes.data
     step = MAX_PAYLOAD // source.itemsize
     for start in range(0, source.size, step):

@@ -137,9 +137,6 @@ class LaneLink:
     """A `Link` that keeps only the orders that the engine needs.
 
     `wait_for_change` returns once any of the streams may have received, sent or ended.
-
-    A `Link`'s room and backlog are one for all frames, so by those alone a full bulk lane would
-    still hold up the rest. The engine therefore uses `queue` and `holds` too.
     """
 
     polled = False
@@ -170,12 +167,15 @@ class LaneLink:
             self._put(lane, head, payload)
         return room
 
-    def queue(self, frame: tuple[bytes, memoryview]) -> None:
+    # A `Link`'s room and backlog are one for all frames, so by those alone a full bulk lane would
+    # still hold up the rest. `Peer` therefore uses these two as well.
+
+    def _queue(self, frame: tuple[bytes, memoryview]) -> None:
         """Take a frame that `send` has just refused. In a queue above, it would block all lanes."""
         head, payload = frame
         self._put(self._choose(head, len(payload)), head, payload)
 
-    def holds(self, head: bytes) -> bool:
+    def _holds(self, head: bytes) -> bool:
         """Whether the backlog may have a frame on the topic of `head`."""
         left = self._bulk.written - self._bulk.stream.unsent
         return bool(self._small.stream.unsent) or self._topics.get(_topic(head), 0) > left

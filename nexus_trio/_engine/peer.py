@@ -12,6 +12,7 @@ from .._transport import Link
 from .causes import Cause
 from .connection import Profile
 from .frames import NO_PAYLOAD, Frame
+from .lanes import LaneLink
 
 if TYPE_CHECKING:
     from .bridge import Bridge
@@ -89,8 +90,9 @@ class Peer:
         self.transport = transport
         self._link = link
         # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
-        self._queue = getattr(link, "queue", self._outbox.append)
-        self.holds: Callable[[bytes], bool] = getattr(link, "holds", lambda head: True)
+        lanes = link if isinstance(link, LaneLink) else None
+        self._queue: Callable[[Frame], None] = lanes._queue if lanes else self._outbox.append
+        self.holds: Callable[[bytes], bool] = lanes._holds if lanes else lambda head: True
 
     def relink(self, transport: str, link: Link, first: Sequence[Frame], *, pollable: bool) -> None:
         """Go over from relays to a link, before the reader and the writer have started."""

@@ -21,6 +21,8 @@ _MIXED = "the arrays of one call must all be in host memory, or all be one libra
 
 
 class Flags(NamedTuple):
+    """`c_contiguous` and `writeable` are as in numpy."""
+
     c_contiguous: bool
     writeable: bool
 
@@ -28,47 +30,60 @@ class Flags(NamedTuple):
 class GpuArray:
     """What `as_array` gives for GPU memory. Operations are queued on its stream, and never wait.
 
+    `dtype`, `shape`, `ndim`, `size`, `itemsize`, `nbytes`, `strides`, `flags`, `reshape`, `ravel`,
+    `astype`, `copy` and indexing are as in numpy.
+
     Attributes:
         native: The PyTorch tensor or CuPy array.
     """
 
-    __slots__ = ("_writeable", "dtype", "native", "shape", "stream")
+    __slots__ = ("_stream", "_writeable", "dtype", "native", "shape")
 
     def __init__(self, stream: Stream, native: Any, *, writeable: bool = True) -> None:
-        self.stream = stream
+        self._stream = stream
         self.native = native
         self.dtype = stream.dtype_of(native)
         self.shape: tuple[int, ...] = tuple(native.shape)
         self._writeable = writeable
 
     @classmethod
-    def empty(cls, stream: Stream, shape: int | Sequence[int], dtype: Any) -> "GpuArray":
+    def _empty(cls, stream: Stream, shape: int | Sequence[int], dtype: Any) -> "GpuArray":
         extents = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         return cls(stream, stream.empty(extents, np.dtype(dtype).newbyteorder("=")))
 
     @classmethod
-    def upload(cls, stream: Stream, values: NDArray[Any]) -> "GpuArray":
+    def _upload(cls, stream: Stream, values: NDArray[Any]) -> "GpuArray":
         if not values.size:
-            return cls.empty(stream, values.shape, values.dtype)
+            return cls._empty(stream, values.shape, values.dtype)
         flat = values.astype(values.dtype.newbyteorder("="), copy=False).ravel()
         return cls(stream, stream.upload(flat.view(_BYTE))).view(flat.dtype).reshape(values.shape)
+
+    @property
+    def library(self) -> str:
+        """``"torch"`` or ``"cupy"``."""
+        return self._stream.library
+
+    @property
+    def gpu(self) -> int:
+        """The ordinal of its device."""
+        return self._stream.device
 
     async def download(self) -> NDArray[Any]:
         """A copy in pinned host memory."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
-        data = self.stream.download(self.ravel().view(_BYTE).native)
-        await self.stream.finish()
+        data = self._stream.download(self.ravel().view(_BYTE).native)
+        await self._stream.finish()
         return data.view(self.dtype).reshape(self.shape)
 
     async def store(self, values: NDArray[Any]) -> None:
         """Fill the array from host memory, and wait for that. It cannot be cancelled."""
         self[...] = values
         with trio.CancelScope(shield=True):
-            await self.stream.finish()
+            await self._stream.finish()
 
     def __repr__(self) -> str:
-        return f"<{self.stream.library} {self.dtype}{self.shape} on GPU {self.stream.device}>"
+        return f"<{self.library} {self.dtype}{self.shape} on GPU {self.gpu}>"
 
     # Layout
 
@@ -92,12 +107,12 @@ class GpuArray:
         return self.size * self.itemsize
 
     @property
-    def address(self) -> int:
-        return self.stream.locate(self.native)[0]
+    def _address(self) -> int:
+        return self._stream.locate(self.native)[0]
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return self.stream.locate(self.native)[1]
+        return self._stream.locate(self.native)[1]
 
     @property
     def flags(self) -> Flags:
@@ -111,7 +126,7 @@ class GpuArray:
     # Views and copies
 
     def _view(self, native: Any) -> "GpuArray":
-        return GpuArray(self.stream, native, writeable=self._writeable)
+        return GpuArray(self._stream, native, writeable=self._writeable)
 
     def __getitem__(self, index: Any) -> "GpuArray":
         return self if index is ... else self._view(self.native[index])
@@ -133,14 +148,14 @@ class GpuArray:
         if dtype == self.dtype:
             return self
         if not self.size:
-            return self.empty(self.stream, 0, dtype)
-        aligned = self.copy() if self.address % dtype.itemsize else self
-        return aligned._view(self.stream.reinterpret(aligned.native, dtype))
+            return self._empty(self._stream, 0, dtype)
+        aligned = self.copy() if self._address % dtype.itemsize else self
+        return aligned._view(self._stream.reinterpret(aligned.native, dtype))
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "GpuArray":
         if dtype == self.dtype and not copy:
             return self
-        result = self.empty(self.stream, self.shape, dtype)
+        result = self._empty(self._stream, self.shape, dtype)
         result._assign(self)
         return result
 
@@ -152,26 +167,26 @@ class GpuArray:
     def __setitem__(self, index: Any, values: Any) -> None:
         target = self[index]
         if not isinstance(values, GpuArray):
-            values = self.upload(self.stream, np.asarray(values))
+            values = self._upload(self._stream, np.asarray(values))
         elif np.may_share_memory(footprint(target), footprint(values)):
             values = values.copy()
         target._assign(values)
 
     def _assign(self, values: "GpuArray") -> None:
         with self._reading([values]):
-            self.stream.assign(self.native, values.native)
+            self._stream.assign(self.native, values.native)
 
     @contextmanager
     def _reading(self, sources: Sequence["GpuArray"]) -> Iterator[None]:
         """Order work on this array's stream among that on the streams of its sources."""
-        if not all(self.stream.shares_arrays_with(each.stream) for each in sources):
+        if not all(self._stream.shares_arrays_with(each._stream) for each in sources):
             raise TypeError(_MIXED)
-        others = [each.stream for each in sources if each.stream.handle != self.stream.handle]
+        others = [each._stream for each in sources if each._stream.handle != self._stream.handle]
         for other in others:
-            self.stream.follow(other.handle)
+            self._stream.follow(other.handle)
         yield
         for other in others:  # It may reuse a source's memory next.
-            other.follow(self.stream.handle)
+            other.follow(self._stream.handle)
 
     # numpy's protocols
 
@@ -185,21 +200,21 @@ class GpuArray:
             return NotImplemented
         # A number goes up as an array: PyTorch would divide by it as a product with its inverse.
         operands = [
-            self.upload(self.stream, np.array(each, self.dtype)) if type(each) is int else each
+            self._upload(self._stream, np.array(each, self.dtype)) if type(each) is int else each
             for each in inputs
         ]
         if not all(isinstance(each, GpuArray) for each in (*operands, *(out or ()))):
             raise TypeError(_MIXED)
-        result = out[0] if out else self.empty(self.stream, self.shape, self.dtype)
+        result = out[0] if out else self._empty(self._stream, self.shape, self.dtype)
         with result._reading(operands):
-            result.stream.apply(ufunc, [each.native for each in operands], result.native)
+            result._stream.apply(ufunc, [each.native for each in operands], result.native)
         return result
 
     def __array_function__(
         self, function: Callable[..., Any], types: object, args: Any, options: dict[str, Any]
     ) -> Any:
         if function is np.empty:
-            return self.empty(self.stream, *args)
+            return self._empty(self._stream, *args)
         if function in (np.may_share_memory, np.shares_memory):
             return function(*map(footprint, args))
         if function is np.copyto:
@@ -217,7 +232,7 @@ class GpuArray:
 
 def taken(array: GpuArray) -> GpuArray:
     """An array of the caller's, for whose work the call will wait at its end."""
-    note_use(array.stream)
+    note_use(array._stream)
     return array
 
 
@@ -238,7 +253,7 @@ def footprint(array: Any) -> NDArray[Any]:
         return host
     if not array.size:
         return np.empty(array.shape, array.dtype)
-    address, strides = array.stream.locate(array.native)
+    address, strides = array._stream.locate(array.native)
     interface = {
         "version": 3,
         "data": (address, True),

@@ -36,7 +36,7 @@ def view_gpu_array(value: Any) -> GpuArray:
 def empty_on_gpu(library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """A `GpuArray` of that library on its current GPU, or None if this process has none."""
     kind = _load(library)
-    return None if kind is None else taken(GpuArray.empty(kind(), shape, dtype))
+    return None if kind is None else taken(GpuArray._empty(kind(), shape, dtype))
 
 
 def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
@@ -53,7 +53,7 @@ def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
                 continue
             with suppress(Exception):  # It may be any object. If it is wrong, the call will say so.
                 if is_on_gpu(value):
-                    stream = _view(value).stream
+                    stream = _view(value)._stream
                     streams[stream.device, stream.handle] = stream
     events = [stream.record() for stream in streams.values()]
 

@@ -47,3 +47,15 @@ async def test_a_flush_within_a_flush_neither_repeats_nor_reorders_frames():
     link.room = True
     assert peer.flush()
     assert sent == [b"a", b"b", b"c"]
+
+
+async def test_a_plugins_link_may_give_any_name_to_its_own_attributes():
+    class Full(LoopLink):
+        queue = holds = "the plugin's own"
+
+        def send(self, head, payload):
+            return False
+
+    peer = make_peer(Full(), None)
+    peer.post(b"a")
+    assert peer.backlog and peer.holds(b"a")

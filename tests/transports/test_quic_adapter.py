@@ -108,7 +108,7 @@ async def test_streams_are_half_closeable_streams():
 async def test_the_end_that_accepts_a_stream_may_speak_first():
     async with open_pair() as ends:
         for near, far in itertools.permutations(ends):
-            expected = far.expect_stream()
+            expected = far._expect_stream()
             expected.send_nowait(b"early")
             await expected.aclose()
             assert await read_all(await near.open_stream()) == b"early"

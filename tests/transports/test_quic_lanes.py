@@ -93,7 +93,7 @@ def test_every_frame_arrives_and_overtakes_only_what_it_may(seed):
         frame = head(dice.choice(kinds), *dice.choices([1, 2], k=3)) + bytes([serial])
         size = dice.choices([0, 10, SMALL, LARGE, MAX_PAYLOAD], [10, 10, 10, 10, 1])[0]
         if not rig.send(frame, size):
-            rig.near.queue((frame, memoryview(bytes(size))))
+            rig.near._queue((frame, memoryview(bytes(size))))
         sent.append(frame)
         dice.choice(rig.wires).move(dice.choice([0, 7, 100, SMALL, 2**30]))
         if dice.random() < 0.3:
@@ -127,11 +127,11 @@ def test_the_backlog_is_known_by_topic():
     rig = Rig()
     first, second, small = (head(Kind.CHUNK, 0, tag) for tag in range(3))
     assert rig.send(first, LARGE) and rig.send(second, LARGE) and rig.send(small)
-    assert rig.near.holds(small)
+    assert rig.near._holds(small)
     rig.small.move()
-    assert [rig.near.holds(each) for each in (first, second, small)] == [True, True, False]
+    assert [rig.near._holds(each) for each in (first, second, small)] == [True, True, False]
     rig.bulk.move(rig.bulk.unsent - 1)
-    assert [rig.near.holds(each) for each in (first, second)] == [False, True]
+    assert [rig.near._holds(each) for each in (first, second)] == [False, True]
 
 
 def test_a_kind_that_is_not_listed_keeps_its_place_among_all_but_control_frames():

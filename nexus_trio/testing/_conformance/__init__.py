@@ -32,7 +32,7 @@ class TransportTests(StreamTests, LinkTests, TraitTests, WorldTests):
     in_process = False
     time_limit = 60.0
 
-    @pytest.fixture
-    def subject(self, transport: str | type) -> Iterator[Subject]:
+    @pytest.fixture(name="subject")
+    def _subject(self, transport: str | type) -> Iterator[Subject]:
         with closing(Subject(transport, self.in_process, self.time_limit)) as subject:
             yield subject

@@ -91,9 +91,9 @@ class QuicConnection(trio.abc.AsyncResource):
     async def accept_stream(self) -> QuicStream:
         """The next stream that the peer opens, once it has."""
         await self._wait_until(lambda: self._known > self._taken)
-        return self.expect_stream()
+        return self._expect_stream()
 
-    def expect_stream(self) -> QuicStream:
+    def _expect_stream(self) -> QuicStream:
         """The next stream that the peer opens, at once. Using it waits until the peer has."""
         if self._closed:
             self._check()
@@ -105,7 +105,7 @@ class QuicConnection(trio.abc.AsyncResource):
         """Wait until the peer has acknowledged all that was sent on the streams that it reads."""
         await self._wait_until(lambda: not self._machine.undelivered())
 
-    async def wait_for_change(self) -> None:
+    async def _wait_for_change(self) -> None:
         """Wait until something has been received, sent or acknowledged, or the end has come."""
         if self._ending is None:
             await self._changes.park()

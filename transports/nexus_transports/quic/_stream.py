@@ -59,14 +59,14 @@ class QuicStream(trio.abc.HalfCloseableStream):
                     self.send_nowait(rest[:room])
                     rest = rest[room:]
                 else:
-                    await self._connection.wait_for_change()
+                    await self._connection._wait_for_change()
             self._cut_short = False
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._alone("sending"):
             await trio.lowlevel.checkpoint()
             while self._room() <= 0:
-                await self._connection.wait_for_change()
+                await self._connection._wait_for_change()
 
     @trio.lowlevel.enable_ki_protection
     async def send_eof(self) -> None:

@@ -80,10 +80,10 @@ class QuicTransport:
         connection = stream.connection
         async with stream:
             small, bulk = [
-                await connection.open_stream() if dialed else connection.expect_stream()
+                await connection.open_stream() if dialed else connection._expect_stream()
                 for _ in range(_LANES - 1)
             ]
-            yield LaneLink(stream.first, small, bulk, connection.wait_for_change)
+            yield LaneLink(stream.first, small, bulk, connection._wait_for_change)
 
 
 def _max_datagram() -> int:
@@ -139,7 +139,7 @@ class _Listener(trio.abc.Listener[_Stream]):
 
     async def accept(self) -> _Stream:
         connection = await self._listener.accept()
-        return _Stream(connection, connection.expect_stream())
+        return _Stream(connection, connection._expect_stream())
 
     async def aclose(self) -> None:
         await self._listener.aclose()
