@@ -1,10 +1,7 @@
 """Settings: from arguments, else from our own variables, else from the launcher."""
 
 import difflib
-import math
-import operator
 import os
-import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,19 +9,13 @@ from typing import Any
 
 import attrs
 
-from ._addresses import join_address, split_address, split_scheme
+from . import _parsers
+from ._addresses import join_address, split_address
 from ._detect import Fact, Placement, detect_launcher, rendezvous_for
 from ._errors import ConfigError
 from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
-from ._topology import check_topology
 
 PREFIX = "NEXUS_TRIO_"
-MIN_KEY_LENGTH = 16
-
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
-_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
-_SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True)
-_SWITCHES |= dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 def _variable(field: str) -> str:
@@ -48,93 +39,6 @@ def _setting(parse: Callable[[Any], object], default: object = None, secret: boo
 
     converter = attrs.Converter(convert, takes_field=True)
     return attrs.field(default=None, converter=converter, repr=not secret)
-
-
-def _whole_number(least: int) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        if isinstance(value, str) and re.fullmatch("[0-9]+", value):
-            value = int(value)
-        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-            raise ValueError(f"expected a whole number, {least} or more")
-        return operator.index(value)
-
-    return parse
-
-
-def _byte_count(value: Any) -> int:
-    if isinstance(value, str):
-        match = re.fullmatch(r"([0-9]+) *([a-z]*)", value.lower())
-        if match is None or match[2] not in _UNITS:
-            raise ValueError("expected a number of bytes, such as 1048576 or 16MiB")
-        value = int(match[1]) * _UNITS[match[2]]
-    count = _whole_number(0)(value)
-    if count >= 2**63:
-        raise ValueError("that is more than any machine holds")
-    return count
-
-
-def _seconds(value: Any) -> float:
-    try:
-        seconds = math.nan if isinstance(value, bool) else float(value)
-    except (OverflowError, TypeError, ValueError):
-        seconds = math.nan
-    if not seconds > 0:
-        raise ValueError("expected a number of seconds above 0, or inf")
-    return seconds
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError("expected a str")
-    return value
-
-
-def _address(value: object) -> str:
-    split_address(address := _text(value))
-    return address
-
-
-def _addresses(value: object) -> str:
-    return ",".join(_address(address.strip()) for address in _text(value).split(","))
-
-
-def _rendezvous(value: object) -> str:
-    addresses = [address.strip() for address in _text(value).split(",")]
-    if not all(split_address(split_scheme(address)[1])[1] for address in addresses):
-        raise ValueError("expected host:port or quic://host:port, with a port above 0")
-    return ",".join(addresses)
-
-
-def _switch(value: object) -> bool:
-    if isinstance(value, bool):
-        return value
-    if str(value).lower() not in _SWITCHES:
-        raise ValueError("expected 1 or 0")
-    return _SWITCHES[str(value).lower()]
-
-
-def _topology(value: object) -> str:
-    check_topology(topology := _text(value))
-    return topology
-
-
-def _key(value: object) -> str:
-    if len(key := _text(value)) < MIN_KEY_LENGTH:
-        raise ValueError(f"a key has {MIN_KEY_LENGTH} characters or more")
-    return key
-
-
-def _transports(value: Any) -> tuple[str | type, ...]:
-    if isinstance(value, str):
-        value = [name.strip() for name in value.split(",")]
-    elif isinstance(value, type):
-        value = [value]
-    elif isinstance(value, set | frozenset):
-        raise TypeError("their order matters, so pass a list")
-    transports = tuple(value)
-    if not transports or not all(each and isinstance(each, str | type) for each in transports):
-        raise ValueError("expected the names or the classes of one or more transports")
-    return tuple(dict.fromkeys(transports))
 
 
 @attrs.frozen(kw_only=True)
@@ -163,21 +67,21 @@ class Config:
         max_unread: Bytes that each peer may send before this rank receives them.
     """
 
-    rendezvous: str | None = _setting(_rendezvous)
-    job: str | None = _setting(_text)
-    size: int | None = _setting(_whole_number(1))
-    rank: int | None = _setting(_whole_number(0))
-    detect: bool = _setting(_switch, True)
-    key: str | None = _setting(_key, secret=True)
-    encrypt: bool | None = _setting(_switch)
-    transports: tuple[str | type, ...] = _setting(_transports, DEFAULT_TRANSPORTS)
-    listen: str | None = _setting(_address)
-    advertise: str | None = _setting(_addresses)
-    topology: str = _setting(_topology, "full_mesh")
-    timeout: float = _setting(_seconds, 600.0)
-    unreachable_timeout: float = _setting(_seconds, 10.0)
-    stall_timeout: float = _setting(_seconds, 300.0)
-    max_unread: int = _setting(_byte_count, 16 * 2**20)
+    rendezvous: str | None = _setting(_parsers.parse_rendezvous)
+    job: str | None = _setting(_parsers.parse_text)
+    size: int | None = _setting(_parsers.parse_whole_number(1))
+    rank: int | None = _setting(_parsers.parse_whole_number(0))
+    detect: bool = _setting(_parsers.parse_switch, True)
+    key: str | None = _setting(_parsers.parse_key, secret=True)
+    encrypt: bool | None = _setting(_parsers.parse_switch)
+    transports: tuple[str | type, ...] = _setting(_parsers.parse_transports, DEFAULT_TRANSPORTS)
+    listen: str | None = _setting(_parsers.parse_address)
+    advertise: str | None = _setting(_parsers.parse_addresses)
+    topology: str = _setting(_parsers.parse_topology, "full_mesh")
+    timeout: float = _setting(_parsers.parse_seconds, 600.0)
+    unreachable_timeout: float = _setting(_parsers.parse_seconds, 10.0)
+    stall_timeout: float = _setting(_parsers.parse_seconds, 300.0)
+    max_unread: int = _setting(_parsers.parse_byte_count, 16 * 2**20)
 
     def __attrs_post_init__(self) -> None:
         if self.detect:
@@ -242,7 +146,7 @@ def _facts(placement: Placement, given: dict[str, Any]) -> dict[str, Fact[Any]]:
         if job and (host := placement.first_host) and given["rendezvous"] is None:
             try:
                 facts["rendezvous"] = Fact(
-                    _rendezvous(rendezvous_for(job, host.value)), host.source
+                    _parsers.parse_rendezvous(rendezvous_for(job, host.value)), host.source
                 )
             except ValueError:
                 raise ConfigError(
@@ -275,7 +179,10 @@ def setting_sources() -> dict[str, str]:
     given: dict[str, Any] = {name: _variable(name) or None for name in _FROM_LAUNCHER}
     with suppress(ConfigError, ValueError):
         given["size"] = given["size"] and int(given["size"])
-        if _switch(_variable("detect") or True) and (placement := _placement(given)) is not None:
+        if (
+            _parsers.parse_switch(_variable("detect") or True)
+            and (placement := _placement(given)) is not None
+        ):
             for name, fact in _facts(placement, given).items():
                 sources[name] = f"{placement.launcher} ({fact.source})"
     return sources

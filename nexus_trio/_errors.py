@@ -1,23 +1,13 @@
 """The errors that users catch, and one that they never see."""
 
-import logging
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import trio
-
 from ._member import Member
+from ._printable import printable
 
 if TYPE_CHECKING:
     from ._engine.causes import Cause
-
-# Control characters other than tab and newline, those that turn the direction of text, and lone
-# surrogates, which an encoder may write as any byte.
-_CONTROLS = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 
 
 class NexusError(Exception):
@@ -108,52 +98,8 @@ class ProtocolError(Exception):
         super().__init__(printable(message))  # Tracebacks show it, as the cause of other errors.
 
 
-def printable(text: str) -> str:
-    """A peer's text, with every character spelt out that could steer a terminal."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def _make_printable(record: logging.LogRecord) -> bool:
-    """Log lines quote peers too."""
-    if (safe := printable(text := record.getMessage())) != text:
-        record.msg, record.args = safe, ()
-    if record.exc_info and not record.exc_text:
-        record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
-    return True
-
-
-logging.getLogger("nexus_trio").addFilter(_make_printable)
-
-
 def summarize(error: BaseException) -> str:
     """An exception in one phrase, for use inside another message."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return printable(f"{type(error).__name__}: {error}") if str(error) else type(error).__name__
-
-
-@contextmanager
-def ungrouped(*, deeply: bool = True) -> Iterator[None]:
-    """Take an exception out of the groups that our own nurseries put around it.
-
-    Several `NexusError`s at once are views of one failure, so the first stands for all. Unless
-    `deeply`, only the outer group is ours, and any inside it is the user's.
-    """
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        leaves = list(_leaves(group) if deeply else group.exceptions)
-        # Whoever cancelled would take out the `Cancelled`s, and leave the group around the rest.
-        leaves = [leaf for leaf in leaves if not isinstance(leaf, trio.Cancelled)] or leaves
-        first, *others = leaves
-        if others and not all(isinstance(leaf, NexusError) for leaf in leaves):
-            raise
-        raise first from first.__cause__
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error

@@ -9,10 +9,10 @@ import trio
 from ._arguments import integer
 from ._config import Config, resolve_config
 from ._engine.causes import cause_of
-from ._errors import ungrouped
 from ._startup.key import new_key
 from ._startup.rendezvous import open_rendezvous
 from ._startup.venue import listen_on_loopback
+from ._ungrouped import ungrouped
 from ._world import OnFailure, open_world
 
 T = TypeVar("T")

@@ -17,8 +17,9 @@ from ._engine.connection import Farewell
 from ._engine.frames import Kind
 from ._engine.overlay import Overlay
 from ._engine.peer import Peer
-from ._errors import NexusError, printable
+from ._errors import NexusError
 from ._member import Member
+from ._printable import printable
 from ._rank import open_rank
 from ._startup.join import Place
 from ._startup.linker import Linker

@@ -10,11 +10,12 @@ from ._config import Config, resolve_config
 from ._engine.causes import Cause, cause_of, raised
 from ._engine.connection import Farewell
 from ._engine.engine import Engine
-from ._errors import NexusError, ungrouped
+from ._errors import NexusError
 from ._fork import end_child
 from ._site import SITE
 from ._startup.join import Place, join_world
 from ._startup.messages import Blame
+from ._ungrouped import ungrouped
 
 _CLOSING_TIME = 2.0  # The longest that farewells and transports may take to end.
 

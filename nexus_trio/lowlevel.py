@@ -15,15 +15,16 @@ from ._arrays import (
 from ._communicator import Call, PeerStats
 from ._engine.framing import Framer
 from ._engine.lanes import LaneLink, LaneStream
-from ._errors import printable, ungrouped
 from ._fork import close_on_fork
 from ._gpu.array import GpuArray, footprint
 from ._gpu.libraries import empty_on_gpu, note_producers
 from ._node import Epoch, Loss, Node, Observer, open_node
+from ._printable import printable
 from ._site import is_simulated
 from ._sockets import expect_answers
 from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, DeviceLink, Link, Transport
+from ._ungrouped import ungrouped
 from ._values import check_value, decode_value, encode_value, stage_value
 
 __all__ = [

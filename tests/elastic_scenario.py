@@ -34,7 +34,6 @@ class Life:
         self.pause = dice.choice([0, 0.001, 0.3])
         self.leaves = {dice.randrange(STEPS): dice.random() for _ in range(dice.randint(0, 2))}
         self.only_exits = True
-        self.crashes = 0
         self.epochs = {}  # What each epoch has been to anyone.
         self.formed = 0
 
@@ -48,7 +47,6 @@ class Life:
             rank, frames = dice.randrange(total), dice.randrange(1, 60)
             kind = dice.choice(["crash", "crash", "crash", "power", "stall", "partition", "drop"])
             self.only_exits &= kind == "crash"
-            self.crashes += 1
             if kind in ("crash", "power"):
                 sim.crash(rank, silent=kind == "power", after_frames=frames)
             elif kind == "stall":

@@ -18,6 +18,12 @@ def ragged(rank, length, salt=0):
     return values(rank, length * (rank + salt) % (2 * length + 1), salt)
 
 
+def several(rank, length):
+    """Arrays of several dtypes and shapes, among them a 0-d one and an empty one."""
+    floats = values(rank, length).astype("f")
+    return [values(rank, 3), floats, np.array(rank), values(rank, 0), values(rank, 2)]
+
+
 def assert_same(got, expected):
     if isinstance(expected, list):
         assert isinstance(got, list)
@@ -61,17 +67,9 @@ async def check_everything(comm, length):
         assert_same(value["x"], every[root])
     assert await nc.all_gather_values(comm, "x" * rank) == ["x" * r for r in ranks]
 
-    def several(r):
-        return [
-            values(r, 3),
-            values(r, length).astype("f"),
-            np.array(r),
-            values(r, 0),
-            values(r, 2),
-        ]
-
-    totals = [np.array(sum(each)) for each in zip(*map(several, ranks), strict=True)]
-    assert_same(await nc.all_reduce_many(comm, several(rank)), totals)
+    lists = [several(r, length) for r in ranks]
+    totals = [np.array(sum(each)) for each in zip(*lists, strict=True)]
+    assert_same(await nc.all_reduce_many(comm, lists[rank]), totals)
     assert_same(await nc.all_reduce_compressed(comm, mine / 1, nc.TopK(1)), sum(every) / 1)
 
     half = await nc.split(comm, rank % 2, key=-rank)

@@ -4,7 +4,7 @@ import numpy as np
 import trio
 
 import nexus_collectives as nc
-from every_collective import assert_same, ragged, values
+from every_collective import assert_same, ragged, several, values
 from nexus_collectives._all_reduce import ALGORITHMS
 
 
@@ -56,17 +56,9 @@ async def check_collectives(comm, put, get, length, *, scattered=None):
     assert_same((scattered or get)(await nc.scatter(comm, given)), parts[rank])
     expect(await nc.scatter(comm, given, out=put(parts[rank] * 0)), parts[rank])
 
-    def several(r):
-        return [
-            values(r, 3),
-            values(r, length).astype("f"),
-            np.array(r),
-            values(r, 0),
-            values(r, 2),
-        ]
-
-    totals = [np.array(sum(each)) for each in zip(*map(several, ranks), strict=True)]
-    expect(await nc.all_reduce_many(comm, list(map(put, several(rank)))), totals)
+    lists = [several(r, length) for r in ranks]
+    totals = [np.array(sum(each)) for each in zip(*lists, strict=True)]
+    expect(await nc.all_reduce_many(comm, list(map(put, lists[rank]))), totals)
     expect(await nc.all_reduce_compressed(comm, put(every[rank] / 1), nc.TopK(1)), total / 1)
     async with trio.open_nursery() as nursery:
         handle = nc.start(nursery, nc.all_reduce, comm, put(every[rank]))

@@ -18,12 +18,13 @@ import trio
 from .._communicator import Communicator
 from .._config import PREFIX, Config
 from .._engine.watchdog import WARN_AFTER
-from .._errors import ConfigError, NexusError, ungrouped
+from .._errors import ConfigError, NexusError
 from .._remote.caller import call
 from .._remote.server import serve
 from .._startup.keeper import keep
 from .._startup.rendezvous import Rendezvous, open_rendezvous
 from .._startup.venue import Venue, listen_at, listen_on_loopback
+from .._ungrouped import ungrouped
 from .._world import open_world
 from .environment import own_addresses
 from .ledger import Exit, Standing

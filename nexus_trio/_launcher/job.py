@@ -11,8 +11,9 @@ import attrs
 import trio
 
 from .._config import PREFIX, Config
-from .._errors import ConfigError, printable, summarize
+from .._errors import ConfigError, summarize
 from .._member import name_rank
+from .._printable import printable
 from .._startup.key import cluster_key, new_key
 from .environment import environments
 from .hosts import Hosts, open_hosts

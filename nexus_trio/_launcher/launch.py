@@ -15,8 +15,9 @@ import trio
 
 from .._arguments import integer
 from .._config import Config, resolve_config
-from .._errors import PeerFailed, RemoteError, ungrouped
+from .._errors import PeerFailed, RemoteError
 from .._registry import load_transports
+from .._ungrouped import ungrouped
 from .._values import decode_value, encode_value
 from .job import Job
 

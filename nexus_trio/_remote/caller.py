@@ -11,8 +11,9 @@ from .._communicator import Communicator
 from .._engine.contexts import REPLIES, REQUESTS
 from .._engine.exchange import Exchange
 from .._engine.group import as_group
-from .._errors import RemoteError, ungrouped
+from .._errors import RemoteError
 from .._member import Member
+from .._ungrouped import ungrouped
 
 MAX_NAME = 256
 _GRACE = 1.0

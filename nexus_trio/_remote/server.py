@@ -15,8 +15,8 @@ from .._engine.engine import Engine
 from .._engine.exchange import Exchange
 from .._engine.group import Group, as_group
 from .._engine.tasks import Key
-from .._errors import ungrouped
 from .._site import SITE
+from .._ungrouped import ungrouped
 from .caller import check_name
 
 Handler = Callable[..., Any]

@@ -8,10 +8,11 @@ from typing import Any
 import trio
 
 from .._channel import Channel
-from .._errors import AuthError, ProtocolError, summarize, ungrouped
+from .._errors import AuthError, ProtocolError, summarize
 from .._fork import close_on_fork
 from .._sockets import ends_of
 from .._transport import Traits
+from .._ungrouped import ungrouped
 from .auth import Credentials
 
 HANDSHAKE_TIME = 30

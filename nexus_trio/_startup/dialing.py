@@ -13,7 +13,8 @@ from typing import TypeVar
 import trio
 
 from .._addresses import join_address, split_address
-from .._errors import AuthError, summarize, ungrouped
+from .._errors import AuthError, summarize
+from .._ungrouped import ungrouped
 
 T = TypeVar("T")
 

@@ -14,11 +14,12 @@ from .._channel import CHANNEL_ERRORS, Channel
 from .._config import Config
 from .._engine.connection import Connection
 from .._engine.watchdog import WARN_AFTER
-from .._errors import ConfigError, TransportUnavailable, summarize, ungrouped
+from .._errors import ConfigError, TransportUnavailable, summarize
 from .._member import name_rank, name_ranks
 from .._registry import DEFAULT_TRANSPORTS, load_transports
 from .._site import SITE
 from .._topology import build_graph
+from .._ungrouped import ungrouped
 from .auth import Credentials
 from .key import cluster_key
 from .mesh import Mesh

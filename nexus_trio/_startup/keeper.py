@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import trio
 
-from .._errors import ungrouped
+from .._ungrouped import ungrouped
 
 T = TypeVar("T")
 

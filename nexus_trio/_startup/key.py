@@ -6,8 +6,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from .._config import MIN_KEY_LENGTH, Config
+from .._config import Config
 from .._errors import ConfigError
+from .._parsers import MIN_KEY_LENGTH
 
 
 def new_key() -> str:

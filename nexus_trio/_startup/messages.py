@@ -29,9 +29,9 @@ from .._errors import (
     NexusError,
     PeerFailed,
     TransportUnavailable,
-    printable,
 )
 from .._member import Member
+from .._printable import printable
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 

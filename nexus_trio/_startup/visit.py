@@ -8,7 +8,8 @@ import trio
 from .._addresses import split_scheme
 from .._channel import CHANNEL_ERRORS, Channel
 from .._config import Config
-from .._errors import AuthError, ConfigError, ungrouped
+from .._errors import AuthError, ConfigError
+from .._ungrouped import ungrouped
 from .auth import Credentials
 from .dialing import explain, first_to_open
 from .keeper import keep

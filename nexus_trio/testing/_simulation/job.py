@@ -9,10 +9,11 @@ import trio
 
 from ..._config import Config
 from ..._engine.frames import Kind
-from ..._errors import NexusError, ungrouped
+from ..._errors import NexusError
 from ..._site import SITE
 from ..._startup.rendezvous import Rendezvous, open_rendezvous
 from ..._startup.venue import listen_at
+from ..._ungrouped import ungrouped
 from .faults import ALL_FRAMES, Faults
 from .network import End, Network
 from .process import KEY, Crashed, Main, Process
