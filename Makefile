@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint docs bench
 
 demo: .venv/has-demo
 	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill
@@ -20,6 +20,9 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/has-test
+	$(BIN)/python docs/scripts/reference.py
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/compare.py $(BENCH_ARGS)

@@ -16,6 +16,7 @@ from ._gpu.array import GpuArray
 from ._gpu.libraries import is_on_gpu, view_gpu_array
 
 Array: TypeAlias = NDArray[Any]
+"""The type of a numpy array of any dtype, and of a `GpuArray` in its place."""
 
 NUMERIC = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
 
@@ -52,6 +53,7 @@ def as_array(value: Any, *, writable: bool = False) -> Array:
 
 
 def is_tensor(value: object) -> bool:
+    """Whether it is a PyTorch tensor. This does not import PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 

@@ -24,6 +24,7 @@ class BlockingWorld:
     """A world whose loop runs in a thread, and answers its peers while the program works."""
 
     comm: Communicator
+    """Its async methods work only inside `run`."""
 
     def __init__(self, config: Config | None, on_failure: OnFailure) -> None:
         self._pid = os.getpid()

@@ -15,9 +15,14 @@ from ._topology import Network
 class PeerStats:
     """The traffic with one peer, over all communicators. Frame heads are not counted.
 
-    `transport` is ``"relay"`` for a peer that is not a neighbour. What is relayed also counts for
-    the neighbours that carry it. The `device_` counts are the part of the others that went from GPU
-    to GPU without passing through host memory.
+    Attributes:
+        transport: Its name, or ``"relay"`` for a peer that is not a neighbour. What is relayed also
+            counts for the neighbours that carry it.
+        bytes_sent: To that peer.
+        bytes_received: From that peer.
+        device_bytes_sent: The part of `bytes_sent` that went from GPU to GPU without passing
+            through host memory.
+        device_bytes_received: The same part of `bytes_received`.
     """
 
     transport: str
@@ -37,10 +42,12 @@ class Call(Protocol):
     """
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """As `Communicator.rank`."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """As `Communicator.size`."""
 
     @property
     def number(self) -> int:

@@ -11,7 +11,7 @@ FIRST_JOINER_ID = 2**32
 class Member:
     """One participant in a world. Its rank depends on the communicator; its `id` does not.
 
-    No id is used twice in the life of a world.
+    No id is used twice in the life of a world. `host` and `pid` say which process it is.
     """
 
     id: int

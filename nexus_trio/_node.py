@@ -28,7 +28,10 @@ from ._startup.messages import Card, Over
 
 @attrs.frozen
 class Epoch:
-    """One membership. `comm` is None if this process is not in it."""
+    """One membership: the `number`, `members` and `note` that `Node.install` was given.
+
+    `comm` is None if this process is not in it.
+    """
 
     number: int
     members: tuple[Member, ...]
@@ -42,11 +45,16 @@ class Loss:
 
     It has `exited` if it has ended without ever giving up the one who saw it end. Otherwise it may
     be alive, and its lifeline holds our notice.
+
+    Attributes:
+        id: Its `Member.id`.
+        kind: As in `PeerFailed`, or ``"raised"``.
+        text: What has happened, in words.
     """
 
     id: int
     exited: bool
-    kind: str  # As in `PeerFailed`, or ``"raised"``.
+    kind: str
     text: str
 
 
@@ -56,7 +64,8 @@ class Observer(Protocol):
     def on_epoch(self, epoch: Epoch) -> None:
         """This comes before anything that was sent in that epoch."""
 
-    def on_message(self, sender: int, message: bytes) -> None: ...
+    def on_message(self, sender: int, message: bytes) -> None:
+        """A member has sent this with `Node.post`."""
 
     def on_loss(self, loss: Loss) -> None:
         """Repeated after `on_epoch`, for each of the new epoch's members that is already lost."""
@@ -74,7 +83,13 @@ class _Announcement(msgspec.Struct, array_like=True):
 
 
 class Node:
-    """Members go by their ids."""
+    """One process of a world whose members change. Members go by their ids.
+
+    Attributes:
+        config: Its settings.
+        me: Its own `Member`.
+        address: What a joiner can take for its `Config.rendezvous`.
+    """
 
     def __init__(self, config: Config, place: Place, observer: "_Tenant[T]", aborts: bool) -> None:
         self.config = config
@@ -101,6 +116,7 @@ class Node:
         return printable(self._engine.accuser.text) if self._engine.accuser else None
 
     def name_of(self, member: int) -> str:
+        """The words by which messages refer to a member."""
         peer = self._engine.peers.get(member)
         return "a member that has gone" if peer is None else peer.name
 
@@ -145,6 +161,7 @@ class Node:
         self._engine.scope.cancel()
 
     def check_open(self) -> None:
+        """Raise if the block has ended, or this is a forked child."""
         self._engine.check_open()
 
     def is_loss(self, error: BaseException, members: Collection[Member]) -> bool:
@@ -167,6 +184,7 @@ class Node:
         await self._engine.wait(ready, describe)
 
     def notify(self) -> None:
+        """Have each `wait` test its condition again."""
         self._engine.waiting.notify_all()
 
     def _install(self, number: int, announcement: _Announcement) -> None:

@@ -52,7 +52,9 @@ class Transport(Protocol):
     """
 
     api_version: int
+    """The version of this interface that it is written for, which is 1."""
     traits: Traits
+    """What the core may assume about it."""
 
     def __init__(self, config: "Config") -> None:
         """Raises `TransportUnavailable`, with the reason, where the transport cannot run."""

@@ -1,53 +1,125 @@
-"""Every public name is one that we keep, so a change to these lists is a decision."""
+"""Every public name is one that we keep for good. `public_names.txt` pins them.
+
+No command writes that file, so a break cannot be blessed by building the reference again.
+"""
 
 import ast
 import importlib
 import inspect
+import re
+from pathlib import Path
+from unittest import mock
 
+import click
 import pytest
 
 import nexus_trio
+import reference
+import surface
+from nexus_trio import _pytest_plugin
 from support import finish
 
-PUBLIC = {
-    "nexus_trio": """
-        AuthError CollectiveAborted CollectiveMismatch CollectiveTimeout Communicator Config
-        ConfigError Evicted Member NexusError PeerFailed QuorumLost RemoteError Traits
-        TransportUnavailable call launch open_blocking_world open_remote_nursery open_world
-        run_local serve
-    """,
-    "nexus_trio.lowlevel": """
-        Array Call Framer Link MAX_HEAD MAX_PAYLOAD PeerStats Transport as_array close_on_fork
-        describe_array join_address read_elements split_address write_elements
-        Network decode_value dtype_name encode_value is_tensor named_dtype to_tensor
-        LaneLink LaneStream Epoch Loss Node Observer open_node check_value expect_answers printable
-        is_simulated ungrouped
-        DeviceLink GpuArray empty_on_gpu footprint note_producers stage_value
-    """,
-    "nexus_trio.testing": "Crashed Simulation TransportTests open_simulation",
-    "nexus_collectives": """
-        Compressor Handle Quantize8 RandomK TopK all_gather all_gather_values all_reduce
-        all_reduce_compressed all_reduce_many all_to_all barrier broadcast broadcast_value
-        exclusive_scan gather reduce reduce_scatter scan scatter split start
-    """,
-    "nexus_elastic": "Change ElasticWorld open_elastic_world rebuild_excluding",
-    "nexus_elastic.training": """
-        Async Batch CachedDataset Cadence DiLoCo EpochPlan SlowMo StepOutcome Sync TrainedState
-        Worker open_worker train
-    """,
-}
+PIN = Path(__file__).with_name("public_names.txt")
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_public_names(name):
+def python_lines():
+    def line(owner, each):
+        text = f"{owner}.{each.name}"
+        if each.parameters is not None:
+            text += f"({', '.join(each.arguments(typed=False))})"
+        notes = [each.usage, *each.bases, "" if each.is_exported else "not exported"]
+        text += each.value and f" = {each.value}"
+        return f"{text}  [{', '.join(filter(None, notes))}]" if any(notes) else text
+
+    for module, names in surface.python_names().items():
+        for name in names:
+            yield line(module, name)
+            yield from sorted(line(f"{module}.{name.name}", each) for each in name.members)
+
+
+def command_lines():
+    for words, command in surface.commands().items():
+        yield words
+        for each in command.params:
+            if isinstance(each, click.Argument):
+                yield f"{words} {each.name.upper()}{'...' * (each.nargs == -1)}"
+                continue
+            value = "" if each.is_flag else " VALUE"
+            default = f" = {each.default!r}" if each.show_default else ""
+            for flag in each.opts + each.secondary_opts:
+                yield f"{words} {flag}{value}{default}{'  [required]' * each.required}"
+                for choice in getattr(each.type, "choices", ()):
+                    yield f"{words} {flag} {choice}"
+
+
+def pytest_lines():
+    _pytest_plugin.pytest_addoption(parser := mock.Mock())
+    for call in parser.getgroup().addoption.call_args_list:
+        yield f"pytest {call.args[0]}"
+    source = inspect.getsource(_pytest_plugin)
+    for name in re.findall(r"@pytest.fixture.*\n(?:async )?def (\w+)", source):
+        yield f"pytest fixture {name}"
+
+
+def public_lines():
+    return [
+        *python_lines(),
+        *command_lines(),
+        *(f"{name} = {value}" if value else name for name, value in surface.variables().items()),
+        *(f"entry point {each}" for each in surface.entry_points()),
+        *pytest_lines(),
+    ]
+
+
+def pinned_lines():
+    return [line for line in PIN.read_text().splitlines() if line and not line.startswith("#")]
+
+
+def test_nothing_that_was_promised_has_changed_or_gone():
+    broken = sorted(set(pinned_lines()) - set(public_lines()))
+    assert not broken, "\n".join(["Released programs may rely on these:", *broken])
+
+
+def test_nothing_is_public_without_a_promise():
+    new = sorted(set(public_lines()) - set(pinned_lines()))
+    assert not new, "\n".join([f"Make these private, or add them to {PIN.name} for good:", *new])
+
+
+@pytest.mark.parametrize("name", surface.public_modules())
+def test_a_public_module_shows_nothing_of_its_own_but_what_it_exports(name):
     module = importlib.import_module(name)
-    assert all(hasattr(module, each) for each in module.__all__)  # Some load on first use.
-    visible = {each for each in vars(module) if not each.startswith("_")} - {
-        "lowlevel",
-        "testing",
-        "training",
+    exported = set(getattr(module, "__all__", ()))
+    assert all(hasattr(module, each) for each in exported)  # Some load on first use.
+    visible = {
+        each
+        for each, value in vars(module).items()
+        if re.match("[A-Za-z]", each) and f"{name}.{each}" not in surface.public_modules()
+        # A module that holds its own code has imports too.
+        if hasattr(module, "__path__") or getattr(value, "__module__", None) == name
     }
-    assert set(module.__all__) == visible == set(PUBLIC[name].split())
+    assert visible <= exported
+
+
+def test_every_public_name_has_a_docstring():
+    """An attribute may be described in that of its class."""
+    missing = []
+    for module, names in surface.python_names().items():
+        for name in names:
+            described = re.findall(r"`(\w+)`|^    (\w+):", name.doc, re.MULTILINE)
+            known = {quoted or listed for quoted, listed in described}
+            missing += [f"{module}.{name.name}"] * (not name.doc)
+            missing += [
+                f"{module}.{name.name}.{each.name}"
+                for each in name.members
+                if not (each.doc or each.name in known or each.name.startswith("__"))
+            ]
+    missing += [words for words, command in surface.commands().items() if not command.help]
+    assert not missing, "\n".join(missing)
+
+
+def test_the_reference_is_current():
+    written = {path.name: path.read_text("utf-8") for path in reference.FOLDER.glob("*.md")}
+    assert written == reference.pages(), "run make docs"
 
 
 def test_every_error_is_a_nexus_error():

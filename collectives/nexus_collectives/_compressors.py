@@ -57,7 +57,7 @@ class TopK:
 
 @attrs.define(eq=False)
 class RandomK:
-    """Sends a random `fraction` of the values. A seed stands for their indices."""
+    """Sends a random `fraction` of the values. `seed` and a count stand for their indices."""
 
     fraction: float = attrs.field(validator=_check_fraction)
     seed: int = attrs.field(default=0, kw_only=True)

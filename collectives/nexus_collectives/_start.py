@@ -25,6 +25,7 @@ class Handle(Generic[T]):
 
     @property
     def done(self) -> bool:
+        """Whether the collective has ended, well or not."""
         return self._ended.is_set()
 
     async def wait(self) -> T:

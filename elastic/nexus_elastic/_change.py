@@ -10,7 +10,8 @@ from nexus_trio import Member, NexusError
 
 @attrs.frozen(kw_only=True)
 class Change:
-    """How the membership has changed. A joiner has no `old_rank`, and a leaver no `new_rank`."""
+    """How the membership has gone from `old_size` to `new_size`: who has `joined`, `left` on
+    request, or `failed`. A joiner has no `old_rank`, and a leaver no `new_rank`."""
 
     old_size: int
     new_size: int

@@ -83,6 +83,7 @@ class RemoteNursery:
 
     def __init__(self, comm: Communicator, nursery: trio.Nursery) -> None:
         self.cancel_scope = nursery.cancel_scope
+        """Cancelling it cancels the block and all its calls."""
         self._comm = comm
         self._nursery = nursery
 

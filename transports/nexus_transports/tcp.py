@@ -54,6 +54,7 @@ class TcpTransport:
 
     @asynccontextmanager
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
+        """As `Transport` describes it."""
         # A peer that computes leaves its window full, and a user timeout would take that for death.
         expect_answers(stream.socket, math.inf)
         # trio keeps the send buffer short for latency's sake, which here only costs wake-ups.

@@ -14,7 +14,10 @@ _below_one = real(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 @attrs.frozen(kw_only=True)
 class SlowMo:
-    """With ``g = previous - average`` and ``v = momentum * v + g``: ``previous - lr * v``."""
+    """An outer optimizer with the step size `lr` and a `momentum`.
+
+    With ``g = previous - average`` and ``v = momentum * v + g``: ``previous - lr * v``.
+    """
 
     lr: float = attrs.field(default=1.0, converter=plain, validator=positive)
     momentum: float = attrs.field(default=0.5, converter=plain, validator=_below_one)
@@ -25,7 +28,10 @@ class SlowMo:
 
 @attrs.frozen(kw_only=True)
 class DiLoCo:
-    """As `SlowMo`, with Nesterov's momentum: ``previous - lr * (momentum * v + g)``."""
+    """As `SlowMo`, with the step size `lr` and Nesterov's `momentum`.
+
+    The result is ``previous - lr * (momentum * v + g)``.
+    """
 
     lr: float = attrs.field(default=0.7, converter=plain, validator=positive)
     momentum: float = attrs.field(default=0.9, converter=plain, validator=_below_one)
@@ -76,7 +82,7 @@ class Cadence(Local):
 
 @attrs.frozen
 class Async(Local):
-    """As `Cadence`, but training goes on while the average is in flight.
+    """As `Cadence` in `anchor`, `gamma` and `outer`, but it trains on while the average is sent.
 
     Args:
         alpha: How far a rank then moves: ``W += alpha * (average - W_sent)``.

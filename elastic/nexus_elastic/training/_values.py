@@ -7,7 +7,7 @@ import attrs
 
 @attrs.frozen
 class EpochPlan:
-    """What the group has left of an epoch: `size` places of its permutation, after `offset`."""
+    """What the group has left of an `epoch`: `size` places of its permutation, after `offset`."""
 
     epoch: int
     offset: int
@@ -33,7 +33,7 @@ class StepOutcome:
 
 @attrs.frozen(kw_only=True, eq=False)
 class TrainedState:
-    """Copies on the CPU, by name: tensors for a PyTorch model, and otherwise arrays.
+    """`params` and `buffers` are CPU copies by name: tensors for a PyTorch model, else arrays.
 
     Attributes:
         samples: How many the group has committed, over all epochs.

@@ -55,6 +55,7 @@ class Simulation:
 
     def __init__(self, job: Job, seed: int, require_faults: bool) -> None:
         self.seed = seed
+        """What `open_simulation` was given."""
         self._job = job
         self._require_faults = require_faults
         self._joiners = 0

@@ -15,6 +15,8 @@ from ._link import IpcLink
 
 
 class CudaIpcTransport(UnixSockets):
+    """Moves GPU memory between the ranks of one host, beside another transport's link."""
+
     api_version = 1
     traits = Traits(same_host=True, device=True)
 
@@ -26,6 +28,7 @@ class CudaIpcTransport(UnixSockets):
     async def open_link(
         self, stream: trio.SocketStream, *, dialed: bool
     ) -> AsyncIterator[DeviceLink]:
+        """As `Transport` describes it."""
         link = IpcLink(stream)
         try:
             yield link

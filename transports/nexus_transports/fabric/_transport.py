@@ -53,6 +53,7 @@ class FabricTransport:
 
     @asynccontextmanager
     async def open_link(self, stream: trio.abc.Stream, *, dialed: bool) -> AsyncIterator[Link]:
+        """As `Transport` describes it."""
         side = SideChannel(stream)
         with ExitStack() as resources:
             try:

@@ -77,6 +77,7 @@ class QuicTransport:
 
     @asynccontextmanager
     async def open_link(self, stream: "_Stream", *, dialed: bool) -> AsyncIterator[Link]:
+        """As `Transport` describes it."""
         connection = stream.connection
         async with stream:
             small, bulk = [

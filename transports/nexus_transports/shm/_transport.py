@@ -23,6 +23,8 @@ from ._pool import Pool, create_memory
 
 
 class ShmTransport(UnixSockets):
+    """Carries frames through shared memory, between the ranks of one host."""
+
     api_version = 1
     traits = Traits(same_host=True, lifeline=True)
 
@@ -35,6 +37,7 @@ class ShmTransport(UnixSockets):
 
     @asynccontextmanager
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
+        """As `Transport` describes it."""
         with ExitStack() as resources:
             pool = resources.enter_context(self._use_pool())
             with ExitStack() as descriptors:
