@@ -1,6 +1,5 @@
 """The package works once it is installed, away from this checkout."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from docs_code import code_blocks
 from support import ROOT
 
 PACKAGES = ["nexus_trio", "nexus_transports", "nexus_collectives", "nexus_elastic"]
@@ -48,10 +48,12 @@ def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, 
     is_built = has_compiler and find_spec("nexus_collectives._sums") is not None
     assert any(site.glob("nexus_collectives/_sums*.so")) == is_built
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (example,), (shown,) = (code_blocks("../README.md", each) for each in ("python", "console"))
     (home / "hello.py").write_text(example)
-    output = run(home / "bin/nexus-trio", "run", "-n", "4", "hello.py", cwd=home)
-    assert sorted(output.splitlines()) == [f"[{n}] {n} [10. 10. 10. 10.]" for n in range(4)]
+    prompt, *expected = shown.splitlines()
+    program, *arguments = prompt.removeprefix("$ ").split()
+    output = run(home / "bin" / program, *arguments, cwd=home)
+    assert sorted(output.splitlines()) == sorted(expected)
     for package in PACKAGES:
         code = f"import {package}; print({package}.__path__[0])"
         assert run(home / "bin/python", "-c", code, cwd=home).strip() == str(site / package)
