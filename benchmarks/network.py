@@ -3,7 +3,10 @@
     python benchmarks/network.py [--rounds N] [--scale X] [--only quic|tcp]
 
 Each figure is the median of interleaved rounds, and each round starts both processes anew. The
-clock runs from the end of a warm-up, which is a tenth of the transfer, to the last byte.
+clock runs from the end of a warm-up, which is a tenth of the transfer, to the last byte. A
+datagram of 1,472 bytes is the largest that an MTU of 1,500 carries.
+
+A ratio is to the first row of its group. The one in brackets is to the same code on aioquic.
 """
 
 import argparse
@@ -22,17 +25,19 @@ import numpy as np
 import trio
 
 from nexus_transports import quic
-from nexus_transports.quic._aioquic import anonymous_configuration
+from nexus_transports.quic._libraries import machine_on, obstacle
 from nexus_trio import Config, open_world
 
 HOST = "127.0.0.1"
 MiB = 2**20
-DATAGRAMS = {1200: 40 * MiB, 16_383: 300 * MiB}  # With the bytes to send at that size.
+DATAGRAMS = {1472: 40 * MiB, 16_383: 300 * MiB}  # With the bytes that aioquic sends at that size.
+QH3_BYTES = 600 * MiB
 TCP_BYTES = 2000 * MiB
 
 
 class Case(NamedTuple):
     way: str
+    library: str
     datagram: int
     total: int
 
@@ -57,7 +62,7 @@ class Meter:
 
 
 async def with_asyncio(case: Case, receiving: bool, port: int) -> None:
-    configuration = anonymous_configuration(
+    configuration = machine_on(case.library).anonymous_configuration(
         is_client=not receiving, max_datagram_size=case.datagram
     )
     if receiving:
@@ -82,7 +87,7 @@ async def with_asyncio(case: Case, receiving: bool, port: int) -> None:
 
 
 async def with_streams(case: Case, receiving: bool, port: int) -> None:
-    configuration = anonymous_configuration(is_client=not receiving)
+    configuration = machine_on(case.library).anonymous_configuration(is_client=not receiving)
     options = quic.QuicOptions(max_datagram=case.datagram)
     if receiving:
         async with quic.listen(HOST, port, configuration, options) as listener:
@@ -102,7 +107,7 @@ async def with_world(case: Case, receiving: bool, port: int) -> None:
         rendezvous=f"{HOST}:{port}",
         size=2,
         rank=0 if receiving else 1,
-        transports="quic" if case.way == "quic world" else "tcp",
+        transports="quic" if case.library else "tcp",
         encrypt=case.way != "plain tcp",
     )
     if receiving:
@@ -117,17 +122,18 @@ async def with_world(case: Case, receiving: bool, port: int) -> None:
                 await comm.send(x, 0)
 
 
-def run_end(role: str, port: str, way: str, datagram: str, total: str) -> None:
-    arguments = (Case(way, int(datagram), int(total)), role == "receiver", int(port))
-    if way == "aioquic asyncio":
+def run_end(role: str, port: str, way: str, library: str, datagram: str, total: str) -> None:
+    arguments = (Case(way, library, int(datagram), int(total)), role == "receiver", int(port))
+    if way == "asyncio":
         asyncio.run(with_asyncio(*arguments))
     else:
-        trio.run(with_streams if way == "quic streams" else with_world, *arguments)
+        trio.run(with_streams if way == "streams" else with_world, *arguments)
 
 
 def measure(case: Case) -> list[float]:
     env = os.environ | {"NEXUS_TRIO_KEY": secrets.token_hex(16)}
     env["NEXUS_TRIO_QUIC_MAX_DATAGRAM"] = str(case.datagram or "")
+    env["NEXUS_TRIO_QUIC_LIBRARY"] = case.library
     with socket.socket() as holder:
         holder.bind((HOST, 0))
         port = holder.getsockname()[1]
@@ -149,36 +155,46 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor for the bytes sent")
     parser.add_argument("--only", choices=["quic", "tcp"])
-    parser.add_argument("--end", nargs=5, help=argparse.SUPPRESS)
+    parser.add_argument("--end", nargs=6, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.end:
         run_end(*options.end)
         return
 
-    def group(ways: list[str], datagram: int, total: int) -> list[Case]:
-        return [
-            Case(way, datagram, max(int(total * options.scale) // MiB, 2) * MiB) for way in ways
-        ]
+    def group(ways: list[str], library: str, datagram: int, total: int) -> list[Case]:
+        total = max(int(total * options.scale) // MiB, 2) * MiB
+        return [Case(way, library, datagram, total) for way in ways]
 
     groups = []  # The first of each is the baseline.
     if options.only != "tcp":
-        ways = ["aioquic asyncio", "quic streams", "quic world"]
-        groups += [group(ways, *each) for each in DATAGRAMS.items()]
+        if problem := obstacle("qh3"):
+            print(problem, file=sys.stderr)
+        groups += [
+            group(["asyncio", "streams", "world"], "aioquic", size, total)
+            + group([] if problem else ["streams", "world"], "qh3", size, QH3_BYTES)
+            for size, total in DATAGRAMS.items()
+        ]
     if options.only != "quic":
-        groups.append(group(["plain tcp", "encrypted tcp"], 0, TCP_BYTES))
+        groups.append(group(["plain tcp", "encrypted tcp"], "", 0, TCP_BYTES))
     rounds = {case: [] for cases in groups for case in cases}
     for _ in range(options.rounds):
         for case, results in rounds.items():
             results.append(measure(case))
 
-    print(f"{'':16}{'datagram':>9}{'MB/s':>8}{'ratio':>7}{'MB per receiver CPU s':>23}{'ratio':>7}")
+    medians = {
+        case: list(map(statistics.median, zip(*results, strict=True)))
+        for case, results in rounds.items()
+    }
+    print(f"{'':16}{'datagram':>9}{'MB/s':>9}{'ratio':>7}{'MB per receiver CPU s':>32}{'ratio':>7}")
     for cases in groups:
-        medians = [list(map(statistics.median, zip(*rounds[case], strict=True))) for case in cases]
-        for case, (wall, cpu) in zip(cases, medians, strict=True):
-            print(
-                f"{case.way:16}{case.datagram or '':>9}{wall:8.1f}{wall / medians[0][0]:7.2f}"
-                f"{cpu:23.1f}{cpu / medians[0][1]:7.2f}"
-            )
+        on_aioquic = {case.way: medians[case] for case in cases if case.library == "aioquic"}
+        for case in cases:
+            line = f"{f'{case.library} {case.way}'.strip():16}{case.datagram or '':>9}"
+            for column, (width, rate) in enumerate(zip((9, 23), medians[case], strict=True)):
+                line += f"{rate:{width}.1f}{rate / medians[cases[0]][column]:7.2f}"
+                twin = case.library == "qh3" and on_aioquic[case.way][column]
+                line += f" ({rate / twin:.2f})".ljust(9) if twin else " " * 9
+            print(line.rstrip())
 
 
 if __name__ == "__main__":

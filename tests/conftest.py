@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from hosts import Hosts, why_unavailable
+from quic_libraries import LIBRARIES, VARIABLE
 from support import TRANSPORTS, Processes, config_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,6 +26,12 @@ def _keep_out_of_the_users_settings(tmp_path_factory):
 
 @pytest.fixture(params=TRANSPORTS)
 def transport(request):
+    return request.param
+
+
+@pytest.fixture(params=LIBRARIES)
+def quic_library(request, monkeypatch):
+    monkeypatch.setenv(VARIABLE, request.param)
     return request.param
 
 

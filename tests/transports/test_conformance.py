@@ -6,6 +6,12 @@ from nexus_trio.testing import TransportTests
 
 
 class TestBuiltIn(TransportTests):
-    @pytest.fixture(params=["shm", "tcp", "quic"])
+    @pytest.fixture(params=["shm", "tcp"])
     def transport(self, request):
         return request.param
+
+
+class TestQuic(TransportTests):
+    @pytest.fixture
+    def transport(self, quic_library):
+        return "quic"

@@ -1,4 +1,4 @@
-"""The trio adapter for aioquic, by itself, on real sockets."""
+"""The trio adapter, by itself and on each library, on real sockets."""
 
 import asyncio
 import itertools
@@ -16,23 +16,17 @@ import psutil
 import pytest
 import trio
 import trio.testing
-from aioquic.quic.configuration import QuicConfiguration
 from aioquic.quic.connection import QuicConnection
 
 from docs_code import code_blocks, write_files
-from nexus_transports.quic import QuicOptions, _aioquic, connect, listen
+from nexus_transports.quic import QuicOptions, _machine, connect, listen
+from quic_libraries import client, machine, server
 from support import MiB, finish, until
 from udp_relay import HOST, Path, open_relay
 
 NOISE = random.Random(0).randbytes(3 * MiB)
 
-
-def server(**settings):
-    return _aioquic.anonymous_configuration(is_client=False, **settings)
-
-
-def client(**settings):
-    return _aioquic.anonymous_configuration(is_client=True, **settings)
+pytestmark = pytest.mark.usefixtures("quic_library")
 
 
 def port_of(listener):
@@ -76,7 +70,7 @@ async def carry(near, far, data=NOISE):
 
 def first_datagram():
     """What a client opens with."""
-    quic = QuicConnection(configuration=client())
+    quic = QuicConnection(configuration=client("aioquic"))
     quic.connect((HOST, 1), 0.0)
     return quic.datagrams_to_send(0.0)[0][0]
 
@@ -260,11 +254,11 @@ async def test_connections_outlive_their_listener():
 def test_a_server_answers_from_the_address_that_was_dialed(processes, bound, dialed):
     async def main(bound, dialed):
         from nexus_transports.quic import connect, listen
-        from nexus_transports.quic._aioquic import anonymous_configuration as configuration
+        from quic_libraries import client, server
 
-        async with listen(bound, 0, configuration(is_client=False)) as listener:
+        async with listen(bound, 0, server()) as listener:
             port = listener.socket.getsockname()[1]
-            async with connect(dialed, port, configuration(is_client=True)) as near:
+            async with connect(dialed, port, client()) as near:
                 far = await listener.accept()
                 assert far.socket.getsockname()[0].endswith(near.socket.getpeername()[0])
                 await until(lambda: near.datagram_size == far.datagram_size == 16_383)
@@ -289,24 +283,27 @@ async def test_a_port_in_use_is_refused_to_a_second_listener():
 
 async def test_a_certificate_is_checked_unless_the_configuration_says_not_to():
     async with listen(HOST, 0, server()) as listener:
-        careful = QuicConfiguration(verify_mode=ssl.CERT_REQUIRED)
+        careful = type(client())(verify_mode=ssl.CERT_REQUIRED)
         with pytest.raises(ConnectionAbortedError, match=r"certificate|hostname|subjectAltName"):
             await AsyncExitStack().enter_async_context(connect(HOST, port_of(listener), careful))
 
 
 async def test_bad_arguments():
     with pytest.raises(ValueError, match="load_cert_chain"):
-        await AsyncExitStack().enter_async_context(listen(HOST, 0, QuicConfiguration()))
+        await AsyncExitStack().enter_async_context(listen(HOST, 0, type(client())()))
     for size in (1199, 16_384):
         with pytest.raises(ValueError, match="max_datagram"):
             QuicOptions(max_datagram=size)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="it needs the openssl command")
-def test_the_example_in_the_docs_works(processes):
+def test_the_example_in_the_docs_works(processes, quic_library):
     (command,) = code_blocks("quic.md", "sh")
     subprocess.run(command, shell=True, cwd=processes.folder, check=True, capture_output=True)
-    result = finish(processes.start(*write_files("quic.md", processes.folder)))
+    (name,) = write_files("quic.md", processes.folder)
+    script = processes.folder / name
+    script.write_text(script.read_text().replace("from aioquic.", f"from {quic_library}."))
+    result = finish(processes.start(script))
     assert (result.stdout, result.stderr) == ("b'HELLO'\n", "")
 
 
@@ -406,12 +403,10 @@ async def test_an_idle_connection_takes_under_two_percent_of_a_core():
 
 
 async def test_bytes_survive_loss_and_reordering_and_a_change_of_keys(monkeypatch):
-    monkeypatch.setattr(_aioquic, "PACKETS_PER_KEY", 50)
+    monkeypatch.setattr(_machine, "PACKETS_PER_KEY", 50)
     updates = []
-    request = _aioquic.Machine.request_key_update
-    monkeypatch.setattr(
-        _aioquic.Machine, "request_key_update", lambda self: updates.append(request(self))
-    )
+    request = machine().request_key_update
+    monkeypatch.setattr(machine(), "request_key_update", lambda self: updates.append(request(self)))
     async with open_pair(path := Path(loss=0.05, reordering=0.1)) as (near, far):
         binding = near.channel_binding
         await carry(near, far, NOISE[:MiB])
@@ -465,11 +460,11 @@ async def test_datagrams_shrink_when_the_path_silently_stops_carrying_them(chatt
 def test_datagrams_follow_the_devices_mtu(processes):
     async def main():
         from nexus_transports.quic import connect, listen
-        from nexus_transports.quic._aioquic import anonymous_configuration as configuration
+        from quic_libraries import client, server
 
-        async with listen("127.0.0.1", 0, configuration(is_client=False)) as listener:
+        async with listen("127.0.0.1", 0, server()) as listener:
             address = listener.socket.getsockname()
-            async with connect(*address, configuration(is_client=True)) as near:
+            async with connect(*address, client()) as near:
                 stream = await near.open_stream()
                 for mtu in (9000, 1500):
                     await trio.run_process(["ip", "link", "set", "lo", "mtu", str(mtu)])
@@ -485,7 +480,7 @@ def test_datagrams_follow_the_devices_mtu(processes):
 
 async def test_aioquics_client_talks_to_our_server():
     async def ask(port):
-        async with aioquic.asyncio.connect(HOST, port, configuration=client()) as peer:
+        async with aioquic.asyncio.connect(HOST, port, configuration=client("aioquic")) as peer:
             reader, writer = await peer.create_stream()
             writer.write(NOISE)
             writer.write_eof()
@@ -509,7 +504,7 @@ async def test_our_client_talks_to_aioquics_server(retry):
         loop, streams = asyncio.get_running_loop(), asyncio.Queue()
         transport, _ = await loop.create_datagram_endpoint(
             lambda: aioquic.asyncio.server.QuicServer(
-                configuration=server(),
+                configuration=server("aioquic"),
                 retry=retry,
                 stream_handler=lambda *ends: streams.put_nowait(ends),
             ),

@@ -1,17 +1,19 @@
-"""The search for a datagram size, and what the adapter assumes about aioquic's insides."""
+"""The search for a datagram size, and what the adapter assumes about each library's insides."""
 
 import ast
+import importlib
 import inspect
 from pathlib import Path
 
 import pytest
-from aioquic.quic.connection import QuicConnection
-from aioquic.quic.recovery import QuicPacketRecovery
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nexus_transports.quic import _aioquic
+from nexus_transports import quic
 from nexus_transports.quic._sizing import LARGEST, SMALLEST, Sizer
+from quic_libraries import LIBRARIES, client, machine
+
+FOLDER = Path(quic.__file__).parent
 
 sizes = st.integers(SMALLEST, LARGEST)
 
@@ -52,42 +54,68 @@ def private_names(path):
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 
 
-def test_aioquic_still_has_the_private_names_that_the_adapter_uses_and_none_of_its_own():
-    own = """
-        _secrets _probe _ping_due _next_key_at _stream_allowance _write_probe _write_bare_ping
-        _start_packet _on_bare_ping_delivery _judge_probe
-    """
-    sources = Path(inspect.getfile(QuicConnection)).parent.rglob("*.py")
-    theirs = set().union(*map(private_names, sources))
-    assert private_names(_aioquic.__file__) - theirs == set(own.split())
+OWN_NAMES = {
+    "_machine.py": """
+        _secrets _probe _ping_due _key_since _stream_allowance _write_probe _write_bare_ping
+        _start_packet _start_own_packet _on_bare_ping_delivery _judge_probe _limit_round_trip
+        _configuration_class _imposed _one_rtt _data_event _reset_event _certify _read_header
+        _make_recovery _write_datagrams
+    """,
+    "_qh3*.py": """
+        _application_space _adopt _write_windows _refuse_compressed_certificate _acknowledged
+        _end_due _end_arrived _buffer_stop _runs _split _offsets _overhead _sender _credit
+        _credit_at _backlogged _write_runs _write_run _read_run _decrypt _take_run _packet_number
+    """,
+}
+OVERRIDDEN = {
+    "both": "on_ack_received _on_packets_lost _handle_stream_frame _update_traffic_key",
+    "aioquic": "_write_connection_limits _write_stream_frame _write_stream_limits",
+    "qh3": """
+        _detect_loss _on_packets_rescheduled _queue_probe_data _get_or_create_stream _initialize
+        _handle_crypto_frame _handle_stream_data_blocked_frame _write_application
+    """,
+}
 
 
-def test_the_methods_that_the_adapter_overrides_take_what_they_did():
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_library_still_has_the_private_names_that_the_adapter_uses_and_none_of_its_own(library):
+    def names(folder, *patterns):
+        return {n for each in patterns for path in folder.glob(each) for n in private_names(path)}
+
+    patterns = ["_machine.py", f"_{library}*.py"]
+    theirs = names(Path(importlib.import_module(library).__file__).parent, "quic/*.py", "tls.py")
+    own = {name for each in patterns for name in OWN_NAMES.get(each, "").split()}
+    assert names(FOLDER, *patterns) - theirs == own
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_methods_that_the_adapter_overrides_take_what_they_did(library):
     def parameters(function):
         return list(inspect.signature(function).parameters)
 
-    overridden = set(vars(_aioquic.Machine)) & set(vars(QuicConnection))
-    overridden = {name for name in overridden if not name.startswith("__")}
-    assert overridden == {
-        "receive_datagram",
-        "_handle_stream_frame",
-        "_update_traffic_key",
-        "_write_connection_limits",
-        "_write_stream_frame",
-        "_write_stream_limits",
-    }
-    for name in overridden:
-        assert parameters(vars(_aioquic.Machine)[name]) == parameters(vars(QuicConnection)[name])
-    for name in ("on_ack_received", "_on_packets_lost"):
-        ours, theirs = (vars(each)[name] for each in (_aioquic._Recovery, QuicPacketRecovery))
-        assert set(parameters(ours)) - {"rest"} <= set(parameters(theirs))
+    ours = machine(library)(client(library), Sizer(lambda: SMALLEST), 1)
+    overridden = set()
+    for instance in (ours, ours._loss):
+        kinds = type(instance).__mro__
+        theirs = next(kind for kind in kinds if kind.__module__.startswith(library))
+        for kind in kinds[: kinds.index(theirs)]:
+            for name in set(vars(kind)) & set(vars(theirs)):
+                if not name.startswith("__") and callable(method := vars(kind)[name]):
+                    overridden.add(name)
+                    given, taken = parameters(method), parameters(vars(theirs)[name])
+                    if given[-1] in ("arguments", "rest"):
+                        assert set(given[:-1]) <= set(taken), name
+                    else:
+                        assert given == taken, name
+    assert overridden == {*OVERRIDDEN["both"].split(), *OVERRIDDEN[library].split()}
 
 
-def test_one_module_imports_aioquic_when_it_runs():
-    importers = {
-        path.name
-        for path in Path(_aioquic.__file__).parent.glob("*.py")
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.Import | ast.ImportFrom) and " aioquic" in ast.unparse(node)
-    }
-    assert importers == {"_aioquic.py"}
+def test_only_a_librarys_own_modules_import_it_when_they_run():
+    for library in ("aioquic", "qh3"):
+        importers = {
+            path
+            for path in FOLDER.glob("*.py")
+            for node in ast.parse(path.read_text()).body
+            if isinstance(node, ast.Import | ast.ImportFrom) and f" {library}" in ast.unparse(node)
+        }
+        assert importers == set(FOLDER.glob(f"_{library}*.py"))

@@ -13,7 +13,7 @@ import trio
 
 from nexus_collectives import all_reduce, barrier, broadcast
 from nexus_transports.quic import QuicTransport
-from nexus_transports.quic._aioquic import Machine
+from nexus_transports.quic._machine import Machine
 from nexus_trio import (
     AuthError,
     CollectiveMismatch,
@@ -32,6 +32,8 @@ from support import KEY, MiB, config_for, finish, peak_memory, until
 from udp_relay import HOST, Path, open_relay
 
 BULK_STREAM = 8  # The third that a client opens.
+
+pytestmark = pytest.mark.usefixtures("quic_library")
 
 
 def through(path):
@@ -56,14 +58,14 @@ def unused_port():
 # The transport
 
 
-def test_a_job_that_does_not_use_it_does_not_import_aioquic(processes):
+def test_a_job_that_does_not_use_it_imports_no_library(processes):
     async def main():
         import psutil
 
         async with open_world() as comm:
             await barrier(comm)
             assert psutil.Process().net_connections("udp")
-        assert not [name for name in sys.modules if name.startswith("aioquic")]
+        assert not [name for name in sys.modules if name.startswith(("aioquic", "qh3"))]
 
     processes.check(2, main)
 

@@ -1,6 +1,6 @@
-"""The ``quic`` transport, and the trio adapter for aioquic that it is built on.
+"""The ``quic`` transport, and the trio adapter for aioquic and qh3 that it is built on.
 
-Importing this does not import aioquic: the first connection does.
+Importing this imports neither library: the first connection does.
 """
 
 from ._connection import QuicConnection, QuicOptions

@@ -12,17 +12,15 @@ from attrs.validators import ge, gt, instance_of, le
 
 from ._sizing import LARGEST, SMALLEST
 from ._stream import QuicStream
-from ._udp import MAX_DATAGRAM, Udp
+from ._udp import Udp
 
 if TYPE_CHECKING:
-    from ._aioquic import Machine
-
-_BATCH = 32  # Datagrams that are read before they are acknowledged and other tasks run.
+    from ._machine import Machine
 
 
 @attrs.frozen(kw_only=True)
 class QuicOptions:
-    """What the adapter adds to aioquic's `QuicConfiguration`. Times are in seconds.
+    """What the adapter adds to the library's `QuicConfiguration`. Times are in seconds.
 
     Attributes:
         max_datagram: The largest datagram to probe for.
@@ -53,7 +51,7 @@ class QuicConnection(trio.abc.AsyncResource):
 
     def __init__(self, udp: Udp, peer: Any, machine: "Machine", options: QuicOptions) -> None:
         self.socket = udp.socket
-        self._raw = udp.raw
+        self._udp = udp
         self._peer = peer
         self._machine = machine
         self._options = options
@@ -174,7 +172,7 @@ class QuicConnection(trio.abc.AsyncResource):
                 return
             self._sleep = trio.CancelScope(deadline=self._deadline(), shield=True)
             with self._sleep, suppress(trio.ClosedResourceError):
-                await trio.lowlevel.wait_readable(self._raw)
+                await trio.lowlevel.wait_readable(self._udp.raw)
 
     def _step(self) -> None:
         if self._ending is not None:
@@ -201,22 +199,22 @@ class QuicConnection(trio.abc.AsyncResource):
         self._changes.unpark_all()
 
     def _receive(self) -> int:
-        now, count = trio.current_time(), 0
-        for _ in range(_BATCH):
+        datagrams: list[bytes] = []
+        for _ in range(self._machine.batch):
             try:
-                datagram = self._raw.recv(MAX_DATAGRAM)
+                datagrams += self._udp.receive()
             except BlockingIOError:
                 break
             except OSError as error:
                 self._note(error)
-            else:
-                self._machine.receive_datagram(datagram, self._peer, now)
-                count += 1
-        return count
+            if len(datagrams) >= self._machine.batch:
+                break
+        self._machine.receive(datagrams, self._peer, trio.current_time())
+        return len(datagrams)
 
     def _feed(self, datagram: bytes) -> None:
         """Take a datagram that reached the listener before this connection had its socket."""
-        self._machine.receive_datagram(datagram, self._peer, trio.current_time())
+        self._machine.receive([datagram], self._peer, trio.current_time())
         self._deliver()
         self._sleep.cancel()
 
@@ -242,11 +240,8 @@ class QuicConnection(trio.abc.AsyncResource):
             self._sleep.deadline = min(self._sleep.deadline, self._deadline())
 
     def _send(self, now: float) -> None:
-        for datagram in self._machine.outgoing(now):
-            try:
-                self._raw.send(datagram)
-            except OSError as error:
-                self._note(error)
+        self._udp.send_together(self._machine.outgoing(now), self._note)
+        self._udp.send_apart(self._machine.pings(now), self._note)
 
     def _note(self, error: OSError) -> None:
         """Most errors only lose a datagram: a full queue, or a route that may return."""

@@ -8,18 +8,17 @@ import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
 from ._connection import QuicConnection, QuicOptions
+from ._libraries import Configuration, machine_for
 from ._sizing import SMALLEST, Sizer
 from ._udp import Udp
 
-if TYPE_CHECKING:
-    from aioquic.quic.configuration import QuicConfiguration
-
 _DEFAULTS = QuicOptions()
+_HANDSHAKE_TIMEOUT = 10
 _LONG_HEADER = 0xC0  # The first byte of a connection's first datagram has these bits.
 
 logger = logging.getLogger("nexus_trio")
@@ -27,7 +26,7 @@ logger = logging.getLogger("nexus_trio")
 
 @asynccontextmanager
 async def connect(
-    host: str, port: int, configuration: "QuicConfiguration", options: QuicOptions = _DEFAULTS
+    host: str, port: int, configuration: Configuration, options: QuicOptions = _DEFAULTS
 ) -> AsyncIterator[QuicConnection]:
     """Connect to a server, trying the addresses of `host` in turn. Raises `OSError`.
 
@@ -51,21 +50,21 @@ async def connect(
 async def _dial(
     nursery: trio.Nursery,
     host: str,
-    configuration: "QuicConfiguration",
+    configuration: Configuration,
     options: QuicOptions,
     family: int,
     address: Any,
 ) -> QuicConnection:
-    from ._aioquic import Machine
-
     with ExitStack() as failure:
         udp = Udp(family)
         failure.enter_context(udp.socket)
-        udp.raw.connect(address)
+        udp.connect(address)
         if udp.raw.getsockname() == udp.raw.getpeername():  # The port was free, so it got that one.
             raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
         sizer, now = _sizer(lambda: udp, options), trio.current_time()
-        machine = Machine.dial(configuration, sizer, options.max_streams, host, address, now)
+        machine = machine_for(configuration).dial(
+            configuration, sizer, options.max_streams, host, address, now
+        )
         connection = QuicConnection(udp, address, machine, options)
         failure.callback(connection._abort)
         nursery.start_soon(connection._run)
@@ -80,7 +79,7 @@ async def _dial(
 async def listen(
     host: str,
     port: int,
-    configuration: "QuicConfiguration | Callable[[], QuicConfiguration]",
+    configuration: "Configuration | Callable[[], Configuration]",
     options: QuicOptions = _DEFAULTS,
 ) -> AsyncIterator["QuicListener"]:
     """Listen on the first address of `host` that can be bound. Raises `OSError`.
@@ -88,11 +87,10 @@ async def listen(
     `configuration` holds the certificate. If it is a function, the first client has it called.
     The end of the block closes the connections that are still open, as that of `connect` does.
     """
-    if not callable(configuration) and None in (
-        configuration.certificate,
-        configuration.private_key,
-    ):
-        raise ValueError("a server needs a certificate and its key: call load_cert_chain")
+    if not callable(configuration):
+        machine_for(configuration)  # So that it raises now, and not at the first client.
+        if configuration.certificate is None or configuration.private_key is None:
+            raise ValueError("a server needs a certificate and its key: call load_cert_chain")
     udp = await _bind(host, port)
     with udp.socket:
         async with _open_nursery() as nursery:
@@ -140,7 +138,7 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
         self,
         udp: Udp,
         nursery: trio.Nursery,
-        configuration: "QuicConfiguration | Callable[[], QuicConfiguration]",
+        configuration: "Configuration | Callable[[], Configuration]",
         options: QuicOptions,
     ) -> None:
         self.socket = udp.socket
@@ -194,13 +192,11 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
             self._answer(datagram, peer, own)
 
     def _answer(self, datagram: bytes, peer: Any, own: Any) -> None:
-        from ._aioquic import Machine
-
         if callable(self._configuration):
             self._configuration = self._configuration()
         options, now = self._options, trio.current_time()
         sizer = _sizer(lambda: udp, options)
-        machine = Machine.answer(
+        machine = machine_for(self._configuration).answer(
             self._configuration, sizer, options.max_streams, datagram, peer, now
         )
         if machine is None:
@@ -227,11 +223,13 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
 
     @trio.lowlevel.enable_ki_protection
     async def _admit(self, connection: QuicConnection) -> None:
-        with trio.CancelScope(shield=True), suppress(OSError):
+        with trio.move_on_after(_HANDSHAKE_TIMEOUT, shield=True) as waiting, suppress(OSError):
             await connection._handshake()
             if not self._closed and connection in self._shaking:
                 self._ready.append(connection)
                 self._acceptors.unpark_all()
+        if waiting.cancelled_caught:
+            connection._refuse(f"no QUIC handshake in {_HANDSHAKE_TIMEOUT} s")
         self._shaking.pop(connection, None)
 
 

@@ -1,6 +1,6 @@
 """Finds the largest datagram that a path carries, after RFC 8899. No I/O.
 
-aioquic's cost is per datagram, so the size sets the speed. A size is used only once a probe of that
+The cost is per datagram, so the size sets the speed. A size is used only once a probe of that
 size has been acknowledged. The first probe is as large as the route allows, and if that fails the
 search halves the range. Whenever a large datagram is lost, the size in use is probed again: a path
 that has narrowed in silence fails that, and the search starts over from the smallest size.
@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 SMALLEST = 1200  # Every path that QUIC runs on carries this: RFC 9000, section 14.
-LARGEST = 16_383  # aioquic writes a frame's length in 14 bits.
+LARGEST = 16_383  # Both libraries write a frame's length in 14 bits.
 
 _TRIES = 3  # Fewer losses in a row say nothing about the size.
 _PRECISION = 16

@@ -1,7 +1,7 @@
 """One bidirectional QUIC stream, as a trio stream.
 
 Backpressure is QUIC's own flow control. The peer's window moves as this end reads, and `send_all`
-hands aioquic only what the peer's window has room for.
+hands the library only what the peer's window has room for.
 """
 
 import operator
@@ -32,7 +32,7 @@ class QuicStream(trio.abc.HalfCloseableStream):
         self.id = stream_id
         self._connection = connection
         self._machine = connection._machine
-        self._known = known  # To aioquic. An expected stream is not, until the peer opens it.
+        self._known = known  # To the library. An expected stream is not, until the peer opens it.
         self._early = bytearray()  # What was written until then.
         self._received = bytearray()
         self._window = self._limit = self._machine.configuration.max_stream_data
@@ -209,6 +209,8 @@ class QuicStream(trio.abc.HalfCloseableStream):
         self._tell_endings()
 
     def _arrived(self, data: bytes | None, is_last: bool) -> None:
+        if self._at_end:  # qh3 passes on what comes after a reset or an end.
+            return
         if data is None:
             self._reset = True
         else:

@@ -1,11 +1,10 @@
 """The ``quic`` transport. Each stream that the core asks for is a connection of its own."""
 
-import importlib.util
 import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
@@ -14,12 +13,11 @@ from nexus_trio.lowlevel import LaneLink, Link, join_address, split_address
 
 from ._connection import QuicConnection, QuicOptions
 from ._endpoints import QuicListener, connect, listen
+from ._libraries import LIBRARIES, Configuration, machine_on, obstacle
 from ._sizing import LARGEST, SMALLEST
 from ._stream import QuicStream
 
-if TYPE_CHECKING:
-    from aioquic.quic.configuration import QuicConfiguration
-
+_LIBRARY = "NEXUS_TRIO_QUIC_LIBRARY"
 _MAX_DATAGRAM = "NEXUS_TRIO_QUIC_MAX_DATAGRAM"
 _WINDOW = 2 * 2**20
 _LANES = 3
@@ -39,8 +37,7 @@ class QuicTransport:
     def __init__(self, config: Config) -> None:
         if sys.platform != "linux":
             raise TransportUnavailable("it needs Linux")
-        if importlib.util.find_spec("aioquic") is None:
-            raise TransportUnavailable("aioquic is not installed")
+        self._library = _choose_library()
         self._config = config
         self._options = QuicOptions(
             max_datagram=_max_datagram(),
@@ -57,7 +54,7 @@ class QuicTransport:
         async with AsyncExitStack() as stack:
             try:
                 listener = await stack.enter_async_context(
-                    listen(host, port, lambda: _configuration(is_client=False), self._options)
+                    listen(host, port, lambda: self._configure(is_client=False), self._options)
                 )
             except OSError as error:
                 raise (ConfigError if fixed else TransportUnavailable)(
@@ -68,7 +65,9 @@ class QuicTransport:
     @asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
         host, port = split_address(address)
-        async with connect(host, port, _configuration(is_client=True), self._options) as connection:
+        async with connect(
+            host, port, self._configure(is_client=True), self._options
+        ) as connection:
             try:
                 first = await connection.open_stream()
             except trio.BrokenResourceError as error:
@@ -86,6 +85,15 @@ class QuicTransport:
             ]
             yield LaneLink(stream.first, small, bulk, connection._wait_for_change)
 
+    def _configure(self, *, is_client: bool) -> Configuration:
+        return machine_on(self._library).anonymous_configuration(
+            is_client=is_client,
+            alpn_protocols=["nexus-trio"],
+            idle_timeout=_IDLE_TIMEOUT,
+            max_stream_data=_WINDOW,
+            max_data=2 * _LANES * _WINDOW,  # So that no lane can use up the others' share.
+        )
+
 
 def _max_datagram() -> int:
     text = os.environ.get(_MAX_DATAGRAM, "").strip() or str(LARGEST)
@@ -96,16 +104,15 @@ def _max_datagram() -> int:
     return int(text)
 
 
-def _configuration(*, is_client: bool) -> "QuicConfiguration":
-    from ._aioquic import anonymous_configuration
-
-    return anonymous_configuration(
-        is_client=is_client,
-        alpn_protocols=["nexus-trio"],
-        idle_timeout=_IDLE_TIMEOUT,
-        max_stream_data=_WINDOW,
-        max_data=2 * _LANES * _WINDOW,  # So that no lane can use up the others' share.
-    )
+def _choose_library() -> str:
+    if not (library := os.environ.get(_LIBRARY, "").strip()):
+        for library in LIBRARIES:
+            if not (problem := obstacle(library)):
+                return library
+        raise TransportUnavailable(problem)
+    if problem := obstacle(library) if library in LIBRARIES else "expected aioquic or qh3":
+        raise ConfigError(f"{_LIBRARY} = {library!r} is not valid: {problem}")
+    return library
 
 
 class _Stream(trio.abc.HalfCloseableStream):
