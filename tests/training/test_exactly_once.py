@@ -116,7 +116,7 @@ async def test_wherever_a_call_is_cancelled(sim, sim_seed, policy):
             with trio.move_on_after(dice.uniform(0, 0.003)):
                 return await method(*args)
             cancelled.append(method.__name__)
-            if method.__name__ == "step" and method.__self__._batch is None:  # It has counted.
+            if method.__name__ == "step":  # It has counted all the same.
                 return None
         return await method(*args)
 

@@ -186,6 +186,41 @@ async def test_batch_norm_ends_equal_and_one_rate_holds_for_all(sim, policy):
     assert first.buffers["0.running_mean"].abs().min() > 0
 
 
+async def test_buffers_that_are_not_saved_start_as_rank_0_has_them(sim, tmp_path):
+    numbers = iter(range(1, 4))
+
+    async def main():
+        model, own = network(), next(numbers)
+        buffers = {
+            "random": torch.full((2,), float(own)),
+            "expanded": torch.ones(1).expand(3),
+            "cache": torch.ones(own),
+            "sparse": torch.eye(2).to_sparse(),
+        }
+        for name, buffer in buffers.items():
+            model.register_buffer(name, buffer, persistent=False)
+        optimizer = OPTIMIZERS["sgd"](model)
+        options = {"batch_size": 1, "save_path": tmp_path, "pause": lambda _: 1}
+        state = await fit(model, optimizer, samples(8), backward, **options)
+        assert state.buffers == {} and len(model.cache) == own
+        model.cache.resize_(99)
+        return own, model.random.tolist()
+
+    sim.join(at=0.5)
+    (first, _), *_ = results = succeeded(await sim.run(2, main))
+    assert [values for _, values in results] == [[first] * 2] * 3
+
+
+async def test_a_buffer_that_changes_its_shape_is_named():
+    def grow(model, data):
+        model.table = torch.ones(3)
+        return squared_error(model, data)
+
+    (model := network()).register_buffer("table", torch.ones(1))
+    with pytest.raises(RuntimeError, match=r"'table' has changed its shape from \(1,\) to \(3,\)"):
+        await train(model, OPTIMIZERS["sgd"](model), samples(4), grow)
+
+
 async def test_one_ranks_overflow_skips_the_update_and_lowers_the_scale_on_all(sim):
     async def main():
         model = nn.Linear(1, 1, bias=False)

@@ -98,6 +98,65 @@ async def test_calls_out_of_order_are_refused_and_cost_nothing():
         assert await worker.next_plan() == EpochPlan(0, 4, 12)
 
 
+@pytest.mark.parametrize("policy", [Sync(), Cadence()], ids=repr)
+async def test_a_step_that_is_cancelled_at_once_has_counted_its_batch(policy):
+    model = linear()
+    async with open_points(model=model, policy=policy) as worker:
+        await worker.next_plan()
+        while batch := await worker.next_batch():
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                await worker.step(squared_error(model, batch.data))
+            assert scope.cancelled_caught
+        assert_close((await worker.finish()).params, plain_loop(16, 4, 1, momentum=0))
+
+
+async def test_after_its_block_only_a_worker_whose_run_has_ended_answers():
+    async with open_points() as worker:
+        await worker.next_plan()
+    for call in (worker.next_plan, worker.next_batch, worker.finish):
+        with pytest.raises(trio.ClosedResourceError, match="call finish inside"):
+            await call()
+    async with open_points() as worker:
+        await worker.finish()
+    assert await worker.next_plan() is None and not (await worker.finish()).complete
+
+
+@pytest.mark.parametrize("fault", ["update", "evaluate"])
+async def test_a_rank_that_catches_an_error_of_an_average_cannot_harm_the_others(sim, fault):
+    failed = []
+
+    def fail_once(place):
+        if place == fault and not failed:
+            failed.append(place)
+            raise MemoryError
+
+    class Fragile(SGD):
+        def step(self):
+            fail_once("update")
+            super().step()
+
+    async def main():
+        model = linear()
+        options = {"batch_size": 2, "epochs": 2, "evaluate": lambda _: fail_once("evaluate")}
+        async with open_worker(
+            model, Fragile(model, momentum=0.9), points(24), policy=Sync(6), **options
+        ) as worker:
+            try:
+                while await worker.next_plan():
+                    while batch := await worker.next_batch():
+                        await worker.step(squared_error(model, batch.data))
+            except MemoryError:
+                with pytest.raises(MemoryError):
+                    await worker.finish()
+                return None
+            return await worker.finish()
+
+    first, second = filter(None, succeeded(await sim.run(3, main)))
+    for state in (first, second):
+        assert_close(state.params, plain_loop(24, 6, 2))
+
+
 @pytest.mark.parametrize("error", [KeyError("mine"), ExceptionGroup("mine", [KeyError()])])
 async def test_the_programs_exception_comes_out_as_itself(error):
     with pytest.raises(type(error)) as caught:
@@ -224,19 +283,20 @@ def test_a_request_that_comes_after_the_event_loop_has_ended_is_no_error():
     trio.run(main).request_stop()
 
 
+@pytest.mark.sim_seeds(5)
 @pytest.mark.parametrize("policy", [Cadence(50), Async(anchor=50)], ids=repr)
 @pytest.mark.parametrize("ranks", [1, 3])
 async def test_a_requested_sync_runs_in_each_ranks_next_step(sim, policy, ranks):
     async def main():
-        averaged = []
-
-        def after(worker, outcome):
-            averaged.append(outcome.averaged)
-            if (worker.comm.rank, len(averaged)) == (0, 2):
-                worker.request_sync()
-
-        size = 10 * ranks
-        await fit_points(size, batch_size=1, policy=policy, pause=lambda _: 1, after=after)
+        model, averaged = linear(), []
+        async with open_points(10 * ranks, model, batch_size=1, policy=policy) as worker:
+            await worker.next_plan()
+            while batch := await worker.next_batch():
+                await trio.sleep(0.5)
+                if (worker.comm.rank, len(averaged)) == (0, 2):  # All are amid their third batch.
+                    worker.request_sync()
+                await trio.sleep(0.5)
+                averaged.append((await worker.step(squared_error(model, batch.data))).averaged)
         return averaged
 
     expected = [False, False, True] + [False] * 6 + [True]

@@ -28,11 +28,15 @@ class BufferAverager:
 
     def seal(self) -> tuple[int, ...]:
         """Set this rank's values aside, and return the numbers of those that have changed."""
-        self._changed = {
-            name: now.copy()
-            for name, before in self.committed.items()
-            if not np.array_equal(now := self._replica.read(name), before)
-        }
+        self._changed = {}
+        for name, before in self.committed.items():
+            if (now := self._replica.read(name)).shape != before.shape:
+                raise RuntimeError(
+                    f"the buffer {name!r} has changed its shape from {before.shape} to "
+                    f"{now.shape}, and cannot be averaged. Run one batch through the model first."
+                )
+            if not np.array_equal(now, before):
+                self._changed[name] = now.copy()
         return tuple(number for number, name in enumerate(self._names) if name in self._changed)
 
     async def reduce(self, comm: Communicator, reports: Sequence[Report]) -> None:

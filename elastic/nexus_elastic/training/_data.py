@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import trio
 
 from nexus_trio.lowlevel import Array
 
@@ -46,6 +47,7 @@ class Loader:
         self._options = options
         self._orders: dict[int, Array] = {}
 
+    @trio.lowlevel.disable_ki_protection
     def load(self, epoch: int, spans: Spans) -> Batch:
         options, order = self._options, self._order(epoch)
         places = np.concatenate([order[start:stop] for start, stop in spans])

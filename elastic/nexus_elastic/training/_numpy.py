@@ -57,6 +57,12 @@ class NumpyReplica:
     def export(self, name: str) -> Array:
         return self.read(name).copy()
 
+    def read_unsaved(self) -> dict[str, Array]:
+        return {}
+
+    def write_unsaved(self, values: Mapping[str, Array]) -> None:
+        """All of its buffers are saved."""
+
     def backward(self, loss: Any) -> None:
         """The function that gave the loss has filled `grads`."""
 

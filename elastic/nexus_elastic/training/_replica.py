@@ -33,6 +33,12 @@ class Replica(Protocol):
     def export(self, name: str) -> Any:
         """A copy on the CPU, of the library's own type."""
 
+    def read_unsaved(self) -> dict[str, Array]:
+        """Copies of the buffers that the model keeps out of checkpoints, and out of `buffers`."""
+
+    def write_unsaved(self, values: Mapping[str, Array]) -> None:
+        """One whose shape differs here is a cache, and is left alone."""
+
     def backward(self, loss: Any) -> None: ...
 
     def take_gradients(self) -> dict[str, Array]:

@@ -135,11 +135,16 @@ class Rounds:
         return await self.settle()
 
     async def settle(self) -> bool:
+        """An error is raised again each time: this rank may no longer be in the others' round."""
         if (task := self._advancing) is None:
             return False
         await task.ended.wait()
-        self._advancing = None
-        return task.result()
+        applied, self._advancing = task.result(), None
+        return applied
+
+    @property
+    def has_failed(self) -> bool:
+        return self._advancing is not None and self._advancing.error is not None
 
     def terminate(self) -> None:
         """Wait for the others no longer, and keep the run as it is."""

@@ -177,6 +177,7 @@ class Run:
             state = copy.deepcopy(state)
         return state | {
             "settings": self.settings,
+            "unsaved": self.replica.read_unsaved(),
             "progress": msgspec.msgpack.encode(self.progress),
         }
 
@@ -184,6 +185,7 @@ class Run:
         check_equal(self.settings, state["settings"], "in the running job", "They must be equal.")
         self.progress = msgspec.msgpack.decode(state["progress"], type=Progress)
         self._load(state)
+        self.replica.write_unsaved(state["unsaved"])
         self.has_joined = True
 
 

@@ -27,16 +27,18 @@ async def start(world: ElasticWorld, run: Run, checkpoints: Checkpoints | None) 
         "refusals": found.refusals,
     }
 
-    async def start_training(comm: Communicator) -> tuple[list[Any], int, Any]:
+    async def start_training(comm: Communicator) -> tuple[list[Any], int, Any, Any]:
         offers = await all_gather_values(comm, own)
         for rank, offer in enumerate(offers):
             whose = f"on rank {rank} (host {comm.members[rank].host}, pid {comm.members[rank].pid})"
             check_equal(run.settings, offer["settings"], whose, "They must be equal.")
         root = max(range(comm.size), key=lambda rank: offers[rank]["samples"])
         state = (found.state or run.checkpoint()) if comm.rank == root else None
-        return offers, root, await broadcast_value(comm, state, root)
+        state = await broadcast_value(comm, state, root)
+        unsaved = run.replica.read_unsaved() if comm.rank == 0 else None
+        return offers, root, state, await broadcast_value(comm, unsaved)
 
-    offers, root, state = await world.step(start_training, admit=False)
+    offers, root, state, unsaved = await world.step(start_training, admit=False)
     refusals = sorted({refusal for offer in offers for refusal in offer["refusals"]})
     path = offers[root]["path"]
     if refusals and path is None:
@@ -45,5 +47,6 @@ async def start(world: ElasticWorld, run: Run, checkpoints: Checkpoints | None) 
     if world.comm.rank == 0:
         for refusal in refusals:
             logger.warning("%s. The run resumes from %s.", refusal, path)
+    run.replica.write_unsaved(unsaved)
     pairs = zip(world.comm.members, offers, strict=True)
     run.resume(state, path or "rank 0", [Report(m.id, offer["batch_size"]) for m, offer in pairs])

@@ -15,7 +15,7 @@ class Task(Generic[T]):
 
     def __init__(self, nursery: trio.Nursery, fn: Callable[..., Awaitable[T]], *args: Any) -> None:
         self.ended = trio.Event()
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         nursery.start_soon(self._run, fn, args, name=fn)
 
     @trio.lowlevel.enable_ki_protection
@@ -23,11 +23,11 @@ class Task(Generic[T]):
         try:
             self._result = await fn(*args)
         except Exception as error:
-            self._error = error
+            self.error = error
         self.ended.set()
 
     def result(self) -> T:
         """Once it has `ended`."""
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         return self._result

@@ -1,7 +1,7 @@
 """The `Replica` of a `torch.nn.Module`. It is the one module of training that imports PyTorch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,20 @@ class TorchReplica:
 
     def export(self, name: str) -> Any:
         return self._tensor(name).detach().to("cpu", copy=True)
+
+    def read_unsaved(self) -> dict[str, Array]:
+        unsaved = {}
+        for name, buffer in self.model.named_buffers():
+            if name not in self._buffers and buffer.layout == torch.strided:
+                with suppress(TypeError):  # Its dtype cannot travel.
+                    unsaved[name] = as_array(_real(buffer).to("cpu", copy=True))
+        return unsaved
+
+    def write_unsaved(self, values: Mapping[str, Array]) -> None:
+        for name, own in self.read_unsaved().items():
+            value = values.get(name, own)
+            if value.shape == own.shape and not np.array_equal(value, own):
+                _real(self.model.get_buffer(name)).copy_(to_tensor(value))
 
     def backward(self, loss: Any) -> None:
         if not isinstance(loss, torch.Tensor):

@@ -103,9 +103,10 @@ async def open_worker(
                 try:
                     await worker._begin(nursery)
                     yield worker
-                    if rounds.is_stopping and not rounds.is_over:  # The others have yet to hear.
-                        await worker.finish()
+                    if rounds.is_stopping and not (rounds.is_over or rounds.has_failed):
+                        await worker.finish()  # The others have yet to hear.
                 finally:
+                    worker._is_closed = True
                     rounds.reporter.close()
                 nursery.cancel_scope.cancel()
 
@@ -114,7 +115,8 @@ class Worker:
     """One rank's part in a training run. All synchronising happens inside its async methods.
 
     If one of them is cancelled, or interrupted by Ctrl-C, an average that it has begun goes on, and
-    the next call waits for it. So `finish` still ends the run in good order.
+    the next call waits for it. So `finish` still ends the run in good order. If an average fails,
+    every later call raises its error again, and the others go on once this rank has left the block.
     """
 
     def __init__(
@@ -128,6 +130,7 @@ class Worker:
         self._batch: Batch | None = None  # The one in flight.
         self._began = 0.0
         self._is_busy = False
+        self._is_closed = False
         self._sigterm = trio.CancelScope()
         self._saved = trio.Event()  # After SIGTERM.
 
@@ -151,6 +154,7 @@ class Worker:
         """How many of `total_steps` the group has committed."""
         return self._run.progress.steps
 
+    @trio.lowlevel.enable_ki_protection
     async def next_plan(self) -> EpochPlan | None:
         """Begin what is left of an epoch. None after the last one, or a stop, and ever after."""
         async with self._calling("next_plan"):
@@ -162,6 +166,7 @@ class Worker:
         self._epoch = ledger.epoch
         return EpochPlan(ledger.epoch, ledger.offset, ledger.size - ledger.offset)
 
+    @trio.lowlevel.enable_ki_protection
     async def next_batch(self) -> Batch | None:
         """The next batch, or None once the group has committed the whole epoch.
 
@@ -185,6 +190,8 @@ class Worker:
     async def step(self, loss: Any, *, weight: float | None = None) -> StepOutcome:
         """Use the gradients of the batch in flight as the policy says, and clear them.
 
+        The batch counts even if this is cancelled.
+
         Args:
             loss: The batch's mean loss, for the metrics.
             weight: What the loss is a mean over, if not the samples: their tokens, say. Under
@@ -197,8 +204,8 @@ class Worker:
         if not 0 <= weight < math.inf:
             raise ValueError(f"weight must be finite and at least 0, but is {weight}")
         rounds = self._rounds
-        async with self._calling(None):
-            await trio.lowlevel.checkpoint()  # In the second turn, a request has been read.
+        async with self._calling(None, shielded=True):
+            await trio.lowlevel.cancel_shielded_checkpoint()  # By now a request has been read.
             if weight and not rounds.is_terminated:
                 self._run.averager.absorb(weight)
             else:
@@ -206,8 +213,10 @@ class Worker:
             self._batch = None
             rounds.record(weight, loss, trio.current_time() - self._began)
             averaged = await rounds.advance()
+            await trio.lowlevel.checkpoint_if_cancelled()
         return StepOutcome(averaged=averaged, shutdown=rounds.is_stopping or rounds.is_terminated)
 
+    @trio.lowlevel.enable_ki_protection
     async def finish(self) -> TrainedState:
         """Return the group's model, which the program's then holds too.
 
@@ -241,8 +250,16 @@ class Worker:
         self._rounds.request(stop=False)
 
     @asynccontextmanager
-    async def _calling(self, name: str | None) -> AsyncIterator[None]:
-        """A method that has a `name` here cannot be called with a batch in flight."""
+    async def _calling(self, name: str | None, *, shielded: bool = False) -> AsyncIterator[None]:
+        """A method that has a `name` here cannot be called with a batch in flight.
+
+        One that is `shielded` comes to its block even if it is cancelled. It must have a batch in
+        flight, so that there is no average to wait for.
+        """
+        if self._is_closed and not self._rounds.is_over:
+            raise trio.ClosedResourceError(
+                "this rank has left the run before its end: call finish inside open_worker's block"
+            )
         if self._is_busy:
             raise trio.BusyResourceError("another call of this worker is running")
         if name and self._batch is not None:
@@ -252,8 +269,11 @@ class Worker:
             )
         self._is_busy = True
         try:
-            await trio.lowlevel.checkpoint()
-            await self._rounds.settle()
+            if shielded:
+                await trio.lowlevel.cancel_shielded_checkpoint()
+            else:
+                await trio.lowlevel.checkpoint()
+                await self._rounds.settle()
             yield
             if self._rounds.is_terminated:  # Then the program may do as it likes with the model.
                 await self._saved.wait()
