@@ -11,14 +11,26 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_models
-from models import SGD, Model, assert_close, fit, fit_points, plain_loop, points, succeeded
-from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, _format, train
+from models import (
+    SGD,
+    Model,
+    assert_close,
+    fit,
+    fit_points,
+    linear,
+    plain_loop,
+    points,
+    squared_error,
+    succeeded,
+)
+from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, _format, open_worker, train
 from nexus_trio import ConfigError, QuorumLost
-from nexus_trio.testing import open_simulation
+from nexus_trio.testing import Crashed, open_simulation
 from support import finish, wait_until
 
 STORED = Path(__file__).with_name("stored")
@@ -62,6 +74,36 @@ async def test_one_rank_of_each_host_writes_at_the_intervals(
     )
     succeeded(await run(tmp_path, 5, hosts=[*"aabbb"], save_every=every))
     assert saves == sorted(expected * 2)
+
+
+@pytest.mark.sim_seeds(3)
+@pytest.mark.parametrize("after", [None, stop_at(2)], ids=["end", "stop"])
+async def test_the_last_checkpoint_outlives_its_writer_and_precedes_finish(
+    sim, tmp_path, monkeypatch, after
+):
+    writers = []
+
+    async def slow_thread(save, *args):
+        writers.append(None)
+        if len(writers) == 1:
+            sim.crash(0)
+        await trio.sleep(1)
+        return save(*args)
+
+    async def main():
+        model = linear()
+        options = {"batch_size": 2, "save_path": tmp_path}
+        async with open_worker(model, SGD(model), points(24), **options) as worker:
+            while await worker.next_plan():
+                while batch := await worker.next_batch():
+                    outcome = await worker.step(squared_error(model, batch.data))
+                    if after:
+                        after(worker, outcome)
+            return [(await worker.finish()).samples] == names(tmp_path)
+
+    monkeypatch.setattr("nexus_elastic.training._rounds.in_thread", slow_thread)
+    crashed, *saved = await sim.run(3, main, hosts=[*"aaa"])
+    assert isinstance(crashed, Crashed) and (saved, len(writers)) == ([True, True], 2)
 
 
 async def test_the_newest_checkpoint_of_any_rank_is_used(tmp_path):

@@ -232,7 +232,9 @@ class Rounds:
         every = self._options.save_every
         is_new_epoch = self.epoch != before.ledger.epoch
         is_time = run.progress.steps // every > before.steps // every if every else is_new_epoch
-        if (is_time or self.is_over) and self._world.comm.local_rank == 0:
+        if self.is_over:
+            await self._save_last()
+        elif is_time and self._world.comm.local_rank == 0:
             await self.save()
         if is_new_epoch:
             await self._evaluate()
@@ -249,6 +251,22 @@ class Rounds:
             samples, state = self._run.progress.ledger.samples, self._run.checkpoint()
             with self.reporter.activity("checkpoint") as fields:
                 fields["path"] = await in_thread(self._checkpoints.save, samples, state)
+
+    async def _save_last(self) -> None:
+        """In a step, so that if a writer dies, another takes over: no later checkpoint would.
+
+        Every rank takes the step, since they may differ in `save_path`.
+        """
+        has_saved = False
+
+        @trio.lowlevel.enable_ki_protection
+        async def save_last_checkpoint(comm: Communicator) -> None:
+            nonlocal has_saved
+            if comm.local_rank == 0 and not has_saved:
+                await self.save()
+                has_saved = True
+
+        await self._world.step(save_last_checkpoint, admit=False)
 
     async def _evaluate(self) -> None:
         fn, epoch = self._options.evaluate, self.epoch - 1
