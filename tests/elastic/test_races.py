@@ -148,11 +148,15 @@ async def test_a_caught_exception_while_a_joiner_waits_costs_few_epochs(sim):
 async def test_members_that_differ_on_admitting_get_a_mismatch_while_a_joiner_waits(sim):
     async def main():
         async with open_elastic_world(config=quick()) as world:
+            if world.epoch:
+                return await world.step(count)
             await trio.sleep(1)
             await world.step(count)
             await trio.sleep(0.1 * (world.comm.rank == sim.seed % 2))
-            await world.step(count, admit=world.comm.rank == 0)
+            # If the first to raise ended its block, the other might rightly go on without it.
+            with pytest.raises(CollectiveMismatch):
+                await world.step(count, admit=world.comm.rank == 0)
+            return await world.step(count)
 
     sim.join(at=0.5)
-    results = await run(sim, 2, main)
-    assert [type(each) for each in results[:2]] == [CollectiveMismatch] * 2
+    assert await run(sim, 2, main) == [3] * 3
