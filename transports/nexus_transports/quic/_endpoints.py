@@ -30,6 +30,7 @@ async def connect(
 ) -> AsyncIterator[QuicConnection]:
     """Connect to a server, trying the addresses of `host` in turn. Raises `OSError`.
 
+    `configuration` is aioquic's or qh3's `QuicConfiguration`, and so chooses the library.
     The end of the block closes the connection as `QuicConnection.aclose` does, or at once if the
     block has raised.
     """
@@ -84,7 +85,8 @@ async def listen(
 ) -> AsyncIterator["QuicListener"]:
     """Listen on the first address of `host` that can be bound. Raises `OSError`.
 
-    `configuration` holds the certificate. If it is a function, the first client has it called.
+    `configuration` is aioquic's or qh3's `QuicConfiguration`, and holds the certificate. If it is
+    a function, the first client has it called.
     The end of the block closes the connections that are still open, as that of `connect` does.
     """
     if not callable(configuration):
