@@ -13,7 +13,7 @@ from ._communicator import Communicator
 from ._config import Config
 from ._errors import NexusError
 from ._fork import end_child
-from ._gpu.libraries import note_producers
+from ._gpu.libraries import note_current_gpu, note_producers
 from ._rank import is_clean_exit
 from ._world import OnFailure, open_world
 
@@ -50,11 +50,13 @@ class BlockingWorld:
             raise RuntimeError("this is the world's own thread: await the function instead")
         outcome: Future[T] = Future()
         scope = trio.CancelScope()
+        select_gpu = note_current_gpu()
         wait_for_producers = note_producers([*args, *options.values()])
 
         async def run_call() -> None:
             try:
                 with scope:
+                    select_gpu()
                     await wait_for_producers()
                     outcome.set_result(await async_fn(self.comm, *args, **options))
                     return

@@ -2,8 +2,6 @@
 
 import gc
 import os
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -54,23 +52,15 @@ class Torch:
 
 
 class TorchOnCpu:
-    """Has every tensor pass for a CUDA tensor, on a stream that is never behind."""
+    """Has every tensor pass for a CUDA tensor. See `cuda_on_cpu`."""
 
     def __init__(self, rank):
         import torch
 
-        from nexus_trio._gpu.torch import TorchStream
+        import cuda_on_cpu
 
         self.torch = torch
-        event = SimpleNamespace(query=lambda: True)
-        stream = SimpleNamespace(
-            device=torch.device("cpu"), cuda_stream=0, record_event=lambda: event
-        )
-        torch.Tensor.is_cuda = True
-        torch.cuda.is_available = lambda: True
-        torch.cuda.current_stream = lambda device: stream
-        torch.cuda.stream = nullcontext
-        TorchStream._pinned = lambda self, size: torch.empty(size, dtype=torch.uint8)
+        cuda_on_cpu.install()
 
     def put(self, values):
         return to_tensor(np.array(values, order="C"))

@@ -85,9 +85,9 @@ class Host(_Namespaces):
             if os.path.exists(f"/etc/{file}"):
                 self.run("mount", "--no-mtab", "--bind", path, f"/etc/{file}")
 
-    def python(self, *arguments, **settings):
+    def python(self, *arguments, env=None, **settings):
         """Start Python here. Each of `settings` is a field of `Config`, and sets its variable."""
-        env = {
+        env = (env or {}) | {
             f"NEXUS_TRIO_{name.upper()}": str(value)
             for name, value in ({"key": KEY} | settings).items()
         }

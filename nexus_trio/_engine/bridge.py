@@ -74,8 +74,16 @@ class Bridge:
         _, slot, _, size = HEAD.unpack_from(head)
         if self._home is None or not 0 < size <= MAX_PAYLOAD or len(head) < 2 * HEAD.size:
             raise ProtocolError("a piece in GPU memory came uninvited, or is malformed")
-        piece = GpuArray._empty(self._home, size, np.uint8)
-        self.link.read(slot, piece._address, size, self._home.handle)
+        try:
+            piece = GpuArray._empty(self._home, size, np.uint8)
+            self.link.read(slot, piece._address, size, self._home.handle)
+        except (MemoryError, OSError, RuntimeError) as error:
+            # This breaks the link, which is otherwise put down to the peer. A cause would be
+            # reported in this error's place.
+            raise OSError(
+                f"the receiver's GPU {self._home.device} could not take a piece, through no fault "
+                f"of the sender: {summarize(error)}"
+            ) from None
         self._peer.post(frames.head(Kind.FREED, number=slot))
         self.bytes_received += size
         self._peer.bytes_received += size

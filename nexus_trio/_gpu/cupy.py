@@ -36,6 +36,14 @@ class CupyStream(Stream):
         except cupy.cuda.runtime.CUDARuntimeError:
             return False
 
+    @staticmethod
+    def current_gpu() -> int | None:
+        return int(cupy.cuda.runtime.getDevice())
+
+    @staticmethod
+    def select_gpu(device: int) -> None:
+        cupy.cuda.Device(device).use()
+
     @classmethod
     def take(cls, value: Any) -> tuple[Stream, Any]:
         if not isinstance(value, cupy.ndarray):

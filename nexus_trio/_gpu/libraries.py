@@ -64,6 +64,26 @@ def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
     return wait
 
 
+def note_current_gpu() -> Callable[[], None]:
+    """For a call that another thread will make. Returns a function that selects this one's GPU.
+
+    Each thread starts on GPU 0. There the call would make its arrays, and a context as well.
+    """
+    devices = []
+    for library in filter(sys.modules.get, LIBRARIES):
+        with suppress(Exception):  # A library without a GPU, or too old, must not fail a host call.
+            kind = _import(library)
+            if (device := kind.current_gpu()) is not None:
+                devices.append((kind, device))
+
+    def select() -> None:
+        for kind, device in devices:
+            if device != kind.current_gpu():
+                kind.select_gpu(device)
+
+    return select
+
+
 def _view(value: Any) -> GpuArray:
     if _is_native(value, "torch", "Tensor"):
         return GpuArray(*_import("torch").take(value))

@@ -1,8 +1,8 @@
 """PyTorch's CUDA tensors."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,14 @@ class TorchStream(Stream):
     def has_gpu() -> bool:
         return bool(torch.cuda.is_available())
 
+    @staticmethod
+    def current_gpu() -> int | None:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    @staticmethod
+    def select_gpu(device: int) -> None:
+        torch.cuda.set_device(device)
+
     @classmethod
     def take(cls, value: Any) -> tuple[Stream, Any]:
         if not isinstance(value, torch.Tensor):
@@ -42,9 +50,11 @@ class TorchStream(Stream):
             raise TypeError("only dense tensors without a lazy conjugation or sign are supported")
         return cls(value.device.index), value.data  # Autograd sees nothing that happens to that.
 
-    def _active(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = torch.cuda.stream(self._stream)
-        return context
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        # Alone, `stream` ends by selecting the thread's own GPU, which makes a context on it.
+        with torch.cuda.device(self._place), torch.cuda.stream(self._stream):
+            yield
 
     def record(self) -> Event:
         event: Event = self._stream.record_event().query

@@ -18,6 +18,7 @@ from nexus_collectives import (
 )
 from nexus_trio import (
     Config,
+    NexusError,
     PeerFailed,
     open_blocking_world,
     open_world,
@@ -185,6 +186,22 @@ def test_a_transfer_waits_for_the_producers_kernel_and_the_loop_does_not(
     processes.check(2, main, transports, env=gpu)
 
 
+def test_a_blocking_world_works_on_its_callers_gpu_and_touches_no_other(processes, gpu):
+    def main():
+        from gpus import open_gpu
+
+        with open_blocking_world() as world:
+            gpu, peer = open_gpu(world.comm.rank), 1 - world.comm.rank
+            x = world.run(all_reduce, gpu.put(np.ones(3)))
+            got = world.run(lambda comm: comm.sendrecv(x, peer, peer))
+            assert str(got.device) == str(x.device)
+            assert (gpu.get(got) == 2).all()
+        if stand_in := sys.modules.get("stand_in_gpu"):
+            assert stand_in.contexts == {1 - peer}
+
+    processes.check(2, main, env=gpu)
+
+
 @pytest.mark.parametrize("trouble", ["STAND_IN_NO_PEER_ACCESS", "STAND_IN_FULL"])
 def test_without_ipc_arrays_pass_through_the_host_after_one_warning(processes, stand_in, trouble):
     async def main():
@@ -199,6 +216,35 @@ def test_without_ipc_arrays_pass_through_the_host_after_one_warning(processes, s
 
     result = processes.check(2, main, env=stand_in | {trouble: "1"})
     assert result.stderr.count("will pass through host memory: OSError: cu") == 2
+
+
+def test_a_receiver_whose_gpu_is_full_says_so(processes, stand_in):
+    async def main():
+        import cupy
+        import pytest
+
+        from gpus import open_gpu, warm_up
+
+        def refuse(shape, dtype):
+            raise MemoryError("out of memory")
+
+        async with open_world(on_failure="manual") as comm:
+            gpu = open_gpu(comm.rank)
+            await warm_up(comm, gpu)
+            x = gpu.put(np.ones(9))
+            if comm.rank == 0:
+                await comm.recv(1)
+                await comm.send(x, 1)
+                with pytest.raises(NexusError):
+                    await comm.recv(1)
+            else:
+                cupy.empty = refuse
+                await comm.send(None, 0)
+                with pytest.raises(PeerFailed, match=r"receiver's GPU 1 could .* out of memory"):
+                    await comm.recv_into(x, 0)
+                print("explained")
+
+    assert "explained" in processes.job(2, main, env=stand_in, options=["--min", 1]).stdout
 
 
 def test_a_rank_without_gpu_arrays_makes_no_context(processes, stand_in):

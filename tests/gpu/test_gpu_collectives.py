@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import trio
 
+from hosts import succeed
 from nexus_collectives import (
     all_gather_values,
     all_reduce,
@@ -162,3 +163,19 @@ def test_ranks_that_are_relayed_or_in_an_elastic_world_take_gpu_arrays(processes
             assert traffic(world.comm)[0] > 0
 
     processes.check(4, main, env=gpu, options=["--min", 3])
+
+
+def test_arrays_go_from_gpu_to_gpu_within_a_host_and_through_host_memory_between_hosts(hosts, gpu):
+    async def main():
+        from gpus import open_gpu, warm_up
+
+        async with open_world() as comm:
+            gpu = open_gpu(comm.rank)
+            await warm_up(comm, gpu)
+            x = await all_reduce(comm, gpu.put(np.arange(300_000) * comm.rank), algorithm="direct")
+            assert np.array_equal(gpu.get(x), 3 * np.arange(300_000))
+            direct = [rank for rank, each in comm.stats().items() if each.device_bytes_sent]
+            assert direct == [[1], [0], []][comm.rank]
+
+    a, b = hosts.add(2)
+    succeed(hosts.start_world([a, a, b], main, env=gpu))

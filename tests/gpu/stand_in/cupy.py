@@ -26,14 +26,19 @@ class Device:
     def __init__(self, device=None):
         self.id = _current.device if device is None else device
 
+    def __repr__(self):
+        return f"<CUDA Device {self.id}>"
+
     def use(self):
         _current.device = self.id
+        gpu.contexts.add(self.id)  # As cudaSetDevice does since CUDA 12.
 
     def __enter__(self):
-        self._before, _current.device = _current.device, self.id
+        self._before = Device()
+        self.use()
 
     def __exit__(self, *error):
-        _current.device = self._before
+        self._before.use()
 
 
 class Event:
@@ -220,6 +225,11 @@ def _event_record(event, handle):
     _events[event].passed = gpu.queue_for(_current.device, handle).mark()
 
 
+def _event_query(event):
+    gpu.contexts.add(_current.device)
+    return 0 if _events[event].passed.is_set() else 600
+
+
 cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
@@ -230,6 +240,7 @@ cuda = SimpleNamespace(
         CUDARuntimeError=RuntimeError,
         getDeviceCount=lambda: gpu.DEVICES,
         eventRecord=_event_record,
-        eventQuery=lambda event: 0 if _events[event].passed.is_set() else 600,
+        eventQuery=_event_query,
+        getDevice=lambda: _current.device,
     ),
 )
