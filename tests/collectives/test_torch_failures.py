@@ -70,6 +70,7 @@ def test_a_mistake_fails_one_call_on_every_rank_and_the_next_works(processes):
         hasty = dist.new_group(timeout=timedelta(seconds=3))
         error = too_late(dist.all_reduce, x, group=hasty)
         assert expect(CollectiveTimeout, error, "rank 2 (", "`timeout`").missing == (2,)
+        assert "keeps the timeout" in str(raised(hasty.set_timeout, timedelta(seconds=9)))
         patient, moment = dist.new_group(), timedelta(seconds=0.1)
         error = too_late(dist.barrier, patient, timeout=moment)
         expect((CollectiveTimeout, CollectiveAborted), error)

@@ -27,6 +27,8 @@ def test_gradients_travel_during_the_backward_pass_and_fsdp_gives_ddps_weights(p
     def main():
         import threading
 
+        from torch.distributed import checkpoint
+        from torch.distributed.checkpoint import state_dict
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         from torch.nn.parallel import DistributedDataParallel
@@ -64,6 +66,16 @@ def test_gradients_travel_during_the_backward_pass_and_fsdp_gives_ddps_weights(p
         train(sharded, [0, 1, 2])
         whole = [each.full_tensor() for each in sharded.parameters()]
         torch.testing.assert_close(whole, list(ddp.parameters()))
+
+        # Both of these ask the group for its kinds of device.
+        saved = {"model": sharded.state_dict()}
+        checkpoint.async_save(saved, checkpoint_id="saved").result()
+        loaded = {"model": network().state_dict()}
+        checkpoint.load(loaded, checkpoint_id="saved")
+        copy = fully_shard(network(), mesh=init_device_mesh("cpu", (size,)))
+        options = state_dict.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        state_dict.set_model_state_dict(copy, {} if rank else loaded["model"], options=options)
+        torch.testing.assert_close([each.full_tensor() for each in copy.parameters()], whole)
         dist.destroy_process_group()
 
     check_ranks(processes, 2, main)

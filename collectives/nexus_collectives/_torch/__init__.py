@@ -16,6 +16,7 @@ import warnings
 from typing import Any
 
 NAME = "nexus"
+DEVICES = ("cpu", "cuda")
 
 
 def register() -> None:
@@ -24,7 +25,7 @@ def register() -> None:
         import torch.distributed as dist
 
         if dist.is_available():
-            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+            dist.Backend.register_backend(NAME, _create, extended_api=True, devices=list(DEVICES))
             dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     except Exception as error:
         warnings.warn(f"the {NAME!r} backend does not fit this PyTorch: {error!r}", stacklevel=1)

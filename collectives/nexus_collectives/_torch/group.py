@@ -20,7 +20,7 @@ from .._gather import all_gather, gather
 from .._many import all_reduce_many
 from .._reduce import reduce, reduce_scatter
 from .._scatter import all_to_all, scatter
-from . import NAME
+from . import DEVICES, NAME
 from .errors import for_pytorch
 from .meeting import meet
 from .overloads import overloaded
@@ -68,6 +68,10 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
         else:
             close_all(current_failure())
 
+    def set_timeout(self, timeout: object) -> None:
+        """PyTorch's own would do nothing, in silence."""
+        raise NotImplementedError(f"a {NAME!r} group keeps the timeout with which it was made")
+
     def abort(self) -> None:
         self.world.close(RuntimeError("the process group was aborted"))
         self.world.join()
@@ -88,6 +92,10 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def get_group_store(self) -> dist.Store:
         return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(map(torch.device, DEVICES))
 
     def _get_backend(self, device: torch.device) -> "NexusGroup":
         return self

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -43,6 +43,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self.source = lane.peer
         self.steps: list[Callable[[Communicator], Awaitable[object]]] = []
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # To an output, from a buffer.
+        self.gpu: torch.device | None = None
         self._group = group
         self._outputs = outputs
         self._limit = limit
@@ -101,9 +102,15 @@ class Work(dist.Work):  # type: ignore[misc]
         # A callback may make another call and wait for its future, as PowerSGD's hook does. So it
         # can run neither in the loop's thread nor in one that other futures need.
         try:
-            trio.lowlevel.start_thread_soon(lambda: promise.set_result(None), end, "nexus-trio")
+            trio.lowlevel.start_thread_soon(lambda: self._keep(promise), end, "nexus-trio")
         except RuntimeError:  # Python 3.12 starts no thread at exit.
-            end(promise.set_result(None))
+            self._keep(promise)
+            end(None)
+
+    def _keep(self, promise: torch.futures.Future) -> None:
+        """Callbacks run on the GPU that is current now."""
+        with nullcontext() if self.gpu is None else torch.cuda.device(self.gpu):
+            promise.set_result(None)
 
     def wait_for_callbacks(self, seconds: float) -> None:
         if self._called_back is not None:
@@ -148,10 +155,11 @@ class Work(dist.Work):  # type: ignore[misc]
         result. The one way to fail a future for C++ too is to raise in a `then`."""
         with self._lock:
             if self._future is None:
-                self._promise = torch.futures.Future()
+                # Only if it knows the GPU does it order a callback's kernels before the waiter's.
+                self._promise = torch.futures.Future(devices=[self.gpu] if self.gpu else None)
                 self._future = self._promise.then(lambda _: self.result())
                 if self._done:
-                    self._promise.set_result(None)
+                    self._keep(self._promise)
             return self._future
 
     def result(self) -> list[torch.Tensor]:
