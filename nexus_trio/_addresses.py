@@ -4,6 +4,8 @@ import re
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]+))?")
 
+LOOPBACK = "127.0.0.1"
+
 
 def split_address(address: str) -> tuple[str, int]:
     """Return the host and the port, which is 0 if there is none. Raises `ValueError`."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
+from ._addresses import LOOPBACK
 from ._arguments import integer
 from ._config import Config, resolve_config
 from ._engine.causes import cause_of
@@ -16,8 +17,6 @@ from ._ungrouped import ungrouped
 from ._world import OnFailure, open_world
 
 T = TypeVar("T")
-
-_HOST = "127.0.0.1"
 
 
 async def run_local(
@@ -50,7 +49,13 @@ async def run_local(
 
     async def run_rank(rank: int, address: str, everyone: trio.CancelScope) -> None:
         config = attrs.evolve(
-            base, rendezvous=address, size=n, rank=rank, key=key, listen=_HOST, advertise=_HOST
+            base,
+            rendezvous=address,
+            size=n,
+            rank=rank,
+            key=key,
+            listen=LOOPBACK,
+            advertise=LOOPBACK,
         )
         started = False
         try:

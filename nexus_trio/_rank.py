@@ -17,7 +17,7 @@ from ._startup.join import Place, join_world
 from ._startup.messages import Blame
 from ._ungrouped import ungrouped
 
-_CLOSING_TIME = 2.0  # The longest that farewells and transports may take to end.
+CLOSING_TIME = 2.0  # The longest that farewells and transports may take to end.
 
 
 class Tenant(Protocol):
@@ -114,7 +114,7 @@ class _Rank(Generic[T]):
         if self._tenant is None:
             self._scope.cancel()
             return
-        self._scope.deadline = trio.current_time() + _CLOSING_TIME
+        self._scope.deadline = trio.current_time() + CLOSING_TIME
         engine = self._tenant.engine
         if error is None:
             engine.close(Farewell())

@@ -7,7 +7,8 @@ import numpy as np
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array, Call, as_array, describe_array
 
-from ._arguments import check_announced, check_root
+from ._arguments import check_root
+from ._layout import check_announced
 from ._trees import report_up, stream_down, tree_for
 
 T = TypeVar("T")

@@ -6,9 +6,10 @@ from typing import Any
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, dtype_name
 
-from ._arguments import Layout, allocate_all, check_root, input_array, restore_all
+from ._arguments import check_root, input_array
 from ._blocks import NOTHING
 from ._hosts import Among, ranks_by_host
+from ._layout import Layout, allocate_all, restore_all
 from ._transfer import FEW_RANKS, transfer, transfer_packed
 from ._trees import binomial, binomial_subtree, stream_down, tree_for
 

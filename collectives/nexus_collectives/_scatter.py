@@ -7,17 +7,9 @@ import numpy as np
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array, Call
 
-from ._arguments import (
-    Layout,
-    allocate_all,
-    apart_from,
-    check_root,
-    check_together,
-    input_array,
-    one_per_rank,
-    restore_all,
-)
+from ._arguments import apart_from, check_root, check_together, input_array, one_per_rank
 from ._gather import fits_a_tree
+from ._layout import Layout, allocate_all, restore_all
 from ._transfer import transfer, transfer_packed
 from ._trees import binomial, binomial_subtree, report_up, stream_down, tree_for
 

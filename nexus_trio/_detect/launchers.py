@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from .._addresses import LOOPBACK
 from .mlx_hostfile import read_hostfile
 from .placement import Fact, Placement, Variables
 
-_LOOPBACK = "127.0.0.1"
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # From here on: the batch script, salloc's shell and the like.
 _HOSTS_FILE = Path("/etc/hosts")
 
@@ -33,7 +33,7 @@ def _are_set(*names: str) -> bool:
 
 
 def _loopback_if_all_here(here: Fact[int], size: Fact[int]) -> Fact[str] | None:
-    return Fact(_LOOPBACK, here.source) if here.value == size.value else None
+    return Fact(LOOPBACK, here.source) if here.value == size.value else None
 
 
 def _ancestors() -> Iterator[str]:
@@ -80,11 +80,11 @@ def _mlx() -> Placement | None:
     read = Variables("MLX")
     rank, path = read.number("MLX_RANK"), read.text("MLX_HOSTFILE")
     addresses = read_hostfile(path.value)  # Their ports are for MLX's own ring.
-    hosts = [host for host, _ in addresses] or [_LOOPBACK]
+    hosts = [host for host, _ in addresses] or [LOOPBACK]
     *before, mine = hosts[: rank.value + 1]
     digest = hashlib.sha256(repr(addresses).encode()).hexdigest()
     # Every `mlx.launch -n N` writes the same file, so the launcher's pid tells them apart.
-    local = set(hosts) == {_LOOPBACK} and _search_ancestors(r"(\d+) (?:\S+ )?\S*mlx\.launch ")
+    local = set(hosts) == {LOOPBACK} and _search_ancestors(r"(\d+) (?:\S+ )?\S*mlx\.launch ")
     return Placement(
         launcher=read.launcher,
         rank=rank,
@@ -155,7 +155,7 @@ def _srun() -> Placement | None:
         size=read.number("SLURM_STEP_NUM_TASKS"),
         local_rank=read.number("SLURM_LOCALID").value,
         job=Fact(f"Slurm {read.text('SLURM_JOB_ID').value}.{step}", "SLURM_JOB_ID, SLURM_STEP_ID"),
-        first_host=Fact(_LOOPBACK, count.source) if count.value == 1 else Fact(first, nodes.source),
+        first_host=Fact(LOOPBACK, count.source) if count.value == 1 else Fact(first, nodes.source),
     )
 
 

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 import trio
 
+from .._addresses import LOOPBACK
 from .._arguments import integer
 from .._config import Config, resolve_config
 from .._errors import PeerFailed, RemoteError
@@ -36,7 +37,9 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
     if integer(n, "n") < 1:
         raise ValueError(f"a world has at least one rank, but n is {n}")
     _check_function(function)
-    config = attrs.evolve(resolve_config(config), size=1, rank=0, listen=_HOST, advertise=_HOST)
+    config = attrs.evolve(
+        resolve_config(config), size=1, rank=0, listen=LOOPBACK, advertise=LOOPBACK
+    )
     if not all(isinstance(each, str) for each in config.transports):
         raise TypeError("a class cannot be passed to other processes: give transports by name")
     load_transports(config)
@@ -57,7 +60,6 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         return [_result(Path(folder, str(rank))) for rank in range(n)]
 
 
-_HOST = "127.0.0.1"
 _SETTINGS = ("encrypt", "topology", "timeout", "unreachable_timeout", "stall_timeout", "max_unread")
 
 

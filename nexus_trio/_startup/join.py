@@ -9,7 +9,7 @@ import attrs
 import msgspec
 import trio
 
-from .._addresses import split_address
+from .._addresses import LOOPBACK, split_address
 from .._channel import CHANNEL_ERRORS, Channel
 from .._config import Config
 from .._engine.connection import Connection
@@ -25,7 +25,7 @@ from .key import cluster_key
 from .mesh import Mesh
 from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
 from .rendezvous import complete_card
-from .venue import LOOPBACK, hidden_name, own_hosts
+from .venue import hidden_name, own_hosts
 from .visit import GRACE, Visit
 from .whereabouts import hosts_of, locate
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
-from .._addresses import join_address, split_address
+from .._addresses import LOOPBACK, join_address, split_address
 from .._channel import Channel
 from .._config import Config
 from .._engine.connection import Connection
@@ -26,7 +26,7 @@ from .keeper import keep
 from .messages import Answer, Card, Chosen, Hello
 from .tally import Tally
 from .tls import TlsLink, TlsStream
-from .venue import LOOPBACK, listen_on_tcp
+from .venue import listen_on_tcp
 from .whereabouts import is_loopback, locate
 
 T = TypeVar("T")

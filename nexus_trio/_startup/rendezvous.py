@@ -8,7 +8,7 @@ import attrs
 import msgspec
 import trio
 
-from .._addresses import join_address
+from .._addresses import LOOPBACK, join_address
 from .._channel import CHANNEL_ERRORS, Channel
 from .._member import name_rank, name_ranks
 from .._site import SITE
@@ -17,7 +17,7 @@ from .auth import Credentials
 from .dialing import as_ip, network_address
 from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
 from .tally import Tally
-from .venue import EVERYWHERE, LOOPBACK, Venue, own_host
+from .venue import EVERYWHERE, Venue, own_host
 from .whereabouts import locate
 
 logger = logging.getLogger("nexus_trio")

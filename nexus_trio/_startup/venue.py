@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 import trio
 
-from .._addresses import join_address, split_address, split_scheme
+from .._addresses import LOOPBACK, join_address, split_address, split_scheme
 from .._config import Config
 from .._errors import ConfigError, NexusError
 from .._registry import load_transports, transport_name
@@ -25,7 +25,6 @@ from .._sockets import ends_of, expect_answers
 from .._transport import Traits, Transport
 from .dialing import as_ip, look_up
 
-LOOPBACK = "127.0.0.1"
 EVERYWHERE = "0.0.0.0"
 
 

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 
 import msgspec
 
-from .._addresses import join_address
+from .._addresses import LOOPBACK, join_address
 from .dialing import as_ip, network_address
 from .messages import Card
-from .venue import LOOPBACK
 
 
 def hosts_of(cards: Iterable[Card]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nexus_collectives._arguments import Layout
+from nexus_collectives._layout import Layout
 from support import ROOT, finish
 
 SCRIPT = ROOT / "benchmarks" / "scaling.py"

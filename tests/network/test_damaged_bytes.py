@@ -15,7 +15,7 @@ import trio
 from trio.testing import MockClock, memory_stream_pair
 
 from nexus_collectives import all_gather, all_gather_values, all_reduce, broadcast
-from nexus_collectives._arguments import Layout
+from nexus_collectives._layout import Layout
 from nexus_transports.shm._link import SEGMENT_SIZE, ShmLink
 from nexus_transports.shm._pool import Pool
 from nexus_trio import (

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import trio
 
 from ..._engine.links import StreamLink
+from ..._rank import CLOSING_TIME
 from ..._transport import Link, Transport
 from .subject import HOST, Subject
 
 T = TypeVar("T")
 
-_CLOSING_TIME = 2.0  # As in a world: clean-up that takes longer is cancelled.
 _GREETING = b"?"
 
 
@@ -106,7 +106,7 @@ async def open_side(transport: Transport) -> AsyncIterator[Side]:
             side.scope.cancel()
             raise
         side.leave()
-        side.scope.relative_deadline = _CLOSING_TIME
+        side.scope.relative_deadline = CLOSING_TIME
 
 
 class Pair:
