@@ -65,9 +65,10 @@ async def run_rank(options: argparse.Namespace) -> None:
                 json.dump(medians, report)
 
 
-def measure(way: str, ranks: int) -> list[float]:
+def measure(way: str, options: argparse.Namespace) -> list[float]:
+    transports = WAYS[way] if options.device == "cuda" else "shm"
     with tempfile.TemporaryDirectory() as folder:
-        launcher = ["-m", "nexus_trio", "run", "-n", str(ranks), "--transports", WAYS[way]]
+        launcher = ["-m", "nexus_trio", "run", "-n", str(options.ranks), "--transports", transports]
         files = ["--store", f"{folder}/store", "--report", f"{folder}/report"]
         rank = [__file__, *sys.argv[1:], "--way", way, *files]
         subprocess.run([sys.executable, *launcher, *rank], check=True)
@@ -90,7 +91,7 @@ def main() -> None:
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU, so there is nothing to measure")
 
-    rounds = [{way: measure(way, options.ranks) for way in WAYS} for _ in range(options.rounds)]
+    rounds = [{way: measure(way, options) for way in WAYS} for _ in range(options.rounds)]
     where = "no GPU: a dry run"
     if options.device == "cuda":
         where = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"

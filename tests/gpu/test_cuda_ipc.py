@@ -333,3 +333,11 @@ def test_the_benchmark_gives_no_figure_without_a_gpu(processes):
     )
     assert (result.returncode, result.stdout) == (1, "")
     assert "finds no GPU" in result.stderr
+
+
+def test_the_benchmark_runs_on_cpu_tensors_and_calls_that_a_dry_run(processes):
+    options = ["--device", "cpu", "--rounds", "1", "--sizes", "8"]
+    result = finish(processes.start(ROOT / "benchmarks" / "gpu.py", *options))
+    assert result.returncode == 0, result.stderr
+    assert "no GPU: a dry run" in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("| 8 | ")
