@@ -50,6 +50,8 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
         elif self.kind == "aborted":
             error = CollectiveAborted(message)
         elif self.kind == "timeout":
+            if rank in ranks:
+                message += "\nThat is what the others saw. This rank came after they had given up."
             error = CollectiveTimeout(message, missing=ranks)
         elif self.kind == "raised":
             error = RemoteError(message, rank=ranks[0] if ranks else None)

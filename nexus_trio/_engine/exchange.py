@@ -172,7 +172,7 @@ class Exchange:
         if send is not None and (piece := send.on_gpu) is not None:
             await self._move(send, piece)
             return
-        crowded = len(self._peers[0].sleepers) > 2
+        crowded = self._peers[0].sleepers > 2
         if waiting.poll(self._ready, self._peers, 0 if crowded else _TRIES):
             self._polls += 1
             if self._polls % _POLLS_PER_CHECKPOINT == 0:
@@ -184,7 +184,8 @@ class Exchange:
             if patience.cancelled_caught and not send.peer.failed:
                 send.spill()
         else:
-            await waiting.sleep(self._ready, self._peers, self._describe, self._overdue)
+            topic = (self._group.context, self._tag) if self._sent else None
+            await waiting.sleep(self._ready, self._peers, self._describe, self._overdue, topic)
 
     async def _linger(self, dest: Peer) -> None:
         """Give the last frame a moment to leave the process, since the caller may now compute.

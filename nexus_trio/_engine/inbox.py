@@ -12,7 +12,7 @@ leaves the queue as it was. Nothing here waits or does I/O.
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -55,7 +55,8 @@ class Message:
 
 
 class Inbox:
-    def __init__(self, max_unread: int) -> None:
+    def __init__(self, max_unread: int, changed: Callable[[tuple[int, int]], None]) -> None:
+        self.changed = changed  # Gets the key of the queues on which a receive may now be ready.
         self._max_unread = max_unread
         self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
         self._closed: dict[int, int] = {}  # The generation at which each closed context ended.
@@ -86,6 +87,7 @@ class Inbox:
                 self._extend(message, payload)
         if generation <= self._closed.get(context, -1) or contexts.is_before(context, self._epoch):
             self.remove(message)
+        self.changed(key)
 
     def on_charge(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         message = self._incomplete(peer, head)
@@ -118,6 +120,7 @@ class Inbox:
         if body.received == body.size:
             message.complete = True
             del message.peer.account.incomplete[message.id]
+            self.changed(message.key)
 
     def _drop(self, message: Message) -> None:
         """Forget a message that will never be complete."""
@@ -183,6 +186,7 @@ class Inbox:
         self.accept(message)
         if message.charged:
             self._repay(peer, message.cost)
+        self.changed(message.key)
 
     # Endings
 
@@ -274,6 +278,7 @@ class Receive:
         self._message = free[0] if self._target else next((m for m in free if m.complete), None)
         if self._message is not None:
             self._message.claimed = True
+            self._inbox.changed(self._key)  # The next may be among another's oldest now.
 
     @property
     def message(self) -> Message:
@@ -294,7 +299,6 @@ class Receive:
         """The message has been read. Return its sender."""
         message = self.message
         self._inbox.remove(message)
-        message.peer.notify()
         return message.peer
 
     def abandon(self) -> None:
@@ -304,4 +308,4 @@ class Receive:
             message.claimed = False
             if message.body.target is not None:
                 message.body.reclaim()
-            message.peer.notify()
+            self._inbox.changed(self._key)

@@ -66,7 +66,8 @@ class Peer:
         self.vouched = True  # Its engine knows of our lifeline, and would leave a notice on it.
         self.polled = False  # Since the reader's rest was last reviewed.
         self.doing = ""  # According to its last heartbeat.
-        self.sleepers: dict[Wait, None] = {}
+        self.sleepers = 0  # The tasks that depend on its reader.
+        self.watchers: dict[Wait, None] = {}  # Those of them whose wait any frame may end.
         self.wanted: set[bytes] = set()  # The heads of the chunks that tasks wait for.
         self.parting = trio.Event()  # It is time to say farewell and close.
         self.link_ended = trio.Event()
@@ -110,8 +111,8 @@ class Peer:
         return self.cause is not None and self.cause.is_fatal
 
     def notify(self) -> None:
-        """Wake the sleepers whose wait is over. Follows every change that could end one."""
-        for wait in self.sleepers:
+        """Wake the watchers whose wait is over. Follows every change that could end one."""
+        for wait in self.watchers:
             wait.review()
 
     def disconnect(self) -> None:

@@ -5,12 +5,13 @@ the links itself for a short, bounded time, and yields the processor between tri
 needs it. If that is not enough it sleeps, and the peers' readers take over.
 
 A wait is a condition and the peers that it depends on. After anything has happened on a peer, the
-conditions of its sleepers are tested again; no other list of waiters exists.
+conditions of its watchers are tested again. Receives may wait by the thousand, so theirs are tested
+only when something has happened on their *topic*, which is a context and a tag.
 """
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import attrs
 import trio
@@ -48,6 +49,7 @@ class Waiting:
         self.asleep: dict[Wait, None] = {}
         self.clogged: dict[Peer, None] = {}  # Those whose writer has work.
         self.resting: dict[Peer, None] = {}  # Those whose reader rests.
+        self._by_topic: dict[Hashable, dict[Wait, None]] = {}
         self._rest_began = trio.lowlevel.ParkingLot()
 
     def poll(
@@ -82,21 +84,34 @@ class Waiting:
         peers: Sequence[Peer],
         describe: Callable[[], str] | None,
         overdue: Callable[[float], bool] | None = None,
+        topic: Hashable = None,
     ) -> None:
         """Sleep until `ready()` has been true. It may be false again when this returns."""
         wait = Wait(ready, describe, overdue)
         wait.review()
-        self.asleep[wait] = None
+        if topic is None:
+            lists = [self.asleep, *(peer.watchers for peer in peers)]
+        else:
+            lists = [self.asleep, self._by_topic.setdefault(topic, {})]
+        for waits in lists:
+            waits[wait] = None
         for peer in peers:
-            peer.sleepers[wait] = None
+            peer.sleepers += 1
         for peer in list(self.resting):
             peer.resume_reader()
         try:
             await wait.over.wait()
         finally:
-            del self.asleep[wait]
             for peer in peers:
-                del peer.sleepers[wait]
+                peer.sleepers -= 1
+            for waits in lists:
+                del waits[wait]
+            if topic is not None and not self._by_topic[topic]:
+                del self._by_topic[topic]
+
+    def notify_topic(self, topic: Hashable) -> None:
+        for wait in self._by_topic.get(topic, ()):
+            wait.review()
 
     def notify_all(self) -> None:
         """For the rare events that may end any wait."""

@@ -76,6 +76,8 @@ async def test_a_timeout_names_the_rank_that_never_came_and_what_it_does():
     async def main(comm):
         if comm.rank == 1:
             await comm.recv(0, tag=7)
+            with pytest.raises(CollectiveTimeout, match="This rank came after they had given up"):
+                await barrier(comm)
             return
         with pytest.raises(CollectiveTimeout) as caught:
             await barrier(comm)

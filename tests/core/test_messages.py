@@ -14,6 +14,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, NexusError, PeerFailed, open_world, run_local
+from nexus_trio._engine.inbox import Receive
 from support import MiB, config_for, peak_memory, until
 
 
@@ -473,3 +474,21 @@ async def test_what_a_rank_sent_before_it_left_arrives_and_then_waiting_for_it_r
 
     await pair(stayer, lambda comm: comm.send("last words", 0))
     assert "leaves 1 message(s) unread" in caplog.text
+
+
+async def test_a_message_costs_nothing_for_the_receives_that_wait_on_other_tags(monkeypatch):
+    count, looks, ready = 200, itertools.count(), Receive.ready
+    monkeypatch.setattr(Receive, "ready", lambda self: (next(looks), ready(self))[1])
+
+    async def send(comm):
+        await wait_all_tasks_blocked()
+        for tag in range(count):
+            await comm.send(None, 1, tag=tag)
+
+    async def receive(comm):
+        async with trio.open_nursery() as nursery:
+            for tag in range(count):
+                nursery.start_soon(lambda tag=tag: comm.recv(0, tag=tag))
+
+    await pair(send, receive)
+    assert count <= next(looks) < 10 * count
