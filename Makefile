@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu lint docs bench
@@ -6,9 +7,9 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill
 
-# Add the tests that need gigabytes of memory or a download with: make test PYTEST_ARGS="-m ''"
+# It leaves out the tests that need gigabytes of memory or a download, which .ci/run adds.
 test: .venv/has-test .venv/mpich/bin/mpiexec
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(PYTEST_ARGS)
 
 # This needs a GPU. To test CuPy too, install its build for your CUDA in .venv.
 test-gpu: .venv/has-test

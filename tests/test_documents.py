@@ -53,7 +53,7 @@ def test_make_demo_trains_although_a_rank_is_killed():
 
 def test_make_test_runs_the_tests_that_it_is_given():
     one = f"{__file__}::{test_the_readme_has_no_block_that_no_test_runs.__name__}"
-    assert "1 passed" in make("test", f"PYTEST_ARGS={shlex.quote(one)}").stdout
+    assert "1 passed" in make("test", "WORKERS=1", f"PYTEST_ARGS={shlex.quote(one)}").stdout
 
 
 def anchors(page):

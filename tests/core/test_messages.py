@@ -1,6 +1,7 @@
 import enum
 import itertools
 import logging
+import math
 import time
 
 import ml_dtypes
@@ -406,7 +407,10 @@ async def cancel_when(condition, async_fn, *args):
 
 @pytest.mark.parametrize("length", [MiB + MiB // 2, 4 * MiB], ids=["on credit", "offered"])
 @pytest.mark.parametrize("progress", [0, 1, 3 * MiB])
-async def test_a_cancelled_send_delivers_nothing(config, length, progress):
+async def test_a_cancelled_send_delivers_nothing(config, length, progress, monkeypatch):
+    # A send on credit that runs out of patience ends in one step, and is then past cancelling.
+    monkeypatch.setattr("nexus_trio._engine.exchange._PATIENCE", math.inf)
+
     async def sender(comm):
         for _ in range(3):  # More than max_unread, so the credit must have come back.
             goal = comm.stats()[1].bytes_sent + progress

@@ -1,5 +1,6 @@
 """Each test that takes `gpu` runs on the stand-in, and on a real GPU with each library."""
 
+import fcntl
 import functools
 import os
 import subprocess
@@ -36,9 +37,12 @@ def stand_in():
 def gpu(request):
     """The environment of a process in which `gpus.open_gpu` works."""
     if request.param == "stand-in":
-        return STAND_IN
+        yield STAND_IN
+        return
     if reason := why_not(request.param):
         if os.environ.get("REQUIRE_GPU") and why_not("torch") and why_not("cupy"):
             pytest.fail(reason)
         pytest.skip(reason)
-    return {"TEST_GPU": request.param}
+    with open(__file__) as turn:  # One test at a time, since one of them watches the free memory.
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield {"TEST_GPU": request.param}
