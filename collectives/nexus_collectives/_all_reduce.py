@@ -26,6 +26,7 @@ ALGORITHMS: dict[str, Reducer] = {
     "ordered": _reducers.ordered,
 }
 
+_FEW = 8 * 1024  # Bytes of half-precision values that each rank can afford to convert by itself.
 _BLOCK = 16 * 2**20  # Bounds the buffer that a strided or half-precision array goes through.
 
 
@@ -97,14 +98,18 @@ def make_plan(
         raise ValueError(
             f"algorithm must be auto or one of {', '.join(ALGORITHMS)}, not {algorithm!r}"
         )
-    if reduction.commutes:
-        reducer = ALGORITHMS.get(algorithm) or _choose(
-            nbytes, network, reduction.accumulator != dtype
-        )
-    else:
+    widened = reduction.accumulator != dtype
+    reducer: Reducer
+    if not reduction.commutes:
         reducer = _reducers.ordered
+    elif algorithm != "auto":
+        reducer = ALGORITHMS[algorithm]
+    elif len(network.hosts) == 2 and reduction.reproducible and (nbytes <= _FEW or not widened):
+        reducer = _reducers.swap
+    else:
+        reducer = _choose(nbytes, network, widened)
     signature = f"all_reduce({dtype.name}{shape}, op={reduction.name}, algorithm={algorithm})"
-    if reducer not in (_reducers.direct, _reducers.ordered):
+    if reducer not in (_reducers.swap, _reducers.direct, _reducers.ordered):
         dtype = reduction.accumulator  # Partial results travel.
     return Plan(signature, reducer, reduction, dtype, dtype == given and nbytes <= _BLOCK)
 
@@ -123,7 +128,7 @@ def _choose(nbytes: int, network: Network, widened: bool) -> Reducer:
         return _reducers.ring if has_ring and nbytes >= size * 64 * 1024 else _reducers.tree
     # Doubling has the fewest steps, but each rank does all the arithmetic, and converting is slow.
     small = 1024 * (1024 if size <= 2 else 256 if size <= 4 else 64)
-    if nbytes <= (8 * 1024 if widened else small):
+    if nbytes <= (_FEW if widened else small):
         return _reducers.recursive_doubling
     if size <= FEW_RANKS:
         return _reducers.direct

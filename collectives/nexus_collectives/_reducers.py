@@ -17,6 +17,20 @@ from ._trees import reduce_up, stream_down, tree_for
 Reducer: TypeAlias = Callable[[Call, Array, Array, Reduction], Awaitable[None]]
 
 
+async def swap(call: Call, source: Array, result: Array, op: Reduction) -> None:
+    """For two ranks: swap everything, and both combine it, with the operands in the same order.
+
+    1 step, n bytes. No partial result travels, so half-precision values go as they are. `op` must
+    be `reproducible`.
+    """
+    other = 1 - call.rank
+    for chunk in _slices(len(source), source.itemsize):
+        mine = source[chunk]
+        await call.send(mine, other)
+        theirs = await call.recv(other, mine)
+        op.combine([mine, theirs] if other else [theirs, mine], result[chunk])
+
+
 async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduction) -> None:
     """Swap everything with the rank at distance 1, 2, 4 and so on. Best for small arrays.
 
@@ -181,9 +195,14 @@ def _stripes(length: int, itemsize: int, size: int) -> list[list[slice]]:
     return stripes
 
 
+@functools.lru_cache(maxsize=256)
+def _slices(length: int, itemsize: int) -> list[slice]:
+    step = MAX_PAYLOAD // itemsize
+    return [slice(start, start + step) for start in range(0, length or 1, step)]
+
+
 def _chunks(array: Array) -> list[Array]:
-    step = MAX_PAYLOAD // array.itemsize
-    return [array[start : start + step] for start in range(0, len(array) or 1, step)]
+    return [array[chunk] for chunk in _slices(len(array), array.itemsize)]
 
 
 def _abreast(outgoing: Array, incoming: Array) -> Iterator[tuple[Array, slice]]:

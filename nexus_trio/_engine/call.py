@@ -219,6 +219,8 @@ class CollectiveCall:
     def _take(self, peer: Peer, like: Array) -> Array:
         if self._state.cause is not None:  # Chunks have been dropped, so the next is not the one.
             self._raise(self._state.cause)
+        # The slowest rank never has to poll. Its readers must rest too, or they slow it further.
+        peer.polled = peer.pollable
         payload: Any
         if peer in self._state.queued:
             payload = self._state.unqueue(peer)

@@ -64,7 +64,7 @@ class Peer:
         self.heard = False  # Since the watchdog last looked.
         self.silence = 0.0
         self.vouched = True  # Its engine knows of our lifeline, and would leave a notice on it.
-        self.polled = False  # Since the reader's rest was last reviewed.
+        self.polled = False  # Or read by a call, since the reader's rest was last reviewed.
         self.doing = ""  # According to its last heartbeat.
         self.sleepers = 0  # The tasks that depend on its reader.
         self.watchers: dict[Wait, None] = {}  # Those of them whose wait any frame may end.

@@ -164,6 +164,16 @@ async def test_degenerate_shapes(shape, size, algorithm):
         assert (result == size).all()
 
 
+@pytest.mark.parametrize("length", [1, 45, 200_001])
+async def test_two_ranks_agree_on_which_nan_wins(length):
+    async def main(comm):
+        x = np.full(length + comm.rank, 0x7FC00001 + comm.rank, "u4").view("f4")[comm.rank :]
+        return (await all_reduce(comm, x)).tobytes()
+
+    first, second = await run_local(2, main)
+    assert first == second
+
+
 async def test_bool_and_complex():
     def flags():
         return [np.array([True, True, False, False]), np.array([True, False, True, False])]

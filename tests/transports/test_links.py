@@ -66,6 +66,21 @@ async def test_a_shared_slot_lasts_until_its_slowest_reader_has_read_it():
         assert await receive(slow) == (b"h", shared)
 
 
+async def test_a_shuttle_is_written_again_only_by_who_has_released_it():
+    one, other = (memoryview(bytes([value]) * MAX_PAYLOAD) for value in (1, 2))
+    async with open_links(ShmTransport(Config()), ShmTransport(Config())) as (near, far, _):
+        for _ in range(3):
+            assert near.send(b"h", one)
+            lent = far.peek()[1]
+            for link in (near, far, far, far):
+                assert link.send(b"h", other)
+            assert lent == one
+            far.release()
+            for link in (far, near, near, near):
+                assert await receive(link) == (b"h", other)
+        assert sorted(near._shuttles + far._shuttles) == [-3, -2]
+
+
 async def test_only_tcp_lifelines_have_a_user_timeout():
     def options(sock):
         timeout = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)

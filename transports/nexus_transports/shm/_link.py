@@ -6,6 +6,10 @@ payload if that is small. A large payload is in a slot of the writer's pool, whi
 once the reader has passed the record. A record never wraps: one that would is put at the start,
 behind a marker.
 
+Writing to memory that the other core has read costs as much as reading what it has written, since
+each cache line must first be taken from it. So a link also has two *shuttles*: slots that belong to
+whoever has read them last. Two ranks that swap large payloads then write only to their own caches.
+
 An end with nothing to do raises its flag, looks once more, and sleeps on a socket, its *bell*. The
 other end publishes its count, looks at the flag, and rings only if that is up. Each stores and then
 loads, so each needs a fence in between, or both could miss the other's store and sleep for ever.
@@ -28,7 +32,8 @@ from ._pool import SLOTS_PER_LINK, Pool
 
 _LINE = 64
 _PAD = _LINE - 1
-_SIZES = struct.Struct("<IIi")  # Of the head and the payload, and then the slot or -1.
+_SIZES = struct.Struct("<IIi")  # Of the head and the payload, and then where the payload is.
+_INLINE, _SHUTTLES = -1, (-2, -3)  # From 0 up, it is in that slot of the pool.
 _WRAP = 0xFFFFFFFF  # In place of a head's size: the next record is at the start.
 _MAX_INLINE = 16 * 1024
 _MAX_RECORD = _LINE + MAX_HEAD + _MAX_INLINE
@@ -40,7 +45,8 @@ _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = range(0, 64, 16)
 _CONTROL = 512
 _RING_SIZE = _CONTROL + _CAPACITY
 
-SEGMENT_SIZE = 2 * _RING_SIZE
+SEGMENT_SIZE = 2 * _RING_SIZE + 2 * MAX_PAYLOAD
+_SHUTTLE_AT = {place: 2 * _RING_SIZE + i * MAX_PAYLOAD for i, place in enumerate(_SHUTTLES)}
 
 # x86 keeps stores in order, and loads too. Elsewhere a record and its count need a fence between.
 _WEAK_ORDER = platform.machine() not in ("x86_64", "AMD64")
@@ -62,6 +68,8 @@ class ShmLink:
         pool.promise(SLOTS_PER_LINK)
         self._pool = pool
         self._slots: deque[tuple[int, int]] = deque()  # Each after the count that frees it.
+        self._shuttles = [_SHUTTLES[side]]
+        self._place = _INLINE  # Of the payload that `peek` has lent.
         self._their_pool = their_pool
         self._their_slots = memoryview(their_pool)
         self._memory = memory
@@ -116,12 +124,15 @@ class ShmLink:
             _SIZES.pack_into(memory, start, _WRAP, 0, 0)
             start = self._out
         if inline:
-            slot = -1
+            place = _INLINE
             memory[start + body : start + body + payload_size] = payload
+        elif self._shuttles and self._pool.links == 1:  # Or else it may be for other peers too.
+            place = self._shuttles.pop()
+            memory[_SHUTTLE_AT[place] : _SHUTTLE_AT[place] + payload_size] = payload
         else:
-            slot = self._pool.put(payload)
-            self._slots.append((written, slot))
-        lead = _SIZES.pack(len(head), payload_size, slot) + head
+            place = self._pool.put(payload)
+            self._slots.append((written, place))
+        lead = _SIZES.pack(len(head), payload_size, place) + head
         memory[start : start + len(lead)] = lead
         if _WEAK_ORDER:
             self._fence()
@@ -168,27 +179,32 @@ class ShmLink:
             self._fence()
         memory, offset = self._memory, read % _CAPACITY
         start = self._in + offset
-        head_size, payload_size, slot = _SIZES.unpack_from(memory, start)
+        head_size, payload_size, place = _SIZES.unpack_from(memory, start)
         if head_size == _WRAP:
             read += _CAPACITY - offset
             start = self._in
-            head_size, payload_size, slot = _SIZES.unpack_from(memory, start)
-        if head_size > MAX_HEAD or payload_size > MAX_PAYLOAD:
+            head_size, payload_size, place = _SIZES.unpack_from(memory, start)
+        if head_size > MAX_HEAD or payload_size > MAX_PAYLOAD or place < _SHUTTLES[-1]:
             raise ConnectionError("the shared ring is corrupt")
         head = start + _SIZES.size
         body = (head + head_size + _PAD) & -_LINE
-        if slot < 0:
-            stop = body + payload_size
+        stop = body
+        if place == _INLINE:
+            stop += payload_size
             payload = self._view[body:stop]
+        elif place < _INLINE:
+            payload = self._view[_SHUTTLE_AT[place] : _SHUTTLE_AT[place] + payload_size]
         else:
-            stop = body
-            payload = self._their_slots[slot * MAX_PAYLOAD : slot * MAX_PAYLOAD + payload_size]
+            payload = self._their_slots[place * MAX_PAYLOAD : place * MAX_PAYLOAD + payload_size]
+        self._place = place
         self._next = read + ((stop - start + _PAD) & -_LINE)
         if self._next > written or len(payload) != payload_size:
             raise ConnectionError("the shared ring is corrupt")
         return memory[head : head + head_size], payload
 
     def release(self) -> None:
+        if self._place < _INLINE:
+            self._shuttles.append(self._place)
         if _WEAK_ORDER:
             self._fence()
         words = self._in_words

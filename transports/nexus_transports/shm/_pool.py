@@ -26,6 +26,7 @@ class Pool:
 
     def __init__(self, links: int) -> None:
         slots = links * SLOTS_PER_LINK
+        self.links = 0  # That use it.
         self.descriptor = create_memory(slots * MAX_PAYLOAD)
         self._memory = mmap.mmap(self.descriptor, 0)
         self._free = list(reversed(range(slots)))

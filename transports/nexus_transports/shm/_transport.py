@@ -32,7 +32,6 @@ class ShmTransport(UnixSockets):
         if sys.platform != "linux" or not hasattr(os, "memfd_create"):
             raise TransportUnavailable("it needs Linux, and a Python with os.memfd_create")
         self._pool: Pool | None = None
-        self._links = 0
         self._max_links = max(config.size or 0, 128)
 
     @asynccontextmanager
@@ -68,12 +67,12 @@ class ShmTransport(UnixSockets):
     def _use_pool(self) -> Iterator[Pool]:
         """The pool lasts for as long as there are links."""
         pool = self._pool = self._pool or Pool(self._max_links)
-        self._links += 1
+        pool.links += 1
         try:
             yield pool
         finally:
-            self._links -= 1
-            if not self._links:
+            pool.links -= 1
+            if not pool.links:
                 self._pool = None
                 pool.close()
 
