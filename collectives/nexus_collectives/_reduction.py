@@ -54,8 +54,8 @@ class Reduction:
         """`fold` and `finish`, where all have the caller's dtype. `result` may be any operand."""
         if self.kind is not None and type(result) is np.ndarray:
             _add(self.kind, operands, result, self.divisor or 1)
-        elif result.dtype == self.accumulator and not any(
-            np.may_share_memory(each, result) for each in operands[2:]
+        elif result.dtype == self.accumulator and (
+            len(operands) <= 2 or not any(np.may_share_memory(x, result) for x in operands[2:])
         ):
             self.finish(self.fold(operands, result))
         else:
