@@ -100,14 +100,19 @@ def _import(name: str, installed: dict[str, list[EntryPoint]]) -> type:
     if not entries:
         known = ", ".join(sorted(installed)) or "none"
         raise TransportUnavailable(f"no installed package provides it. Installed: {known}.")
-    claims = {entry.value: f"{name_provider(entry)} ({entry.value})" for entry in entries}
-    claimants = " and ".join(sorted(claims.values()))
-    if len(claims) > 1:
-        raise BrokenPlugin(f"{claimants} claim that name. Keep only one.")
+    if len({entry.value for entry in entries}) > 1:
+        raise BrokenPlugin(f"{_name_claimants(entries)} claim that name. Keep only one.")
     try:
         plugin: type = entries[0].load()
     except TransportUnavailable:
         raise
     except (Exception, SystemExit) as error:
-        raise BrokenPlugin(f"{claimants} cannot be imported: {summarize(error)}") from error
+        message = f"{_name_claimants(entries)} cannot be imported: {summarize(error)}"
+        raise BrokenPlugin(message) from error
     return plugin
+
+
+def _name_claimants(entries: list[EntryPoint]) -> str:
+    """Only for errors: reading a package's name takes milliseconds."""
+    claims = {entry.value: f"{name_provider(entry)} ({entry.value})" for entry in entries}
+    return " and ".join(sorted(claims.values()))

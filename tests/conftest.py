@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 
@@ -11,6 +12,10 @@ from support import TRANSPORTS, Processes, config_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through all of PyTorch, for half a second.
 
 
 @pytest.fixture(autouse=True, scope="session")

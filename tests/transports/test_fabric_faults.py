@@ -105,7 +105,7 @@ def attempt(name, fabric, on_failure):
         assert np.array_equal(result, expected(comm.rank))
 
     async def run():
-        config = Config(transports=[OnUnixSockets.using(fabric, "emu0")])
+        config = Config(transports=[OnUnixSockets.using(fabric, "emu0")], encrypt=False)
         with trio.fail_after(10):  # Long before any timeout of the core's could end a hang.
             try:
                 await run_local(SIZE, main, config=config, on_failure=on_failure)
