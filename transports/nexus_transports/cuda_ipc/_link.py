@@ -13,7 +13,7 @@ import trio
 
 from nexus_trio.lowlevel import close_on_fork
 
-from ._slots import OwnSlots, PeerSlots
+from ._slots import OwnSlots, PeerSlots, Slots
 
 _NAP = 0.002
 
@@ -77,7 +77,7 @@ class IpcLink:
                 await _close(self._own)
 
 
-async def _close(slots: OwnSlots | PeerSlots | None) -> None:
+async def _close(slots: Slots | None) -> None:
     if slots is not None:
         while not slots.is_idle():  # noqa: ASYNC110 (A GPU can only be polled.)
             await trio.sleep(_NAP)

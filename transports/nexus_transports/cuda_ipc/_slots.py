@@ -36,7 +36,23 @@ def _this_process() -> str:
     return f"{_INSTANCE} {os.getpid()}"  # Containers may have equal pids, and forks equal tokens.
 
 
-class OwnSlots:
+class Slots:
+    """How either side lets go of them."""
+
+    _device: int
+    _undo: ExitStack
+    _copies: list[int]  # For each slot, the event that follows this side's last copy.
+
+    def is_idle(self) -> bool:
+        with driver.using(self._device):
+            return all(map(driver.is_done, self._copies))
+
+    def close(self) -> None:
+        with driver.using(self._device):
+            self._undo.close()
+
+
+class OwnSlots(Slots):
     """Making and closing them may wait for the GPU."""
 
     def __init__(self, device: int) -> None:
@@ -44,7 +60,7 @@ class OwnSlots:
         with driver.using(device), ExitStack() as undo:
             self._address = driver.allocate(SLOTS * MAX_PAYLOAD)
             undo.callback(driver.free, self._address)
-            self._emptied = [
+            self._copies = self._emptied = [
                 _held(driver.create_event(interprocess=True), undo) for _ in range(SLOTS)
             ]
             exported = (
@@ -62,16 +78,8 @@ class OwnSlots:
             driver.copy(address, self._address + slot * MAX_PAYLOAD, size, stream)
             driver.record(self._emptied[slot], stream)
 
-    def is_idle(self) -> bool:
-        with driver.using(self._device):
-            return all(map(driver.is_done, self._emptied))
 
-    def close(self) -> None:
-        with driver.using(self._device):
-            self._undo.close()
-
-
-class PeerSlots:
+class PeerSlots(Slots):
     """Opening and closing them may wait for the GPU."""
 
     def __init__(self, encoded: bytes, device: int) -> None:
@@ -90,7 +98,7 @@ class PeerSlots:
                 self._address = driver.open_memory(handles.memory)
                 undo.callback(driver.close_memory, self._address)
                 self._emptied = [_held(driver.open_event(each), undo) for each in handles.events]
-            self._filled = [
+            self._copies = self._filled = [
                 _held(driver.create_event(interprocess=False), undo) for _ in range(SLOTS)
             ]
             self._undo = undo.pop_all()
@@ -117,14 +125,6 @@ class PeerSlots:
         if slot in self._free or not 0 <= slot < SLOTS:
             raise ValueError(f"slot {slot} is not in use")
         self._free.append(slot)
-
-    def is_idle(self) -> bool:
-        with driver.using(self._device):
-            return all(map(driver.is_done, self._filled))
-
-    def close(self) -> None:
-        with driver.using(self._device):
-            self._undo.close()
 
 
 def _held(event: int, undo: ExitStack) -> int:
