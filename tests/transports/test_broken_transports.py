@@ -270,10 +270,12 @@ HANG = "still waits after"
         ),
     ],
 )
-def test_a_fault_is_caught(plugin, test, text, options):
+def test_a_fault_is_caught(plugin, test, text, options, monkeypatch):
+    monkeypatch.setenv("CI", "true")  # There pytest explains an assert at any length.
     try:
-        with pytest.raises(AssertionError, match=text):
+        with pytest.raises(AssertionError, match=text) as caught:
             run(plugin, test, **options)
+        assert len(str(caught.value)) < 1000
     finally:
         while leaked:
             leaked.pop().close()

@@ -13,7 +13,7 @@ import trio.testing
 from ..._transport import MAX_HEAD, MAX_PAYLOAD, Link
 from .sides import open_pair
 from .streams import each_end
-from .subject import MAX_BUFFERED, QUIET, Subject, timed, until_full
+from .subject import MAX_BUFFERED, QUIET, Subject, require_same, timed, until_full
 
 Frame = tuple[bytes, memoryview]
 
@@ -40,8 +40,10 @@ async def next_frame(link: Link) -> Frame:
 
 async def expect(link: Link, frames: Iterable[Frame]) -> None:
     for number, (head, payload) in enumerate(frames):
-        assert _copy(await next_frame(link)) == (head, bytes(payload)), (
-            f"frame {number} is not the one that was sent, of {len(head)} + {len(payload)} bytes"
+        require_same(
+            _copy(await next_frame(link)),
+            (head, bytes(payload)),
+            f"frame {number} is not the one that was sent, of {len(head)} + {len(payload)} bytes",
         )
         link.release()
 
@@ -128,8 +130,9 @@ class LinkTests:
             lent = await next_frame(far)
             await trio.sleep(QUIET)
             again = far.peek()
-            assert again and _copy(again) == _copy(frames[0]), "peek went on without a release"
-            assert _copy(lent) == _copy(frames[0]), "a later frame overwrote one that was lent"
+            first = _copy(frames[0])
+            require_same(again and _copy(again), first, "peek went on without a release")
+            require_same(_copy(lent), first, "a later frame overwrote one that was lent")
             await expect(far, frames)
             nursery.cancel_scope.cancel()
 

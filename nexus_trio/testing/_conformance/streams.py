@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from .sides import open_pair, open_side
-from .subject import MAX_BUFFERED, QUIET, MiB, Subject, timed, until_full
+from .subject import MAX_BUFFERED, QUIET, MiB, Subject, require_same, timed, until_full
 
 BROKEN = (trio.BrokenResourceError, OSError)
 
@@ -19,8 +19,10 @@ async def expect(stream: trio.abc.Stream, expected: bytes) -> None:
     while done < len(expected):
         data = await stream.receive_some(len(expected) - done)
         assert data, f"the stream ended after {done} of {len(expected)} bytes"
-        assert expected.startswith(data, done), (
-            f"the {len(data)} bytes at offset {done} are not the ones that were sent"
+        require_same(
+            data,
+            expected[done : done + len(data)],
+            f"the {len(data)} bytes at offset {done} are not the ones that were sent",
         )
         done += len(data)
 

@@ -145,6 +145,13 @@ async def _first_failure(test: Awaitable[None]) -> None:
         raise first from first.__cause__
 
 
+def require_same(received: object, sent: object, message: str) -> None:
+    """Compare payloads. For an `assert`, pytest would work out their difference, which takes
+    minutes where it shows all of it: with `-v`, or with the variable `CI` set."""
+    if received != sent:
+        raise AssertionError(message)
+
+
 async def until_full(taken: Callable[[], int]) -> None:
     """Wait until a sender whose peer does not read is held up. `taken` counts its bytes."""
     before = None

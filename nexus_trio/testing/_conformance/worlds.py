@@ -15,7 +15,7 @@ from ..._transport import MAX_PAYLOAD
 from ..._world import open_world
 from .descriptors import NewDescriptors
 from .sides import open_pair
-from .subject import HOST, QUIET, MiB, Subject, timed
+from .subject import HOST, QUIET, MiB, Subject, require_same, timed
 
 
 async def _pass_round(comm: Communicator, sizes: list[int]) -> None:
@@ -30,7 +30,7 @@ async def _pass_round(comm: Communicator, sizes: list[int]) -> None:
 
         for number, size in enumerate(sizes):
             received = await comm.recv(left)
-            assert received == theirs.randbytes(size), f"message {number} is not what was sent"
+            require_same(received, theirs.randbytes(size), f"message {number} is not what was sent")
 
 
 @contextmanager
@@ -95,7 +95,7 @@ class WorldTests:
             with pytest.raises(PeerFailed) as failure:
                 async with open_world(subject.config(0, rendezvous=address, **settings)) as comm:
                     message = random.Random(0).randbytes(MiB)
-                    assert await comm.sendrecv(message, 1, 1) == message, "the echo is wrong"
+                    require_same(await comm.sendrecv(message, 1, 1), message, "the echo is wrong")
                     peer.kill()
                     killed = True
                     await comm.recv(1)
