@@ -11,6 +11,7 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAS_AVX2 1
+#include <cpuid.h>
 #include <immintrin.h>
 #else
 #define HAS_AVX2 0
@@ -182,14 +183,19 @@ AVX2 static size_t add_with_avx2(Kind kind, Sum sum) {
     default: return add_vectors(BFLOAT16, sum);
     }
 }
+
+static int can_use_avx2; /* Set on import, since cpuid is slow in a virtual machine. */
+
+static int has_avx2_and_f16c(void) {
+    unsigned a, b, c, d; /* Older compilers refuse "f16c" in __builtin_cpu_supports. */
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
 #endif
 
 static void add_all(Kind kind, Sum sum, int portable) {
     size_t done = 0;
 #if HAS_AVX2
-    if (!portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) {
-        done = add_with_avx2(kind, sum);
-    }
+    if (can_use_avx2 && !portable) done = add_with_avx2(kind, sum);
 #endif
     add_portably(kind, sum, done);
 }
@@ -243,4 +249,9 @@ end:
 static PyMethodDef methods[] = {{"add", add, METH_VARARGS, "See _sums.pyi."}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_sums", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__sums(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__sums(void) {
+#if HAS_AVX2
+    can_use_avx2 = has_avx2_and_f16c();
+#endif
+    return PyModuleDef_Init(&definition);
+}
