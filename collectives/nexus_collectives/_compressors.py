@@ -11,7 +11,7 @@ from nexus_trio.lowlevel import Array
 
 
 class Compressor(Protocol):
-    """A lossy code for flat arrays of float32 or float64. Use one object for each array.
+    """A lossy code for flat arrays of float32 or wider floats. Use one object for each array.
 
     `all_reduce_compressed` keeps in `residual` what the code has left out so far, and adds it to
     the next input. So nothing is lost, only late.
@@ -31,6 +31,13 @@ def _check_fraction(compressor: object, field: object, fraction: float) -> None:
         raise TypeError(f"fraction must be a number, not {type(fraction).__name__}")
     if not 0 < float(fraction) <= 1:
         raise ValueError(f"fraction must be above 0 and at most 1, but is {fraction}")
+
+
+def _check_seed(compressor: object, field: object, seed: int) -> None:
+    if not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an int, not {type(seed).__name__}")
+    if int(seed) < 0:
+        raise ValueError(f"seed must be at least 0, but is {seed}")
 
 
 def _count(fraction: float, length: int) -> int:
@@ -60,7 +67,7 @@ class RandomK:
     """Sends a random `fraction` of the values. `seed` and a count stand for their indices."""
 
     fraction: float = attrs.field(validator=_check_fraction)
-    seed: int = attrs.field(default=0, kw_only=True)
+    seed: int = attrs.field(default=0, kw_only=True, validator=_check_seed)
     residual: Array | None = attrs.field(default=None, init=False, repr=False)
     _calls: int = attrs.field(default=0, init=False, repr=False)
 

@@ -84,6 +84,12 @@ def test_a_bad_fraction_is_refused(fraction):
         TopK(fraction)
 
 
+@pytest.mark.parametrize("seed", [-1, None, 0.5])
+def test_a_bad_seed_is_refused_before_any_call(seed):
+    with pytest.raises((TypeError, ValueError), match="seed"):
+        RandomK(0.1, seed=seed)
+
+
 def test_memory_does_not_grow_with_the_number_of_ranks(processes):
     async def main():
         import tracemalloc
