@@ -9,6 +9,7 @@ from nexus_trio.lowlevel import GpuArray, as_array, decode_value, describe_array
 
 from ._broadcast import broadcast_bytes
 from ._compressors import Compressor
+from ._nans import unify_nans
 from ._reduction import resolve_reduction
 
 T = TypeVar("T")
@@ -64,6 +65,9 @@ async def all_reduce_compressed(
             compressor.add_to(total, payload)
             total[odd_indices] += odd_values
         reduction.finish(total)
+        unify_nans(total)
+        if not reduction.reproducible:  # A ufunc leaves the padding of a long double as it is.
+            total = np.positive(total, out=np.zeros_like(total))
     array[...] = total.reshape(array.shape)
     if isinstance(target, GpuArray):
         await target.store(array)

@@ -16,6 +16,11 @@ def ranks_by_host(network: Network) -> list[list[int]] | None:
     return list(hosts.values()) if two_levels else None
 
 
+@functools.lru_cache(maxsize=256)
+def spans_hosts(network: Network) -> bool:
+    return len(set(network.hosts)) > 1
+
+
 class Among:
     """Some ranks' view of a call that has begun, so that an algorithm can run on them alone."""
 
@@ -23,7 +28,7 @@ class Among:
         self.rank = ranks.index(call.rank)
         self.size = len(ranks)
         self.number = call.number
-        self.network = flat_network(self.size)
+        self.network = _network_among(call.network, tuple(ranks))
         self.begin = call.begin
         self._call = call
         self._ranks = ranks
@@ -36,6 +41,11 @@ class Among:
 
     async def recv_each(self, sources: Sequence[int], likes: Sequence[Array]) -> list[Array]:
         return await self._call.recv_each([self._ranks[source] for source in sources], likes)
+
+
+@functools.lru_cache(maxsize=256)
+def _network_among(network: Network, ranks: tuple[int, ...]) -> Network:
+    return Network(tuple(network.hosts[rank] for rank in ranks))
 
 
 @functools.lru_cache(maxsize=256)

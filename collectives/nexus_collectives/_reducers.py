@@ -10,7 +10,8 @@ from typing import TypeAlias
 
 from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call
 
-from ._hosts import Among
+from ._hosts import Among, spans_hosts
+from ._nans import unify_nans
 from ._reduction import Reduction
 from ._trees import reduce_up, stream_down, tree_for
 
@@ -29,13 +30,19 @@ async def swap(call: Call, source: Array, result: Array, op: Reduction) -> None:
         await call.send(mine, other)
         theirs = await call.recv(other, mine)
         op.combine([mine, theirs] if other else [theirs, mine], result[chunk])
+        if spans_hosts(call.network):
+            unify_nans(result[chunk])
 
 
 async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduction) -> None:
     """Swap everything with the rank at distance 1, 2, 4 and so on. Best for small arrays.
 
-    log p steps, n log p bytes.
+    log p steps, n log p bytes. Every rank computes every element, so an `op` that is not
+    `reproducible` goes by `halving_doubling`, in which only one does.
     """
+    if not op.reproducible:
+        await halving_doubling(call, source, result, op)
+        return
     if source.nbytes > MAX_PAYLOAD:
         for mine, total in zip(_chunks(source), _chunks(result), strict=True):
             await recursive_doubling(call, mine, total, op)
@@ -48,18 +55,13 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
     if (extra := rank + (1 << len(partners))) < call.size:
         source = await _absorb(call, extra, source, result, op)
     for partner in partners:
-        if op.reproducible:  # Both compute it, with the operands in the same order.
-            await call.send(source, partner)
-            theirs = await call.recv(partner, source)
-            op.fold((source, theirs) if rank < partner else (theirs, source), result)
-        elif rank < partner:
-            op.ufunc(source, await call.recv(partner, source), out=result)
-            await call.send(result, partner)
-        else:
-            await call.send(source, partner)
-            result[...] = await call.recv(partner, source)
-        source = result
+        await call.send(source, partner)
+        theirs = await call.recv(partner, source)
+        # Both compute it, with the operands in the same order.
+        source = op.fold((source, theirs) if rank < partner else (theirs, source), result)
     op.finish(result)
+    if spans_hosts(call.network):
+        unify_nans(result)
     if extra < call.size:
         await call.send(result, extra)
 
