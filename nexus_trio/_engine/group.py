@@ -89,14 +89,17 @@ class Group:
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         if isinstance(ranks, set | frozenset):
             raise TypeError("the order of a subgroup's ranks matters: pass a list, not a set")
+        ranks = list(ranks)
         peers = [self._peer(rank, "a subgroup's rank") for rank in ranks]
         if len(set(peers)) < len(peers):
-            raise ValueError(f"a rank can be in a subgroup only once, but got {list(ranks)}")
+            raise ValueError(f"a rank can be in a subgroup only once, but got {ranks}")
         if self.engine.me not in peers:
             raise ValueError(
-                f"only its members make a subgroup, and rank {self.rank} is not in {list(ranks)}"
+                f"only its members make a subgroup, and rank {self.rank} is not in {ranks}"
             )
-        context = contexts.child_context(self.context, ([each.member.id for each in peers], name))
+        # A subclass of str, such as an enum's member, is equal to its text but has another repr.
+        identity = [each.member.id for each in peers], str.__str__(name)
+        context = contexts.child_context(self.context, identity)
         group = self.engine.groups.get(context)
         if group is None or group.closed:
             generation = 0 if group is None else group.generation + 1

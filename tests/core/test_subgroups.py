@@ -1,3 +1,6 @@
+import enum
+
+import numpy as np
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -90,3 +93,12 @@ async def test_bad_ranks_are_refused(ranks, error):
 
     with pytest.raises(error):
         await run_local(1, main)
+
+
+async def test_equal_names_give_the_same_subgroup_whatever_their_class():
+    names = ["row", np.str_("row"), enum.StrEnum("Axis", ["row"]).row]
+
+    async def main(comm):
+        return len({comm.subgroup([0], name=name) for name in names})
+
+    assert await run_local(1, main) == [1]
