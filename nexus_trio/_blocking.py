@@ -15,6 +15,7 @@ from ._errors import NexusError
 from ._fork import end_child
 from ._gpu.libraries import note_current_gpu, note_producers
 from ._rank import is_clean_exit
+from ._ungrouped import without_cancellations
 from ._world import OnFailure, open_world
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ class BlockingWorld:
     """A world whose loop runs in a thread, and answers its peers while the program works."""
 
     comm: Communicator
-    """Its async methods work only inside `run`."""
+    """Its async methods work only inside `run`, and so does `close`."""
 
     def __init__(self, config: Config | None, on_failure: OnFailure) -> None:
         self._pid = os.getpid()
@@ -62,8 +63,10 @@ class BlockingWorld:
                     return
                 outcome.cancel()
                 outcome.set_running_or_notify_cancel()
-            except Exception as error:
-                outcome.set_exception(error)
+            except BaseException as error:  # `sys.exit` and `pytest.fail` raise no `Exception`.
+                if (rest := without_cancellations(error)) is None:
+                    raise
+                outcome.set_exception(rest)
 
         def begin() -> None:
             with suppress(RuntimeError):  # The nursery has closed.

@@ -13,7 +13,7 @@ from ._engine.causes import cause_of
 from ._startup.key import new_key
 from ._startup.rendezvous import open_rendezvous
 from ._startup.venue import listen_on_loopback
-from ._ungrouped import ungrouped
+from ._ungrouped import ungrouped, without_cancellations
 from ._world import OnFailure, open_world
 
 T = TypeVar("T")
@@ -42,9 +42,8 @@ async def run_local(
 
     def note(error: BaseException) -> bool:
         """Keep an error, unless it is a cancellation. `pytest.fail` raises no `Exception`."""
-        cancelled, rest = BaseExceptionGroup("", [error]).split(trio.Cancelled)
-        if rest is not None:
-            errors.append(rest.exceptions[0] if cancelled else error)
+        if (rest := without_cancellations(error)) is not None:
+            errors.append(rest)
         return rest is not None
 
     async def run_rank(rank: int, address: str, everyone: trio.CancelScope) -> None:

@@ -27,6 +27,14 @@ def ungrouped(*, deeply: bool = True) -> Iterator[None]:
         raise first from first.__cause__
 
 
+def without_cancellations(error: BaseException) -> BaseException | None:
+    """What is left of an exception, or of a group, once each `trio.Cancelled` is taken out."""
+    cancelled, rest = BaseExceptionGroup("", [error]).split(trio.Cancelled)
+    if cancelled is None:
+        return error
+    return None if rest is None else rest.exceptions[0]
+
+
 def _leaves(error: BaseException) -> Iterator[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:

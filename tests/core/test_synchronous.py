@@ -159,3 +159,13 @@ def test_a_blocking_world_refuses_its_own_thread_and_forks(processes):
             world.run(barrier)
 
     processes.check(2, main)
+
+
+def test_what_is_not_an_exception_leaves_a_blocking_call_as_itself_too():
+    async def give_up(comm):
+        sys.exit(2)
+
+    with open_blocking_world() as world:
+        with pytest.raises(SystemExit, match="2"):
+            world.run(give_up)
+        assert world.run(all_reduce, 5) == 5
