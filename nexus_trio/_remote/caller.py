@@ -74,9 +74,6 @@ class RemoteTask:
             raise RuntimeError("the task has no result: it is running, failed or was cancelled")
         return self._results[0]
 
-    async def _run(self, run_call: partial[Any]) -> None:
-        self._results.append(await run_call())
-
 
 class RemoteNursery:
     """Starts calls that run at once, and that its block waits for."""
@@ -86,6 +83,7 @@ class RemoteNursery:
         """Cancelling it cancels the block and all its calls."""
         self._comm = comm
         self._nursery = nursery
+        self._has_failed = False
 
     def start_soon(
         self, target: int | Member, name: str, *args: Any, abandon_on_cancel: bool = False
@@ -93,8 +91,16 @@ class RemoteNursery:
         """Start a `call`. Leave arrays among `args` alone until it has ended."""
         task = RemoteTask()
         run = partial(call, self._comm, target, name, *args, abandon_on_cancel=abandon_on_cancel)
-        self._nursery.start_soon(task._run, run, name=name)
+        self._nursery.start_soon(self._run, task, run, name=name)
         return task
+
+    async def _run(self, task: RemoteTask, run_call: partial[Any]) -> None:
+        try:
+            task._results.append(await run_call())
+        except Exception:
+            if not self._has_failed:  # Others may fail before its cancellation reaches them.
+                self._has_failed = True
+                raise
 
 
 @asynccontextmanager

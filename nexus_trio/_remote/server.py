@@ -48,7 +48,7 @@ async def serve(
     try:
         with ungrouped(deeply=False):
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(server.dispatch, nursery)
+                nursery.start_soon(server.run, nursery)
                 yield
                 engine.tasks.refusing = True
                 engine.me.notify()
@@ -64,10 +64,23 @@ class _Server:
         self._replies = Group(engine, [engine.me], REPLIES)
         self._handlers = handlers
         self._limit = limit
+        self._operations: dict[Key, str] = {}  # Those that are running, in words.
         self._threads = trio.CapacityLimiter(limit)
 
     @trio.lowlevel.enable_ki_protection
-    async def dispatch(self, nursery: trio.Nursery) -> None:
+    async def run(self, nursery: trio.Nursery) -> None:
+        try:
+            await self._dispatch(nursery)
+        finally:
+            # The nursery would wait for them too, but in silence. A thread may take any time.
+            with trio.CancelScope(shield=True):
+                await self._engine.wait(lambda: not self._engine.tasks.running, self._describe)
+
+    def _describe(self) -> str:
+        calls = ", ".join(dict.fromkeys(self._operations.values()))
+        return f"the end of its serve block, for the {calls}"
+
+    async def _dispatch(self, nursery: trio.Nursery) -> None:
         tasks = self._engine.tasks
 
         def can_start() -> bool:
@@ -87,7 +100,7 @@ class _Server:
     async def _answer(self, key: Key, name: str, scope: trio.CancelScope) -> None:
         peer, call_id = key
         requests, replies = self._requests, self._replies
-        operation = f"call of {name!r} from {peer.name}"
+        operation = self._operations[key] = f"call of {name!r} from {peer.name}"
         error: str | None = "cancelled the call, as its serve block ended"
         try:
             with scope:
@@ -100,6 +113,7 @@ class _Server:
                 f"raised an exception:\n\n{''.join(traceback.format_exception(raised)).rstrip()}"
             )
         finally:
+            del self._operations[key]
             self._engine.tasks.end(key, error)
             self._engine.me.notify()
 

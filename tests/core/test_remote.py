@@ -18,6 +18,7 @@ from nexus_trio import (
     run_local,
     serve,
 )
+from nexus_trio.testing import open_simulation
 from support import MiB, until
 
 
@@ -222,3 +223,35 @@ async def test_an_error_leaves_serve_as_itself_while_a_scope_outside_is_cancelle
                 raise KeyError
 
     await run_local(1, main)
+
+
+async def test_of_calls_that_are_refused_at_once_one_raises_as_itself():
+    async def main(comm):
+        with pytest.raises((TypeError, ValueError), match="target must be"):
+            async with open_remote_nursery(comm) as nursery:
+                nursery.start_soon(7, "square", 1)
+                nursery.start_soon("one", "square", 1)
+
+    await run_local(1, main)
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_long_wait_at_the_end_of_serve_names_the_call(autojump_clock, caplog, cancelled):
+    async def stubborn():
+        with trio.CancelScope(shield=True):
+            await trio.sleep(40)
+
+    async def main():
+        async with open_world() as comm:
+            with trio.move_on_after(2 if cancelled else 100):
+                async with serve(comm, {"stubborn": stubborn}):
+                    with trio.move_on_after(1):
+                        if comm.rank == 0:
+                            await call(comm, 1, "stubborn", abandon_on_cancel=True)
+                        await trio.sleep_forever()
+
+    async with open_simulation() as sim:
+        assert await sim.run(2, main) == [None, None]
+    assert (
+        "30 s in the end of its serve block, for the call of 'stubborn' from rank 0" in caplog.text
+    )
