@@ -18,7 +18,8 @@ from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
 PREFIX = "NEXUS_TRIO_"
 
 
-def _variable(field: str) -> str:
+def variable(field: str) -> str:
+    """The text of a field's variable, which is empty if it is not set."""
     return os.environ.get(PREFIX + field.upper(), "").strip()
 
 
@@ -29,7 +30,7 @@ def _setting(parse: Callable[[Any], object], default: object = None, secret: boo
         source = f"Config.{field.name}"
         if value is None:
             source = PREFIX + field.name.upper()
-            if not (value := _variable(field.name)):
+            if not (value := variable(field.name)):
                 return default
         try:
             return parse(value)
@@ -101,7 +102,7 @@ class Config:
             object.__setattr__(self, name, fact.value)
         for name in ("listen", "advertise"):  # All ranks of a host inherit the same variables.
             value = getattr(self, name)
-            if value == "".join(_variable(name).split()):
+            if value == "".join(variable(name).split()):
                 object.__setattr__(self, name, shift_ports(value, placement.local_rank))
 
     def _warn_of_unknown_variables(self) -> None:
@@ -173,14 +174,14 @@ def shift_ports(addresses: str, offset: int) -> str:
 def setting_sources() -> dict[str, str]:
     """Where each field of ``Config()`` would come from now, in words. Bad values do not raise."""
     sources = {
-        name: PREFIX + name.upper() if _variable(name) else "default"
+        name: PREFIX + name.upper() if variable(name) else "default"
         for name in attrs.fields_dict(Config)
     }
-    given: dict[str, Any] = {name: _variable(name) or None for name in _FROM_LAUNCHER}
+    given: dict[str, Any] = {name: variable(name) or None for name in _FROM_LAUNCHER}
     with suppress(ConfigError, ValueError):
         given["size"] = given["size"] and int(given["size"])
         if (
-            _parsers.parse_switch(_variable("detect") or True)
+            _parsers.parse_switch(variable("detect") or True)
             and (placement := _placement(given)) is not None
         ):
             for name, fact in _facts(placement, given).items():

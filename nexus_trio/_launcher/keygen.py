@@ -1,10 +1,9 @@
 """``nexus-trio keygen``."""
 
-import os
 
 import click
 
-from .._config import PREFIX
+from .._config import PREFIX, variable
 from .._errors import ConfigError
 from .._startup.key import key_path, new_key, write_new_key
 
@@ -32,5 +31,5 @@ def keygen(only_print: bool, force: bool) -> None:
             f"the key file {path} cannot be written ({error}). Use --print, and set {PREFIX}KEY."
         ) from error
     click.echo(f"Wrote a new key to {path}. Copy that file to every host, with mode 0600.")
-    if os.environ.get(f"{PREFIX}KEY"):
+    if variable("key"):
         click.echo(f"{PREFIX}KEY is set, and is used in its place until you unset it.", err=True)

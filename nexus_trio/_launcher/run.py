@@ -1,7 +1,6 @@
 """``nexus-trio run``."""
 
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import click
 import trio
 
-from .._config import PREFIX, Config
+from .._config import Config, variable
 from .._registry import load_transports
 from .job import Job, signals_to_forward
 
@@ -67,8 +66,10 @@ def run(
     args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT on several ranks of this host. Everything after SCRIPT goes to it."""
-    config = _launcher_config(hosts, host_rank, rendezvous, transports)
     size = per_host * (hosts or 1)
+    if rendezvous is None and (size > per_host or not _describes_another_job(size)):
+        rendezvous = variable("rendezvous") or None
+    config = _launcher_config(hosts, host_rank, rendezvous, transports)
     if minimum is not None and minimum > size:
         raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
     if max_restarts is None:
@@ -87,7 +88,7 @@ def run(
         per_host=per_host,
         minimum=minimum or size,
         restarts=max_restarts,
-        on_loopback=config.size == 1 and rendezvous is None,
+        on_loopback=rendezvous is None,
         grace=grace,
         prefix=not no_prefix,
     )
@@ -98,6 +99,11 @@ def run(
         sys.exit(job.failure.code if job.failure.code > 0 else 128 - job.failure.code)
 
 
+def _describes_another_job(size: int) -> bool:
+    """Whether the variables do, as they will if one of its ranks has started this launcher."""
+    return bool(variable("rank")) or variable("size") not in ("", str(size))
+
+
 def _launcher_config(
     hosts: int | None, host_rank: int | None, rendezvous: str | None, transports: Any
 ) -> Config:
@@ -105,7 +111,6 @@ def _launcher_config(
     if hosts is None and host_rank is not None:
         raise click.UsageError("--host-rank needs --hosts, the number of hosts")
     hosts = hosts or 1
-    rendezvous = rendezvous or os.environ.get(f"{PREFIX}RENDEZVOUS", "").strip() or None
     if hosts > 1 and (host_rank is None or rendezvous is None):
         raise click.UsageError(
             "--hosts needs --host-rank, which differs on each host, and --rendezvous, which is "

@@ -7,6 +7,7 @@ member does, and files stand in for the rest of that world.
 import json
 import os
 import signal
+import socket
 import sys
 import time
 
@@ -15,6 +16,7 @@ import pytest
 from nexus_collectives import all_reduce
 from nexus_trio import Config, open_world
 from nexus_trio._launcher.ledger import Exit, Ledger, Standing
+from nexus_trio.lowlevel import split_address
 from support import finish, until
 
 
@@ -172,13 +174,26 @@ def test_nothing_is_replaced_after_a_signal(processes):
     assert "replacement" not in result.stderr
 
 
-def test_one_host_can_be_given_the_address_at_which_joiners_call(processes, free_address):
+@pytest.mark.parametrize("by", ["option", "variable", "another job's variable"])
+def test_one_host_can_be_given_the_address_at_which_joiners_call(processes, free_address, by):
     async def main():
         async with open_world():
             print(Config().rendezvous)
 
-    result = processes.check(2, main, options=[f"--rendezvous={free_address}"])
-    assert result.stdout.count(free_address) == 2
+    given = {
+        "option": {"options": [f"--rendezvous={free_address}"]},
+        "variable": {"env": {"NEXUS_TRIO_RENDEZVOUS": free_address}},
+        "another job's variable": {
+            "env": {"NEXUS_TRIO_RENDEZVOUS": free_address, "NEXUS_TRIO_RANK": "1"}
+        },
+    }
+    with socket.socket() as other_job:
+        if by == "another job's variable":
+            other_job.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            other_job.bind(split_address(free_address))
+            other_job.listen()
+        result = processes.check(2, main, **given[by])
+    assert result.stdout.count(free_address) == (0 if by == "another job's variable" else 2)
 
 
 @pytest.mark.parametrize("stage", ["lost", "over", "unknown"])
