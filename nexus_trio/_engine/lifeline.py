@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._errors import summarize
 from .causes import Cause
@@ -73,8 +74,7 @@ async def _judge(engine: "Engine", peer: Peer, lifeline: Channel) -> None:
 
 async def _cancel_after_link(peer: Peer, scope: trio.CancelScope) -> None:
     await peer.link_ended.wait()
-    for _ in range(10):  # In steps, so that time in which our own loop was blocked counts once.
-        await trio.sleep(_GRACE)
+    await sleep_awake(10 * _GRACE, steps=10)
     scope.cancel()
 
 

@@ -1,6 +1,5 @@
 """``nexus-trio keygen``."""
 
-
 import click
 
 from .._config import PREFIX, variable

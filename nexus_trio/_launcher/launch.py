@@ -14,7 +14,7 @@ import numpy as np
 import trio
 
 from .._addresses import LOOPBACK
-from .._arguments import integer
+from .._arguments import world_size
 from .._config import Config, resolve_config
 from .._errors import PeerFailed, RemoteError
 from .._registry import load_transports
@@ -34,8 +34,7 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         args: Anything that can be a message. So are the results.
         config: Its transports must be given by name. Where it says how ranks meet, it is ignored.
     """
-    if integer(n, "n") < 1:
-        raise ValueError(f"a world has at least one rank, but n is {n}")
+    n = world_size(n)
     _check_function(function)
     config = attrs.evolve(
         resolve_config(config), size=1, rank=0, listen=LOOPBACK, advertise=LOOPBACK

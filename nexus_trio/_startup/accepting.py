@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from .._awake import sleep_awake
 from .._channel import Channel
 from .._errors import AuthError, ProtocolError, summarize
 from .._fork import close_on_fork
@@ -109,9 +110,7 @@ class _Door:
             self._handshake_ended(scope)
 
     async def _limit_time(self, scope: trio.CancelScope, who: str) -> None:
-        # In steps, so that time in which our own loop was blocked counts once.
-        for _ in range(HANDSHAKE_TIME):
-            await trio.sleep(1)
+        await sleep_awake(HANDSHAKE_TIME, steps=30)
         self._warn(f"refused {who}: no handshake within {HANDSHAKE_TIME} s")
         scope.cancel()
 

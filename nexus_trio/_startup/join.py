@@ -207,7 +207,7 @@ class _Meeting:
                 for rank in sorted(others):
                     if rank < roster.rank:
                         nursery.start_soon(self._mesh.dial, roster.cards[rank])
-        connections = [(await self._mesh.connections.receive())[1] for _ in others]
+        connections = [await self._mesh.connections.receive() for _ in others]
         return sorted(connections, key=lambda connection: connection.profile.member.id)
 
     async def _say(self, channel: Channel, message: Card | Connected | Refusal) -> None:

@@ -61,7 +61,7 @@ class Linker:
                 await self._changed.wait()
 
     async def _attach(self) -> None:
-        async for _, connection in self._mesh.connections:
+        async for connection in self._mesh.connections:
             self._engine.attach(connection)
 
     async def _refer(self, channel: Channel, card: Card) -> None:

@@ -57,7 +57,7 @@ class Mesh:
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
         self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
         self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
-        self._completed, self.connections = trio.open_memory_channel[tuple[Card, Connection]](inf)
+        self._completed, self.connections = trio.open_memory_channel[Connection](inf)
         self._nursery = nursery
         self._config = config
         self._credentials = credentials
@@ -335,7 +335,7 @@ class Mesh:
         connection = Connection(
             card.profile, name, pair.links[name], lifeline, pair.released, device_link
         )
-        self._completed.send_nowait((card, connection))
+        self._completed.send_nowait(connection)
 
     async def _forget_later(self, card: Card, pair: _Pair) -> None:
         await pair.released.wait()

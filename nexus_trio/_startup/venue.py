@@ -37,7 +37,7 @@ class Venue:
     traits: Traits = attrs.Factory(Traits)
 
 
-async def hides_own_address(host: str) -> bool:
+async def _hides_own_address(host: str) -> bool:
     """Whether `host` stands for this host, but does not say how other hosts reach it.
 
     Debian gives a host's own name the address 127.0.1.1, and in a container it may have none.
@@ -51,9 +51,13 @@ async def hides_own_address(host: str) -> bool:
 async def hidden_name(addresses: list[str]) -> str | None:
     """The name by which other hosts know this one, if one of `addresses` hides its own address."""
     for name in map(_host_in, addresses):
-        if await hides_own_address(name):
+        if await _hides_own_address(name):
             return SITE.get().host if name == EVERYWHERE else name
     return None
+
+
+async def _resolve(host: str, *, if_hidden: str) -> list[str]:
+    return [if_hidden] if await _hides_own_address(host) else await look_up(host) or [host]
 
 
 def _host_in(address: str) -> str:
@@ -68,7 +72,7 @@ async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
     """
     scheme, rest = split_scheme(address)
     host, port = split_address(rest)
-    hosts = [EVERYWHERE] if await hides_own_address(host) else await look_up(host) or [host]
+    hosts = await _resolve(host, if_hidden=EVERYWHERE)
     venues, foreign = [], []
     async with AsyncExitStack() as stack:
         for each in hosts:
@@ -139,7 +143,7 @@ async def ways_to(address: str) -> list[str]:
     """`address` with each IP address of its host."""
     scheme, rest = split_scheme(address)
     host, port = split_address(rest)
-    hosts = [LOOPBACK] if await hides_own_address(host) else await look_up(host) or [host]
+    hosts = await _resolve(host, if_hidden=LOOPBACK)
     return [(f"{scheme}://" if scheme else "") + join_address(each, port) for each in hosts]
 
 

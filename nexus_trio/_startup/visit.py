@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import trio
 
 from .._addresses import split_scheme
+from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._config import Config
 from .._errors import AuthError, ConfigError
@@ -18,7 +19,6 @@ from .venue import connect_to, find_transport, open_venue, ways_to
 
 GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
 _SECOND_OPINION = 1.0  # For another address to answer, once one has refused the key.
-_STEPS = 20
 
 
 class Visit:
@@ -137,11 +137,10 @@ class Visit:
 
 @asynccontextmanager
 async def _while_awake(seconds: float, scope: trio.CancelScope) -> AsyncIterator[None]:
-    """A time limit in steps, so that a blocked loop counts once. A first call imports a lot."""
+    """A time limit that a blocked loop does not use up. A first call imports a lot."""
 
     async def count() -> None:
-        for _ in range(_STEPS):
-            await trio.sleep(seconds / _STEPS)
+        await sleep_awake(seconds, steps=20)
         scope.cancel()
 
     with ungrouped(), scope:
