@@ -86,11 +86,15 @@ def _verdict(engine: "Engine", peer: Peer, ending: Farewell | Exception | None) 
         assert cause is not None
         return cause
     if isinstance(ending, EOFError) and peer.vouched:
-        return Cause("exited", ids, f"{peer.name} has exited: it was killed, or it crashed")
+        advice = "See its own output, and whether its host ran out of memory."
+        return Cause(
+            "exited", ids, f"{peer.name} has exited: it was killed, or it crashed. {advice}"
+        )
     what, error = ("lifeline", ending) if ending else (f"{peer.transport} link", peer.link_error)
     assert error is not None
     reason = summarize(error.__cause__ or error)
-    return Cause("unreachable", ids, f"{peer.name} is unreachable: its {what} broke ({reason})")
+    text = f"{peer.name} is unreachable: its {what} broke ({reason})"
+    return Cause("unreachable", ids, f"{text}. Check that process, its host and the network.")
 
 
 def left(peer: Peer) -> Cause:

@@ -13,6 +13,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, Member, NexusError, PeerFailed, RemoteError, open_world, run_local
+from nexus_trio.testing import open_simulation
 from support import KEY, config_for
 
 
@@ -239,3 +240,17 @@ async def test_a_rank_that_failed_is_named_before_one_that_then_left(free_addres
 
     _, error, _ = await run_blocks(free_address, done, late, failing, on_failure="manual")
     assert (type(error), error.rank) == (RemoteError, 2)
+
+
+@pytest.mark.parametrize(("silent", "advice"), [(False, "its own output"), (True, "the network")])
+async def test_a_death_names_both_ranks_the_call_and_what_to_do(autojump_clock, silent, advice):
+    async def main():
+        async with open_world(on_failure="manual") as comm:
+            await comm.recv(1, tag=7)
+
+    async with open_simulation() as sim:
+        sim.crash(1, at=1, silent=silent)
+        error, _ = await sim.run(2, main)
+    ranks = [f"rank {rank} (host sim{rank}, pid {1000 + rank})" for rank in range(2)]
+    assert f"recv from {ranks[1]} with tag 7 on {ranks[0]} failed" in str(error)
+    assert advice in str(error)
