@@ -120,7 +120,8 @@ class Config:
             if not name.startswith(owned):
                 close = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
                 hint = f" Did you mean {close[0]}?" if close else ""
-                warnings.warn(f"{name} is not a setting, and is ignored.{hint}", stacklevel=4)
+                # No caller is at fault, and from one place it is shown once.
+                warnings.warn(f"{name} is not a setting, and is ignored.{hint}", stacklevel=1)
 
 
 _FROM_LAUNCHER = ("rendezvous", "job", "size", "rank")

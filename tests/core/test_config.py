@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import attrs
 import pytest
@@ -86,6 +87,14 @@ def test_a_misspelt_variable_is_warned_about_but_a_transports_own_is_not(monkeyp
     monkeypatch.setenv("NEXUS_TRIO_TIMOUT", "1")
     with pytest.warns(UserWarning, match="TIMOUT.*Did you mean NEXUS_TRIO_TIMEOUT") as caught:
         Config()
+    assert len(caught) == 1
+
+
+def test_a_misspelt_variable_is_shown_once_however_many_configs_are_made(monkeypatch):
+    monkeypatch.setenv("NEXUS_TRIO_TIMOUT", "1")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        attrs.evolve(Config(), timeout=1)
     assert len(caught) == 1
 
 
