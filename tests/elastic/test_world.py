@@ -24,6 +24,7 @@ from nexus_trio import (
     open_world,
     serve,
 )
+from nexus_trio._startup.mesh import Mesh
 from nexus_trio.testing import Crashed, open_simulation
 
 TOPOLOGIES = pytest.mark.parametrize("topology", ["full_mesh", "k_regular:2", "hypercube"])
@@ -76,6 +77,21 @@ async def test_a_boundary_with_nothing_pending_is_a_barrier(sim):
             return world.comm.rank, change, sim.now > 3, world.epoch, await count(world.comm)
 
     assert await sim.run(4, main) == [(rank, None, True, 0, 4) for rank in range(4)]
+
+
+async def test_a_step_costs_one_round_of_votes(sim):
+    def sent(comm):
+        return sum(peer.bytes_sent for peer in comm.stats().values())
+
+    async def main():
+        async with open_elastic_world() as world:
+            await world.boundary()
+            before = sent(world.comm)
+            for _ in range(10):
+                await world.step(idle)
+            return sent(world.comm) - before
+
+    assert await sim.run(8, main) == [10 * 3] * 8  # A ballot of one byte in each of log p steps.
 
 
 async def test_without_a_launcher_it_is_a_world_of_one():
@@ -466,6 +482,15 @@ async def test_an_old_communicator_is_closed_and_its_messages_are_gone(sim):
 
 
 # Failures
+
+
+async def test_no_connection_is_made_among_the_survivors_of_a_death(sim, monkeypatch):
+    dialed, dial = [], Mesh.dial
+    monkeypatch.setattr(Mesh, "dial", lambda *args: dialed.append(sim.now) or dial(*args))
+    sim.crash(0, at=0.55)
+    results = await sim.run(4, counting)
+    assert results[1:] == [[4] * 5 + [3] * 5] * 3
+    assert dialed and max(dialed) < 0.1
 
 
 @TOPOLOGIES

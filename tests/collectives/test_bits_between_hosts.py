@@ -1,5 +1,6 @@
 """Every rank gets the same bytes, though the hosts' processors would compute different ones."""
 
+import functools
 import itertools
 
 import attrs
@@ -9,7 +10,7 @@ import pytest
 
 from nexus_collectives import Quantize8, TopK, _reducers, all_reduce, all_reduce_compressed
 from nexus_collectives._reduction import resolve_reduction
-from nexus_trio import open_world, run_local
+from nexus_trio import Config, open_world, run_local
 
 
 @pytest.mark.parametrize("size", [2, 4, 5])
@@ -56,3 +57,19 @@ async def test_a_compressed_sum_has_one_nan_and_the_same_padding(make, dtype):
         return x.tobytes()
 
     assert len(set(await run_local(2, main))) == 1
+
+
+@pytest.mark.parametrize(
+    ("topology", "hosts"),
+    [("full_mesh", "aabbc"), ("k_regular:2", "abcde"), ("hypercube", "aaabb")],
+)
+async def test_the_bits_of_ordered_depend_on_neither_hosts_nor_topology(sim, topology, hosts):
+    inputs = np.random.default_rng(0).normal(size=(5, 1000)).astype("f4")
+
+    async def main():
+        async with open_world(Config(topology=topology)) as comm:
+            total = await all_reduce(comm, inputs[comm.rank].copy(), algorithm="ordered")
+            return total.tobytes()
+
+    expected = functools.reduce(np.add, inputs).tobytes()
+    assert await sim.run(5, main, hosts=list(hosts)) == [expected] * 5
