@@ -3,7 +3,7 @@
 import difflib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -42,7 +42,7 @@ def _setting(parse: Callable[[Any], object], default: object = None, secret: boo
     return attrs.field(default=None, converter=converter, repr=not secret)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, init=False)
 class Config:
     """The settings of one rank.
 
@@ -83,6 +83,29 @@ class Config:
     unreachable_timeout: float = _setting(_parsers.parse_seconds, 10.0)
     stall_timeout: float = _setting(_parsers.parse_seconds, 300.0)
     max_unread: int = _setting(_parsers.parse_byte_count, 16 * 2**20)
+
+    # Written out for type checkers, since it takes more types than the fields have.
+    def __init__(
+        self,
+        *,
+        rendezvous: str | None = None,
+        job: str | None = None,
+        size: int | None = None,
+        rank: int | None = None,
+        detect: bool | None = None,
+        key: str | None = None,
+        encrypt: bool | None = None,
+        transports: str | type | Sequence[str | type] | None = None,
+        listen: str | None = None,
+        advertise: str | None = None,
+        topology: str | None = None,
+        timeout: float | None = None,
+        unreachable_timeout: float | None = None,
+        stall_timeout: float | None = None,
+        max_unread: int | str | None = None,
+    ) -> None:
+        given = locals()
+        self.__attrs_init__(**{name: given[name] for name in attrs.fields_dict(Config)})
 
     def __attrs_post_init__(self) -> None:
         if self.detect:

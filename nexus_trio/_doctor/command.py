@@ -37,7 +37,7 @@ def doctor(transports: str | None, seconds: float) -> None:
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        config = Config(transports=transports)  # type: ignore[arg-type]
+        config = Config(transports=transports)
     sources = setting_sources() | ({"transports": "--transports"} if transports else {})
     _print_table("Settings", [(name, _show(config, name), sources[name]) for name in sources])
     for warning in caught:

@@ -3,7 +3,6 @@
 import math
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 import trio
@@ -105,7 +104,7 @@ def _describes_another_job(size: int) -> bool:
 
 
 def _launcher_config(
-    hosts: int | None, host_rank: int | None, rendezvous: str | None, transports: Any
+    hosts: int | None, host_rank: int | None, rendezvous: str | None, transports: str | None
 ) -> Config:
     """A bad setting is reported once, here, and not by every rank."""
     if hosts is None and host_rank is not None:

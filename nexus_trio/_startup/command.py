@@ -1,7 +1,6 @@
 """``nexus-trio rendezvous``."""
 
 import signal
-from typing import Any
 
 import click
 import trio
@@ -21,8 +20,7 @@ def rendezvous(size: int | None, address: str | None) -> None:
     ADDRESS is host:port or quic://host:port, by default from NEXUS_TRIO_RENDEZVOUS. It forms one
     world after another, and sends joiners on to an elastic world's members.
     """
-    given: dict[str, Any] = {"rendezvous": address, "size": size, "rank": 0}
-    config = Config(**given)
+    config = Config(rendezvous=address, size=size, rank=0)
     if config.rendezvous is None:
         raise click.UsageError(f"give an ADDRESS, or set {PREFIX}RENDEZVOUS")
     if config.size is None:
