@@ -31,10 +31,14 @@ async def serve_authenticated(
     traits: Traits,
     credentials: Credentials,
     handler: Callable[[Channel], Awaitable[None]],
+    is_open: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Call `handler` for everyone who connects and holds the key. The rest harm nothing."""
+    """Call `handler` for everyone who connects and holds the key. The rest harm nothing.
+
+    Unless it `is_open`, it hangs up before the handshake, as if nothing listened.
+    """
     close_on_fork(listener)
-    await _Door(traits, credentials, handler).serve(listener)
+    await _Door(traits, credentials, handler).serve(listener, is_open)
 
 
 class _Door:
@@ -52,7 +56,7 @@ class _Door:
         self._vacancy = trio.lowlevel.ParkingLot()
         self._warnings: set[str] = set()
 
-    async def serve(self, listener: trio.abc.Listener[Any]) -> None:
+    async def serve(self, listener: trio.abc.Listener[Any], is_open: Callable[[], bool]) -> None:
         async with trio.open_nursery() as nursery:
             while True:
                 try:
@@ -63,6 +67,9 @@ class _Door:
                         await self._make_room()
                     else:
                         await trio.sleep(_RETRY)
+                    continue
+                if not is_open():
+                    await trio.aclose_forcefully(stream)
                     continue
                 self._handshakes[scope := trio.CancelScope()] = trio.current_time()
                 nursery.start_soon(self._attend, stream, scope)

@@ -140,6 +140,7 @@ class Rendezvous:
         self.blames: dict[int, int] = {}
         self.entered: set[tuple[str, int]] = set()  # The host and pid of every elastic member.
         self.is_over = False  # Whether the last elastic world has ended well.
+        self.has_formed_fixed = False  # Whether a world that takes no joiners has formed.
         self._round = _Round(size)
         self._forming = [self._round]
         self._refusal: Refusal | None = None
@@ -220,6 +221,7 @@ class Rendezvous:
             message = await channel.receive(Connected | Refusal | Blame | Over)
             if isinstance(message, Connected):
                 round_.connected(seat)
+                self.has_formed_fixed |= isinstance(round_.outcome, Go) and not seat.card.elastic
                 if seat.card.elastic and round_.cards is not None:
                     self._enrol(channel, round_.cards[seat.rank or 0])
             elif isinstance(message, Refusal):
@@ -256,14 +258,26 @@ def _name(card: Card) -> str:
 
 @asynccontextmanager
 async def open_rendezvous(
-    venue: Venue, size: int, key: str, job: str | None = None, encrypt: bool | None = None
+    venue: Venue,
+    size: int,
+    key: str,
+    job: str | None = None,
+    encrypt: bool | None = None,
+    *,
+    once: bool = False,
 ) -> AsyncIterator[Rendezvous]:
+    """With `once`, it is to close when a fixed world has formed. It then seats nobody for the next,
+    so that the ranks keep calling until that world's own rendezvous answers."""
     rendezvous = Rendezvous(size, venue.address)
     credentials = Credentials(key, job, encrypt)
+
+    def is_open() -> bool:
+        return not (once and rendezvous.has_formed_fixed)
+
     async with trio.open_nursery() as nursery:
         for listener in venue.listeners:
             nursery.start_soon(
-                serve_authenticated, listener, venue.traits, credentials, rendezvous.attend
+                serve_authenticated, listener, venue.traits, credentials, rendezvous.attend, is_open
             )
         yield rendezvous
         nursery.cancel_scope.cancel()

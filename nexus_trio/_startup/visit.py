@@ -15,6 +15,7 @@ from .auth import Credentials
 from .dialing import explain, first_to_open
 from .keeper import keep
 from .rendezvous import Rendezvous, open_rendezvous
+from .tally import Tally
 from .venue import connect_to, find_transport, open_venue, ways_to
 
 GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
@@ -36,6 +37,7 @@ class Visit:
         self._credentials = credentials
         self._name = name
         self._stop_hosting = trio.Event()
+        self._venues = Tally()
         self._hang_up = trio.Event()
 
     async def arrive(self) -> Channel:
@@ -47,10 +49,13 @@ class Visit:
         return channel
 
     async def stop_hosting(self) -> None:
+        """Return once the address is free, since this rank may found another world there."""
         if self.hosted is not None:
             with trio.move_on_after(GRACE):
                 await self.hosted.uninformed.wait_for_none()
         self._stop_hosting.set()
+        with trio.move_on_after(GRACE):
+            await self._venues.wait_for_none()
 
     def end(self) -> None:
         self._stop_hosting.set()
@@ -79,13 +84,15 @@ class Visit:
 
     @asynccontextmanager
     async def _hosting(self, address: str) -> AsyncIterator[Rendezvous]:
-        config = self._config
-        async with open_venue(address, config) as venue:
-            if config.size is None:
-                raise ConfigError("rank 0 founds the world, so it needs NEXUS_TRIO_SIZE")
-            key = self._credentials.key
-            async with open_rendezvous(venue, config.size, key, config.job, config.encrypt) as it:
-                yield it
+        config, key = self._config, self._credentials.key
+        with self._venues:
+            async with open_venue(address, config) as venue:
+                if config.size is None:
+                    raise ConfigError("rank 0 founds the world, so it needs NEXUS_TRIO_SIZE")
+                async with open_rendezvous(
+                    venue, config.size, key, config.job, config.encrypt, once=True
+                ) as rendezvous:
+                    yield rendezvous
 
     async def _try(self, seconds: float, *, again: bool = True) -> Channel | None:
         for scheme in filter(None, (split_scheme(each)[0] for each in self.addresses)):

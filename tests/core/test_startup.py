@@ -176,3 +176,26 @@ async def test_a_busy_port_to_listen_on_is_not_skipped(free_address):
         address = f"127.0.0.1:{squatter.getsockname()[1]}"
         with pytest.raises(ConfigError, match=f"cannot listen on {address}"):
             await join(rendezvous=free_address, rank=0, listen=address)
+
+
+@pytest.mark.parametrize("scheme", ["", "quic://"])
+async def test_a_second_world_forms_at_the_address_of_one_that_is_open(free_address, scheme):
+    sums = []
+
+    async def main(rank):
+        config = Config(rendezvous=scheme + free_address, size=2, rank=rank, key=KEY)
+        async with open_world(config) as first, open_world(config) as second:
+            sums.append((await all_reduce(first, 1), await all_reduce(second, 2)))
+
+    async with trio.open_nursery() as nursery:
+        for rank in range(2):
+            nursery.start_soon(main, rank)
+    assert sums == [(2, 4)] * 2
+
+
+async def test_a_rendezvous_that_is_about_to_close_seats_nobody():
+    async with listen_on_loopback() as venue, open_rendezvous(venue, 2, KEY, once=True):
+        ranks = [{"rank": 0}, {"rank": 1}]
+        assert await join_in_turn(*ranks, rendezvous=venue.address) == [(0, 2), (1, 2)]
+        with pytest.raises(CollectiveTimeout, match="cannot be reached"):
+            await join(rendezvous=venue.address, rank=1, timeout=0.2)
