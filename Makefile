@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test test-gpu lint docs bench
 
 demo: .venv/has-demo
-	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill
+	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill $(DEMO_ARGS)
 
 # It leaves out the tests that need gigabytes of memory or a download, which .ci/run adds.
 test: .venv/has-test .venv/mpich/bin/mpiexec

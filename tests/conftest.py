@@ -1,12 +1,16 @@
+import functools
 import gc
 import os
 import socket
+import sys
+from importlib.metadata import entry_points
 
 import hypothesis
 import psutil
 import pytest
 
 from hosts import Hosts, why_unavailable
+from nexus_trio import _registry
 from quic_libraries import LIBRARIES, VARIABLE
 from support import TRANSPORTS, Processes, config_for
 
@@ -16,6 +20,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk through all of PyTorch, for half a second.
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -24,8 +29,18 @@ def _keep_out_of_the_users_settings(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith("NEXUS_TRIO_") or name.endswith("_THREADS"):
                 patch.delenv(name)
-        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Hundreds of processes start.
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _start_ranks_quickly():
+    """There are thousands, in this process and in new ones. See sitecustomize.py too."""
+    scan = functools.cache(lambda group, path: entry_points(group=group))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_registry, "entry_points", lambda group: scan(group, tuple(sys.path)))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        patch.setenv("OPENBLAS_THREAD_TIMEOUT", "4")  # Or its threads spin as numpy is imported.
         yield
 
 

@@ -139,3 +139,18 @@ class Processes:
 def finish(process):
     stdout, stderr = process.communicate()
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def make(*arguments, env=None):
+    """Run a target that must succeed, in the environment of these tests: nothing is installed."""
+    made = [".venv/has-demo", ".venv/has-test", ".venv/mpich/bin/mpiexec"]
+    options = [*(f"--old-file={each}" for each in made), f"BIN={Path(sys.executable).parent}"]
+    result = subprocess.run(
+        ["make", *options, *arguments],
+        cwd=ROOT,
+        env=os.environ | {"MAKEFLAGS": ""} | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result

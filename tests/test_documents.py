@@ -1,54 +1,25 @@
 """The README's commands work, and so do the links between the documents."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from docs_code import code_blocks
-from support import ROOT
+from support import ROOT, make
 
 README = "../README.md"
 _FENCED = re.compile(r"^```(\w*)\n.*?^```$", re.DOTALL | re.MULTILINE)
 
 
 def test_the_readme_has_no_block_that_no_test_runs():
-    """The first is run below, and the others in test_packaging.py."""
+    """The first is run below and in test_examples.py, and the others in test_packaging.py."""
     assert _FENCED.findall((ROOT / "README.md").read_text()) == ["sh", "python", "console"]
     lines = code_blocks(README, "sh")[0].splitlines()
     assert [shlex.split(each, comments=True) for each in lines] == [
         ["make", "demo"],
         ["make", "test"],
     ]
-
-
-def make(*arguments):
-    """In the environment that runs these tests, so nothing is installed."""
-    made = [".venv/has-demo", ".venv/has-test", ".venv/mpich/bin/mpiexec"]
-    result = subprocess.run(
-        [
-            "make",
-            *(f"--old-file={each}" for each in made),
-            f"BIN={Path(sys.executable).parent}",
-            *arguments,
-        ],
-        cwd=ROOT,
-        env=os.environ | {"MAKEFLAGS": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
-
-
-def test_make_demo_trains_although_a_rank_is_killed():
-    result = make("demo")
-    assert "SIGKILL" in result.stderr
-    assert result.stdout.count("between 30 and 30 times") == 3
 
 
 def test_make_test_runs_the_tests_that_it_is_given():

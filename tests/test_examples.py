@@ -6,15 +6,15 @@ from PIL import Image
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
 
-from support import ROOT, finish
+from support import ROOT, finish, make
 
 
 def test_the_demo_loses_a_rank_and_no_sample_and_needs_no_torch(processes):
     (processes.folder / "torch.py").write_text("raise SystemExit('torch is imported')")
-    script, env = ROOT / "examples" / "digits.py", {"PYTHONPATH": str(processes.folder)}
-    job = processes.command("run", "-n4", "--min=3", script, "--kill", "--save=four", env=env)
-    alone = finish(processes.start(script, "--save=one"))
-    assert (job.returncode, alone.returncode) == (0, 0), job.stderr + alone.stderr
+    env = {"PYTHONPATH": f"{processes.folder}:{ROOT / 'tests'}"}
+    job = make("demo", f"DEMO_ARGS=--save={processes.folder}/four", env=env)
+    alone = finish(processes.start(ROOT / "examples" / "digits.py", "--save=one"))
+    assert alone.returncode == 0, alone.stderr
     assert "SIGKILL" in job.stderr
     accuracies = re.findall(r"between 30 and 30 times; .* ([\d.]+)%", job.stdout)
     assert len(accuracies) == 3 and float(accuracies[0]) >= 95
@@ -36,28 +36,25 @@ def test_a_pretrained_model_is_fine_tuned_although_a_rank_is_killed(processes):
     assert len(accuracies) == 2 and int(accuracies[0]) >= 90
 
 
-def test_digits_are_learnt_and_four_ranks_match_one_process(processes):
+def test_four_ranks_match_one_process_and_a_twentieth_of_each_gradient_will_do(processes):
     script = ROOT / "examples" / "gradients.py"
-    job = processes.command("run", "-n4", script, "--save", "four.npy")
+
+    def accuracy_and_bytes(*options):
+        job = processes.command("run", "-n4", script, *options)
+        assert job.returncode == 0 and "[0] epoch 30/30" in job.stderr, job.stderr
+        accuracy, sent = re.search(r"(?s)digits: ([\d.]+)%.* sent ([\d,]+)", job.stdout).groups()
+        return float(accuracy), int(sent.replace(",", ""))
+
+    accuracy, sent = accuracy_and_bytes("--save", "four.npy")
+    assert accuracy >= 95
     alone = finish(processes.start(script, "--save", "one.npy"))
-    assert (job.returncode, alone.returncode) == (0, 0), job.stderr + alone.stderr
-    assert float(re.search(r"held-out digits: ([\d.]+)%", job.stdout)[1]) >= 95
-    assert "[0] epoch 30/30" in job.stderr
+    assert alone.returncode == 0, alone.stderr
     four, one = (np.load(processes.folder / name) for name in ("four.npy", "one.npy"))
     np.testing.assert_allclose(four, one, rtol=0, atol=1e-10)
 
-
-def test_digits_are_learnt_from_a_twentieth_of_each_gradient(processes):
-    def accuracy_and_bytes(*options):
-        output = processes.command(
-            "run", "-n4", ROOT / "examples" / "gradients.py", *options
-        ).stdout
-        accuracy, sent = re.search(r"(?s)digits: ([\d.]+)%.* sent ([\d,]+)", output).groups()
-        return float(accuracy), int(sent.replace(",", ""))
-
-    accuracy, sent = accuracy_and_bytes("--top-k", "0.05")
+    accuracy, compressed = accuracy_and_bytes("--top-k", "0.05")
     assert accuracy >= 95
-    assert sent < accuracy_and_bytes()[1] / 8
+    assert compressed < sent / 8
 
 
 def test_heat_on_three_ranks_equals_heat_on_one(processes):

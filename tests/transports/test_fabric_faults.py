@@ -10,7 +10,7 @@ import trio.testing
 
 import nexus_collectives as nc
 from nexus_transports.fabric import EmulatedFabric, FabricTransport
-from nexus_trio import Config, NexusError, _registry, run_local
+from nexus_trio import Config, NexusError, run_local
 from support import UnixTransport
 
 SIZE = 3
@@ -79,12 +79,6 @@ class OnUnixSockets(FabricTransport):
     """What is written to a Unix socket is there at once, so a mock clock cannot jump past it."""
 
     listen, connect = UnixTransport.listen, UnixTransport.connect
-
-
-@pytest.fixture(autouse=True)
-def _scan_entry_points_once(monkeypatch):
-    installed = _registry.installed_transports()
-    monkeypatch.setattr(_registry, "installed_transports", lambda: installed)
 
 
 def attempt(name, fabric, on_failure):
