@@ -28,7 +28,7 @@ import trio
 
 from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD
 
-from ._pool import SLOTS_PER_LINK, Pool
+from ._pool import FIRST_SLOT, SLOTS_PER_LINK, Pool
 
 _LINE = 64
 _PAD = _LINE - 1
@@ -71,7 +71,7 @@ class ShmLink:
         self._shuttles = [_SHUTTLES[side]]
         self._place = _INLINE  # Of the payload that `peek` has lent.
         self._their_pool = their_pool
-        self._their_slots = memoryview(their_pool)
+        self._their_slots = memoryview(their_pool)[FIRST_SLOT:]
         self._memory = memory
         self._view = memoryview(memory)
         self._data_bell = data_bell
@@ -205,6 +205,7 @@ class ShmLink:
     def release(self) -> None:
         if self._place < _INLINE:
             self._shuttles.append(self._place)
+            self._place = _INLINE
         if _WEAK_ORDER:
             self._fence()
         words = self._in_words

@@ -14,6 +14,11 @@ from nexus_trio.lowlevel import MAX_PAYLOAD
 # Each link has a fixed allowance, so a peer that stops reading takes nothing from the others.
 SLOTS_PER_LINK = 3
 
+# Slots begin in the middle of a page, since large arrays begin at or just past the start of one.
+# AMD processors copy up to ten times more slowly when source and target differ by only 1 to 31
+# bytes in their place in the page.
+FIRST_SLOT = 2048
+
 
 def create_memory(size: int) -> int:
     descriptor = os.memfd_create("nexus-trio")
@@ -27,7 +32,7 @@ class Pool:
     def __init__(self, links: int) -> None:
         slots = links * SLOTS_PER_LINK
         self.links = 0  # That use it.
-        self.descriptor = create_memory(slots * MAX_PAYLOAD)
+        self.descriptor = create_memory(FIRST_SLOT + slots * MAX_PAYLOAD)
         self._memory = mmap.mmap(self.descriptor, 0)
         self._free = list(reversed(range(slots)))
         self._readers = [0] * slots
@@ -50,7 +55,7 @@ class Pool:
         if self._last_payload is None or self._last_payload() is not payload:
             slot = self._last_slot = self._free.pop()
             self._last_payload = weakref.ref(payload)
-            start = slot * MAX_PAYLOAD
+            start = FIRST_SLOT + slot * MAX_PAYLOAD
             self._memory[start : start + len(payload)] = payload
         self._readers[self._last_slot] += 1
         return self._last_slot
