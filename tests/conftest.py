@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib
 import os
 import socket
 import sys
@@ -84,3 +85,11 @@ def free_address():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+@pytest.fixture
+def c_module():
+    """Imports an optional C module, or skips the test unless the modules are required."""
+    if "REQUIRE_C_MODULE" in os.environ:
+        return importlib.import_module
+    return functools.partial(pytest.importorskip, reason="it needs a compiler")

@@ -45,8 +45,9 @@ def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, 
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(*pip, "--python", home / "bin/python", "install", "-I", *offline, requirement, cwd=tmp_path)
     shutil.rmtree(source)
-    is_built = has_compiler and find_spec("nexus_collectives._sums") is not None
-    assert any(site.glob("nexus_collectives/_sums*.so")) == is_built
+    for module in ("nexus_collectives._sums", "nexus_transports.shm._fast_rings"):
+        is_built = has_compiler and find_spec(module) is not None
+        assert any(site.glob(module.replace(".", "/") + "*.so")) == is_built
 
     (example,), (shown,) = (code_blocks("../README.md", each) for each in ("python", "console"))
     (home / "hello.py").write_text(example)

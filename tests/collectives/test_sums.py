@@ -1,7 +1,5 @@
 """The C module beside numpy, whose bits it must give."""
 
-import os
-
 import attrs
 import ml_dtypes
 import numpy as np
@@ -13,12 +11,8 @@ KINDS = {np.float32: 0, np.float16: 1, ml_dtypes.bfloat16: 2}
 
 
 @pytest.fixture
-def add():
-    if "REQUIRE_C_MODULE" not in os.environ:
-        pytest.importorskip("nexus_collectives._sums", reason="it needs a compiler")
-    from nexus_collectives._sums import add
-
-    return add
+def add(c_module):
+    return c_module("nexus_collectives._sums").add
 
 
 def by_numpy(terms, divisor):

@@ -16,8 +16,9 @@ from trio.testing import MockClock, memory_stream_pair
 
 from nexus_collectives import all_gather, all_gather_values, all_reduce, broadcast
 from nexus_collectives._layout import Layout
-from nexus_transports.shm._link import SEGMENT_SIZE, ShmLink
+from nexus_transports.shm._link import ShmLink
 from nexus_transports.shm._pool import Pool
+from nexus_transports.shm._rings import SEGMENT_SIZE
 from nexus_trio import (
     AuthError,
     CollectiveMismatch,

@@ -1,55 +1,18 @@
-"""A link made of two rings in shared memory, one for each direction.
-
-A ring has one writer and one reader. Each counts the bytes that it has passed, and only ever
-stores its own count. A record is three numbers, a frame's head and, at the next cache line, its
-payload if that is small. A large payload is in a slot of the writer's pool, which is free again
-once the reader has passed the record. A record never wraps: one that would is put at the start,
-behind a marker.
-
-Writing to memory that the other core has read costs as much as reading what it has written, since
-each cache line must first be taken from it. So a link also has two *shuttles*: slots that belong to
-whoever has read them last. Two ranks that swap large payloads then write only to their own caches.
-
-An end with nothing to do raises its flag, looks once more, and sleeps on a socket, its *bell*. The
-other end publishes its count, looks at the flag, and rings only if that is up. Each stores and then
-loads, so each needs a fence in between, or both could miss the other's store and sleep for ever.
-While both ends are busy, no system call is made.
-"""
+"""A link made of rings in shared memory, and of the two sockets on which its ends sleep."""
 
 import mmap
-import platform
 import socket
-import struct
-import threading
-from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import trio
 
-from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD
-
 from ._pool import FIRST_SLOT, SLOTS_PER_LINK, Pool
 
-_LINE = 64
-_PAD = _LINE - 1
-_SIZES = struct.Struct("<IIi")  # Of the head and the payload, and then where the payload is.
-_INLINE, _SHUTTLES = -1, (-2, -3)  # From 0 up, it is in that slot of the pool.
-_WRAP = 0xFFFFFFFF  # In place of a head's size: the next record is at the start.
-_MAX_INLINE = 16 * 1024
-_MAX_RECORD = _LINE + MAX_HEAD + _MAX_INLINE
-_CAPACITY = 128 * 1024
-
-# The control words of a ring, as indices of 8-byte words. Each has two cache lines to itself, since
-# processors fetch lines in pairs.
-_WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = range(0, 64, 16)
-_CONTROL = 512
-_RING_SIZE = _CONTROL + _CAPACITY
-
-SEGMENT_SIZE = 2 * _RING_SIZE + 2 * MAX_PAYLOAD
-_SHUTTLE_AT = {place: 2 * _RING_SIZE + i * MAX_PAYLOAD for i, place in enumerate(_SHUTTLES)}
-
-# x86 keeps stores in order, and loads too. Elsewhere a record and its count need a fence between.
-_WEAK_ORDER = platform.machine() not in ("x86_64", "AMD64")
+try:
+    from ._fast_rings import Rings
+except ImportError:  # It is built only where there is a compiler.
+    from ._rings import Rings
 
 
 class ShmLink:
@@ -67,158 +30,32 @@ class ShmLink:
     ) -> None:
         pool.promise(SLOTS_PER_LINK)
         self._pool = pool
-        self._slots: deque[tuple[int, int]] = deque()  # Each after the count that frees it.
-        self._shuttles = [_SHUTTLES[side]]
-        self._place = _INLINE  # Of the payload that `peek` has lent.
-        self._their_pool = their_pool
+        self._mappings = (memory, their_pool)
         self._their_slots = memoryview(their_pool)[FIRST_SLOT:]
-        self._memory = memory
-        self._view = memoryview(memory)
         self._data_bell = data_bell
         self._room_bell = room_bell
-        outgoing, incoming = side * _RING_SIZE, (1 - side) * _RING_SIZE
-        self._out_words = self._view[outgoing : outgoing + _CONTROL].cast("Q")
-        self._in_words = self._view[incoming : incoming + _CONTROL].cast("Q")
-        self._out = outgoing + _CONTROL  # Where the records begin.
-        self._in = incoming + _CONTROL
-        self._written = 0
-        self._limit = _CAPACITY  # How far the ring was free when we last looked.
-        self._read = 0
-        self._next = 0  # What `_read` becomes on `release`.
         self._peer_closed = False
-        self._lock = threading.Lock()
-        self._lock.acquire()
+        bells = (partial(_ring, data_bell), partial(_ring, room_bell))
+        rings = self._rings = Rings(memory, side, pool, self._their_slots, *bells)
+        self.send, self.writable = rings.send, rings.writable
+        self.peek, self.release = rings.peek, rings.release
 
     def close(self) -> None:
-        # A peer that is still there may yet read its slots, so those are never used again.
-        self._reclaim(self._written if self._peer_closed else self._out_words[_READ])
-        self._pool.promise(len(self._slots) - SLOTS_PER_LINK)
-        for view in (self._out_words, self._in_words, self._view, self._their_slots):
-            view.release()
-        for memory in (self._memory, self._their_pool):
+        lost = self._rings.close(self._peer_closed)
+        self._pool.promise(lost - SLOTS_PER_LINK)
+        self._their_slots.release()
+        for memory in self._mappings:
             with suppress(BufferError):  # A traceback may hold a lent view, and so the mapping.
                 memory.close()
 
-    def _fence(self) -> None:
-        # Python has no fence, but releasing a lock and then taking it makes a full one.
-        self._lock.release()
-        self._lock.acquire()
-
-    # Writing
-
-    def send(self, head: bytes, payload: memoryview) -> bool:
-        payload_size = len(payload)
-        inline = payload_size <= _MAX_INLINE
-        body = (_SIZES.size + len(head) + _PAD) & -_LINE
-        size = (body + payload_size + _PAD) & -_LINE if inline else body
-        offset = self._written % _CAPACITY
-        skip = _CAPACITY - offset if offset + size > _CAPACITY else 0
-        written = self._written + skip + size
-        if written > self._limit or not inline:
-            self._catch_up()
-            if written > self._limit or (not inline and len(self._slots) == SLOTS_PER_LINK):
-                return False
-
-        memory, start = self._memory, self._out + offset
-        if skip:
-            _SIZES.pack_into(memory, start, _WRAP, 0, 0)
-            start = self._out
-        if inline:
-            place = _INLINE
-            memory[start + body : start + body + payload_size] = payload
-        elif self._shuttles and self._pool.links == 1:  # Or else it may be for other peers too.
-            place = self._shuttles.pop()
-            memory[_SHUTTLE_AT[place] : _SHUTTLE_AT[place] + payload_size] = payload
-        else:
-            place = self._pool.put(payload)
-            self._slots.append((written, place))
-        lead = _SIZES.pack(len(head), payload_size, place) + head
-        memory[start : start + len(lead)] = lead
-        if _WEAK_ORDER:
-            self._fence()
-        words = self._out_words
-        words[_WRITTEN] = self._written = written
-        self._fence()
-        if words[_READER_ASLEEP]:
-            words[_READER_ASLEEP] = 0
-            _ring(self._data_bell)
-        return True
-
-    def _catch_up(self) -> None:
-        read = self._out_words[_READ]
-        if _WEAK_ORDER:
-            self._fence()
-        self._limit = read + _CAPACITY
-        self._reclaim(read)
-
-    def _reclaim(self, read: int) -> None:
-        slots = self._slots
-        while slots and slots[0][0] <= read:
-            self._pool.drop(slots.popleft()[1])
-
-    def writable(self) -> bool:
-        self._catch_up()
-        # Twice the largest record, since it may have to skip the end of the ring.
-        return len(self._slots) < SLOTS_PER_LINK and self._written + 2 * _MAX_RECORD <= self._limit
-
     async def wait_writable(self) -> None:
-        self._out_words[_WRITER_ASLEEP] = 1
-        self._fence()
-        if self.writable():
+        if self._rings.ask_for_room():
             await trio.lowlevel.checkpoint()
         elif not await _wait_for(self._room_bell):
             raise BrokenPipeError("the peer has closed the link")
 
-    # Reading
-
-    def peek(self) -> tuple[bytes, memoryview] | None:
-        read = self._read
-        if (written := self._in_words[_WRITTEN]) == read:
-            return None
-        if _WEAK_ORDER:
-            self._fence()
-        memory, offset = self._memory, read % _CAPACITY
-        start = self._in + offset
-        head_size, payload_size, place = _SIZES.unpack_from(memory, start)
-        if head_size == _WRAP:
-            read += _CAPACITY - offset
-            start = self._in
-            head_size, payload_size, place = _SIZES.unpack_from(memory, start)
-        if head_size > MAX_HEAD or payload_size > MAX_PAYLOAD or place < _SHUTTLES[-1]:
-            raise ConnectionError("the shared ring is corrupt")
-        head = start + _SIZES.size
-        body = (head + head_size + _PAD) & -_LINE
-        stop = body
-        if place == _INLINE:
-            stop += payload_size
-            payload = self._view[body:stop]
-        elif place < _INLINE:
-            payload = self._view[_SHUTTLE_AT[place] : _SHUTTLE_AT[place] + payload_size]
-        else:
-            payload = self._their_slots[place * MAX_PAYLOAD : place * MAX_PAYLOAD + payload_size]
-        self._place = place
-        self._next = read + ((stop - start + _PAD) & -_LINE)
-        if self._next > written or len(payload) != payload_size:
-            raise ConnectionError("the shared ring is corrupt")
-        return memory[head : head + head_size], payload
-
-    def release(self) -> None:
-        if self._place < _INLINE:
-            self._shuttles.append(self._place)
-            self._place = _INLINE
-        if _WEAK_ORDER:
-            self._fence()
-        words = self._in_words
-        words[_READ] = self._read = self._next
-        self._fence()
-        if words[_WRITER_ASLEEP]:
-            words[_WRITER_ASLEEP] = 0
-            _ring(self._room_bell)
-
     async def wait_readable(self) -> None:
-        self._in_words[_READER_ASLEEP] = 1
-        self._fence()
-        if self._in_words[_WRITTEN] != self._read:
+        if self._rings.ask_for_data():
             await trio.lowlevel.checkpoint()
         elif self._peer_closed:
             raise EOFError

@@ -18,8 +18,9 @@ from nexus_trio import Config, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Link, close_on_fork
 
 from .._unix import UnixSockets
-from ._link import SEGMENT_SIZE, ShmLink
+from ._link import ShmLink
 from ._pool import Pool, create_memory
+from ._rings import SEGMENT_SIZE
 
 
 class ShmTransport(UnixSockets):

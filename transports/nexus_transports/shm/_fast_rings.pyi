@@ -1,0 +1,1 @@
+from ._rings import Rings as Rings
