@@ -71,6 +71,8 @@ _MODULES = {
 if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> object:
+        if name in ("lowlevel", "testing"):
+            return _importlib.import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _importlib.import_module(_MODULES.get(name, "._errors"), __name__)

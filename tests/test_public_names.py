@@ -158,3 +158,13 @@ def test_any_name_may_be_the_first_to_load(processes):
 
     result = finish(processes.start(processes.script(main)))
     assert result.returncode == 0, result.stderr
+
+
+def test_the_public_submodules_are_there_without_an_import_of_their_own(processes):
+    def main():
+        import nexus_trio
+
+        assert nexus_trio.lowlevel.MAX_PAYLOAD and nexus_trio.testing.open_simulation
+
+    result = finish(processes.start(processes.script(main)))
+    assert result.returncode == 0, result.stderr
