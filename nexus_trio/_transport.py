@@ -88,8 +88,9 @@ class Link(Protocol):
     def send(self, head: bytes, payload: memoryview) -> bool:
         """Take the whole frame, or none of it and return False. Keeps no hold on `payload`.
 
-        A payload for several peers is given to each of their links as the same object, and the same
-        object always holds the same bytes. So links may share one copy of it.
+        A payload is a flat view of bytes. One for several peers is given to each of their links as
+        the same object, and the same object always holds the same bytes. So links may share one
+        copy of it.
         """
 
     def writable(self) -> bool:

@@ -234,7 +234,7 @@ def test_a_ring_in_shared_memory():
         bells = [stack.enter_context(each) for each in socket.socketpair()]
         stack.callback((pool := Pool(2)).close)
         for _ in range(500):
-            rings, slots = mmap.mmap(-1, SEGMENT_SIZE), mmap.mmap(-1, MAX_PAYLOAD)
+            rings, slots = mmap.mmap(-1, SEGMENT_SIZE), mmap.mmap(-1, 2 * MAX_PAYLOAD)
             writer, reader = (ShmLink(rings, side, pool, slots, *bells) for side in (0, 1))
             for head, payload in FRAMES:
                 writer.send(head, memoryview(payload))

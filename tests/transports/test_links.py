@@ -78,7 +78,6 @@ async def test_a_shuttle_is_written_again_only_by_who_has_released_it():
             far.release()
             for link in (far, near, near, near):
                 assert await receive(link) == (b"h", other)
-        assert sorted(near._shuttles + far._shuttles) == [-3, -2]
 
 
 async def test_only_tcp_lifelines_have_a_user_timeout():

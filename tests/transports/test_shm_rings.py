@@ -1,8 +1,10 @@
 """The rings of `shm` in Python and in C, which must do the same to the byte."""
 
+import gc
 import mmap
 import random
 import struct
+import weakref
 from collections import Counter, deque
 from contextlib import ExitStack
 
@@ -39,9 +41,9 @@ class Pair(ExitStack):
         for side, kind in enumerate([first, second]):
             self.pools[side].links = links
             self.callback(self.pools[side].close)
-            slots = memoryview(mmap.mmap(self.pools[1 - side].descriptor, 0))[FIRST_SLOT:]
+            self.slots = memoryview(mmap.mmap(self.pools[1 - side].descriptor, 0))[FIRST_SLOT:]
             bells = [lambda key=(side, n): self.rung.update([key]) for n in ("data", "room")]
-            self.ends.append(kind(self.memory, side, self.pools[side], slots, *bells))
+            self.ends.append(kind(self.memory, side, self.pools[side], self.slots, *bells))
 
 
 def play(first, second, links, seed):
@@ -91,6 +93,7 @@ def test_python_and_c_do_the_same_in_any_pairing(in_c, links):
         (0, MAX_PAYLOAD + 1, 0),
         (0, 200_000, -1),  # It would run past the end of the ring.
         (0, 1, 3),  # The pool has three slots.
+        (0, 0, 3),
         (0, 1, 2**31 - 1),
         (0, 1, -3),  # The reader holds this shuttle.
         (0, 1, -4),
@@ -103,6 +106,56 @@ def test_an_impossible_record_is_refused(rings, head, payload, place):
         struct.pack_into("<IIi", pair.memory, 512, head, payload, place)
         with pytest.raises(ConnectionError, match="corrupt"):
             pair.ends[1].peek()
+
+
+def test_a_record_that_ends_past_the_writers_count_is_refused(rings):
+    with Pair(rings, rings) as pair:
+        assert pair.ends[0].send(b"", NOISE[:1])
+        struct.pack_into("<Q", pair.memory, 0, 64)
+        with pytest.raises(ConnectionError, match="corrupt"):
+            pair.ends[1].peek()
+
+
+@pytest.mark.parametrize(("head", "payload"), [(MAX_HEAD + 1, 0), (0, MAX_PAYLOAD + 1)])
+def test_a_frame_that_is_too_large_is_refused(rings, head, payload):
+    with Pair(rings, rings) as pair, pytest.raises(ValueError, match="too large"):
+        pair.ends[0].send(bytes(head), NOISE[:payload])
+
+
+def test_the_layout_is_that_of_wire_version_1(rings):
+    """Ranks of two releases may share this memory, and would read wrong data if it differed."""
+    large = NOISE[:20_000]
+    with Pair(rings, rings) as pair:
+        for head, payload in [(b"a", NOISE[:3]), (b"b", large), (b"c", large)]:
+            assert pair.ends[0].send(head, payload)
+        memory, pool = pair.memory, mmap.mmap(pair.pools[0].descriptor, 0)
+        assert (len(memory), struct.unpack_from("<Q", memory)) == (1_311_744, (256,))
+        records = [struct.unpack_from("<IIic", memory, start) for start in (512, 640, 704)]
+        assert records == [(1, 3, -1, b"a"), (1, 20_000, -2, b"b"), (1, 20_000, 0, b"c")]
+        assert memory[576:579] == NOISE[:3]
+        assert (memory.find(large), pool.find(large)) == (263_168, 2048)
+
+
+def test_a_shuttle_passes_to_its_reader_once_however_often_it_is_released(rings):
+    with Pair(rings, rings) as pair:
+        near, far = pair.ends
+        assert near.send(b"", NOISE[:20_000]) and far.peek()
+        far.release()
+        far.release()
+        taken = [far.send(b"", NOISE[:20_000]) for _ in range(6)]
+        assert taken == [True] * 5 + [False]  # Two shuttles and three slots.
+
+
+@pytest.mark.parametrize("links", [1, 2])
+def test_rings_keep_no_hold_on_a_payload_and_go_with_their_last_user(rings, links):
+    with Pair(rings, rings, links) as pair:
+        for size in (1, 20_000):
+            with memoryview(bytes(size)) as payload:  # It cannot be released while it is held.
+                assert pair.ends[0].send(b"", payload)
+        held = [weakref.ref(each) for each in (pair.memory, pair.pools[0], pair.slots)]
+    del pair
+    gc.collect()
+    assert [each() for each in held] == [None] * 3
 
 
 def test_closed_rings_let_go_of_the_memory_and_touch_it_no_more(rings):

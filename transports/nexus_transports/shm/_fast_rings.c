@@ -2,6 +2,8 @@
  *
  * The peer can write anywhere in the segment at any time. So each number is copied out of it once,
  * and checked before it is used as a size or a place.
+ *
+ * Py_RETURN_NONE is not used: from the headers of 3.12 on it takes no reference, which 3.11 needs.
  */
 
 #define Py_LIMITED_API 0x030B0000
@@ -165,7 +167,8 @@ static int write_record(Rings *self, const Py_buffer *head, const Py_buffer *pay
     memcpy(start + sizeof sizes, head->buf, sizes.head);
     self->written = written;
     Ring *ring = self->out;
-    return publish(&ring->written, written, &ring->reader_asleep, self->ring_data_bell) < 0 ? -1 : 1;
+    int status = publish(&ring->written, written, &ring->reader_asleep, self->ring_data_bell);
+    return status < 0 ? -1 : 1;
 }
 
 static PyObject *send_frame(Rings *self, PyObject *args) {
@@ -208,9 +211,9 @@ static PyObject *lend(Rings *self, Sizes sizes, const char *body) {
     if (sizes.place >= 0) {
         Py_ssize_t size = PyObject_Length(self->their_slots);
         if (size < 0) return NULL;
-        int64_t start = (int64_t)sizes.place * MAX_PAYLOAD, stop = start + sizes.payload;
-        if (stop > size) return corrupt();
-        return PySequence_GetSlice(self->their_slots, (Py_ssize_t)start, (Py_ssize_t)stop);
+        if (sizes.place >= size / MAX_PAYLOAD) return corrupt();
+        Py_ssize_t start = (Py_ssize_t)sizes.place * MAX_PAYLOAD;
+        return PySequence_GetSlice(self->their_slots, start, start + sizes.payload);
     }
     const char *payload = sizes.place == INLINE ? body : shuttle(self, sizes.place);
     Py_ssize_t start = payload - (const char *)self->segment;
@@ -220,7 +223,7 @@ static PyObject *lend(Rings *self, Sizes sizes, const char *body) {
 static PyObject *peek(Rings *self, PyObject *Py_UNUSED(none)) {
     if (check_open(self) < 0) return NULL;
     uint64_t read = self->read, written = atomic_load(&self->in->written.value);
-    if (written == read) Py_RETURN_NONE;
+    if (written == read) return Py_NewRef(Py_None);
     const char *start = self->in->records + read % CAPACITY;
     Sizes sizes = *(const volatile Sizes *)start;
     if (sizes.head == WRAP) {
@@ -247,8 +250,8 @@ static PyObject *release(Rings *self, PyObject *Py_UNUSED(none)) {
     self->place = INLINE;
     self->read = self->next;
     Ring *ring = self->in;
-    if (publish(&ring->read, self->read, &ring->writer_asleep, self->ring_room_bell) < 0) return NULL;
-    Py_RETURN_NONE;
+    int status = publish(&ring->read, self->read, &ring->writer_asleep, self->ring_room_bell);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *ask_for_data(Rings *self, PyObject *Py_UNUSED(none)) {
@@ -294,14 +297,23 @@ static PyObject *close_rings(Rings *self, PyObject *peer_closed) {
     return reclaim(self, read) < 0 ? NULL : PyLong_FromSize_t(self->slot_count);
 }
 
+static int traverse(Rings *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    Py_VISIT(self->pool);
+    Py_VISIT(self->ring_data_bell);
+    Py_VISIT(self->ring_room_bell);
+    return 0;
+}
+
 static void destroy(Rings *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
+    PyObject_GC_UnTrack(self);
     Py_XDECREF(self->view);
     Py_DECREF(self->pool);
     Py_DECREF(self->their_slots);
     Py_DECREF(self->ring_data_bell);
     Py_DECREF(self->ring_room_bell);
-    PyObject_Free(self);
+    PyObject_GC_Del(self);
     Py_DECREF(type);
 }
 
@@ -317,9 +329,20 @@ static PyMethodDef methods[] = {
 };
 
 static PyType_Slot parts[] = {
-    {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
+    {Py_tp_new, create},
+    {Py_tp_traverse, traverse},
+    {Py_tp_dealloc, destroy},
+    {Py_tp_methods, methods},
+    {0},
+};
+
 static PyType_Spec spec = {
-    .name = "nexus_transports.shm._fast_rings.Rings", .basicsize = sizeof(Rings), .slots = parts};
+    .name = "nexus_transports.shm._fast_rings.Rings",
+    .basicsize = sizeof(Rings),
+    .flags = Py_TPFLAGS_HAVE_GC,
+    .slots = parts,
+};
+
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_fast_rings", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__fast_rings(void) {

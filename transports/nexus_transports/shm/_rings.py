@@ -15,7 +15,9 @@ other end publishes its count, looks at the flag, and rings only if that is up. 
 loads, so each needs a fence in between, or both could miss the other's store and sleep for ever.
 While both ends are busy, no system call is made.
 
-`_fast_rings.c` does the same to the byte, so one end may have it and the other not.
+Every frame on a host passes through here twice, so `_fast_rings.c` takes this class's place where
+there is a compiler. A test holds the two to the same bytes, since one end may have it and the other
+not.
 """
 
 import mmap
@@ -68,6 +70,7 @@ class Rings:
         self._slots: deque[tuple[int, int]] = deque()  # Each after the count that frees it.
         self._shuttles = [_SHUTTLES[side]]
         self._place = _INLINE  # Of the payload that `peek` has lent.
+        self._places = range(_SHUTTLES[-1], len(their_slots) // MAX_PAYLOAD)
         self._their_slots = their_slots
         self._memory = memory
         self._view = memoryview(memory)
@@ -101,6 +104,8 @@ class Rings:
 
     def send(self, head: bytes, payload: memoryview) -> bool:
         payload_size = len(payload)
+        if len(head) > MAX_HEAD or payload_size > MAX_PAYLOAD:
+            raise ValueError("the frame is too large")
         inline = payload_size <= _MAX_INLINE
         body = (_SIZES.size + len(head) + _PAD) & -_LINE
         size = (body + payload_size + _PAD) & -_LINE if inline else body
@@ -175,7 +180,7 @@ class Rings:
             read += _CAPACITY - offset
             start = self._in
             head_size, payload_size, place = _SIZES.unpack_from(memory, start)
-        no_such_place = place < _SHUTTLES[-1] or place in self._shuttles
+        no_such_place = place not in self._places or place in self._shuttles
         if head_size > MAX_HEAD or payload_size > MAX_PAYLOAD or no_such_place:
             raise ConnectionError("the shared ring is corrupt")
         head = start + _SIZES.size
@@ -190,7 +195,7 @@ class Rings:
             payload = self._their_slots[place * MAX_PAYLOAD : place * MAX_PAYLOAD + payload_size]
         self._place = place
         self._next = read + ((stop - start + _PAD) & -_LINE)
-        if self._next > written or stop > self._in + _CAPACITY or len(payload) != payload_size:
+        if self._next > written or stop > self._in + _CAPACITY:
             raise ConnectionError("the shared ring is corrupt")
         return memory[head : head + head_size], payload
 
