@@ -1,5 +1,5 @@
 PYTHON ?= python3
-WORKERS ?= 3
+WORKERS ?= 4
 BIN := .venv/bin
 
 .PHONY: demo test test-gpu lint docs bench
@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill $(DEMO_ARGS)
 
-# It leaves out the tests that need gigabytes of memory or a download, which .ci/run adds.
+# It leaves out the exhaustive tests and those that need gigabytes or a download. .ci/run adds them.
 test: .venv/has-test .venv/mpich/bin/mpiexec
 	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(PYTEST_ARGS)
 

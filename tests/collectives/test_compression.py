@@ -90,6 +90,7 @@ def test_a_bad_seed_is_refused_before_any_call(seed):
         RandomK(0.1, seed=seed)
 
 
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_number_of_ranks(processes):
     async def main():
         import tracemalloc

@@ -4,6 +4,7 @@
 
 import pytest
 
+from marks import exhaustive
 from torch_ranks import check_ranks
 
 
@@ -208,6 +209,6 @@ def compare_with_gloo():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, exhaustive(3)])
 def test_every_call_gives_gloos_result(processes, size):
     check_ranks(processes, size, compare_with_gloo)

@@ -5,11 +5,12 @@
 import pytest
 import torch
 
+from marks import exhaustive
 from support import ROOT, finish
 from torch_ranks import ENV, check_ranks
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, exhaustive(3)])
 def test_an_unchanged_ddp_script_ends_with_gloos_weights(processes, size):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = [f"--nproc-per-node={size}", ROOT / "tests/ddp_script.py"]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import trio
 
+from marks import exhaustive
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Evicted, NexusError, PeerFailed, open_world
 from support import TRANSPORTS, MiB, config_for
@@ -128,7 +129,7 @@ def test_waiting_takes_under_two_percent_of_a_core(processes):
         assert job.returncode == 0
 
 
-@pytest.mark.parametrize("ending", ["os._exit", "sys.exit", "return"])
+@pytest.mark.parametrize("ending", [exhaustive("os._exit"), exhaustive("sys.exit"), "return"])
 def test_a_forked_child_cannot_use_the_world_and_its_exit_harms_nothing(
     processes, transport, ending
 ):

@@ -198,6 +198,7 @@ def test_killing_every_rank_leaves_no_file_segment_or_socket(processes):
     assert os.listdir(processes.folder) == ["script0.py"]
 
 
+@pytest.mark.exhaustive
 def test_twenty_jobs_start_at_once(processes):
     async def main():
         async with open_world() as comm:

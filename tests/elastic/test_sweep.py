@@ -4,8 +4,14 @@ import trio
 from elastic_scenario import live
 
 
-@pytest.mark.sim_seeds(300)
+@pytest.mark.sim_seeds(60)
 async def test_survivors_hold_one_right_history_whatever_befalls_them(sim_seed):
+    await live(sim_seed)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.sim_seeds(range(60, 300))
+async def test_so_they_do_with_more_seeds(sim_seed):
     await live(sim_seed)
 
 

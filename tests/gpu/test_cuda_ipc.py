@@ -335,6 +335,7 @@ def test_the_benchmark_gives_no_figure_without_a_gpu(processes):
     assert "finds no GPU" in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_benchmark_runs_on_cpu_tensors_and_calls_that_a_dry_run(processes):
     options = ["--device", "cpu", "--rounds", "1", "--sizes", "8"]
     result = finish(processes.start(ROOT / "benchmarks" / "gpu.py", *options))

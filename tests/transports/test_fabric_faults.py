@@ -9,6 +9,7 @@ import trio
 import trio.testing
 
 import nexus_collectives as nc
+from marks import exhaustive
 from nexus_transports.fabric import EmulatedFabric, FabricTransport
 from nexus_trio import Config, NexusError, run_local
 from support import UnixTransport
@@ -64,6 +65,7 @@ COLLECTIVES = {
     "split": (lambda c: rank_in_split(c), lambda r: [1, 0, 0][r]),
     "start": (lambda c: in_the_background(c), lambda r: sum(EACH)),
 }
+ALWAYS = ["all_reduce", "all_to_all", "barrier", "broadcast, long"]
 
 
 async def rank_in_split(comm):
@@ -147,7 +149,7 @@ def test_the_sweep_leaves_out_no_collective():
     assert {name.partition(",")[0] for name in COLLECTIVES} == functions
 
 
-@pytest.mark.parametrize("name", COLLECTIVES)
+@pytest.mark.parametrize("name", [n if n in ALWAYS else exhaustive(n) for n in COLLECTIVES])
 def test_any_single_fault_gives_the_right_result_or_an_error_that_says_so(name):
     sweep(name, "abort")
 
