@@ -132,13 +132,15 @@ class ElasticWorld:
         if not callable(fn):
             raise TypeError(f"fn must be an async function, not {type(fn).__name__}")
         results: list[T] = []
-
-        @trio.lowlevel.disable_ki_protection
-        async def work() -> None:
-            results[:] = [await fn(self.comm, *args)]
-
+        work = partial(self._work, fn, args, results)
         await self._steps.call(f"step({_name(fn)}, admit={bool(admit)})", work, admit)
         return results[0]
+
+    @trio.lowlevel.disable_ki_protection
+    async def _work(
+        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...], results: list[T]
+    ) -> None:
+        results[:] = [await fn(self.comm, *args)]
 
     async def boundary(self) -> Change | None:
         """A barrier at which all waiting joins and leaves take effect.
