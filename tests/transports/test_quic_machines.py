@@ -97,6 +97,20 @@ def test_a_stream_crosses_a_rough_path_and_leaves_nothing_in_flight(monkeypatch,
     assert near._spaces[near._one_rtt].ack_eliciting_in_flight == 0
 
 
+def test_a_few_small_sends_leave_at_once_and_a_large_one_is_paced(libraries):
+    pair = Pair(libraries)
+    stream, near = pair.open_stream(), pair.near
+    near.send_stream_data(stream, NOISE)  # It opens the congestion window.
+    pair.run(lambda: not near._loss.bytes_in_flight and not near.undelivered())
+    for _ in range(100):
+        near.send_stream_data(stream, b"a word")
+        near.outgoing(pair.now)
+        assert not near.unsent(stream)
+    near._loss._rtt_smoothed = 0.05  # On a short path, qh3's runs fill the window in one burst.
+    near.send_stream_data(stream, NOISE)
+    assert 0 < sum(map(len, near.outgoing(pair.now + 1))) < near._loss.congestion_window / 2
+
+
 @pytest.mark.parametrize("ending", ["end", "reset"])
 def test_a_lost_ending_is_sent_again(libraries, ending):
     pair = Pair(libraries)

@@ -35,6 +35,7 @@ PACKETS_PER_KEY = 2**22  # Half of what AES-GCM may protect: RFC 9001, section 6
 MAX_PACKETS_IN_FLIGHT = 2**13
 _MAX_CONGESTION_WINDOW = 8 * 2**20  # Theirs grows for as long as nothing is lost.
 _MAX_QUEUEING = 0.05
+_FREE_BURST = 10 * SMALLEST  # An initial window, which needs no pacing: RFC 9002, section 7.7.
 _MAX_GAPS = 64  # In what has come of a stream.
 
 # They may do nothing at the very time of a timer, and a test's clock would then never move on.
@@ -46,6 +47,16 @@ _NO_ERROR, _CONNECTION_REFUSED = 0, 2  # RFC 9000, section 20.1.
 
 class NoRoomForGap(Exception):
     """Leaves a packet unacknowledged, so that it is sent again."""
+
+
+class Unpaced:
+    """Stands in for a library's pacer, which charges a packet of 30 bytes as much as a full one."""
+
+    def next_send_time(self, now: float) -> None:
+        pass
+
+    def update_after_send(self, now: float) -> None:
+        pass
 
 
 class Recovery(_Recovery):
@@ -265,7 +276,13 @@ class Machine(_Connection):
             self._ping_due = True  # The old keys are gone, so the peer has to hear of it.
         if space.ack_at == now:
             self.acknowledge_now(now)
-        return self._write_datagrams(now)
+        pacer, room = self._loss._pacer, _FREE_BURST - self._loss.bytes_in_flight
+        if room > 0 and sum(map(self.unsent, self._streams)) <= room:
+            self._loss._pacer = Unpaced()  # type: ignore[assignment]
+        try:
+            return self._write_datagrams(now)
+        finally:
+            self._loss._pacer = pacer
 
     # Probes. Loss recovery does not know of them, so a lost one is not taken for congestion, and
     # one that a busy peer has yet to read is not taken for lost. A small ping follows each, and the
