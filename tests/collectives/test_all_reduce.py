@@ -68,14 +68,10 @@ def cases(draw):
     return dtype, op, shape, layouts
 
 
-@settings(max_examples=250)
-@given(
-    case=cases(),
-    algorithm=st.sampled_from(ALGORITHMS),
-    out_layout=st.none() | st.sampled_from(LAYOUTS),
-    seed=st.integers(0, 2**32),
-)
-def test_equals_numpy(case, algorithm, out_layout, seed):
+@every_algorithm
+@settings(max_examples=40)
+@given(case=cases(), out_layout=st.none() | st.sampled_from(LAYOUTS), seed=st.integers(0, 2**32))
+def test_equals_numpy(algorithm, case, out_layout, seed):
     dtype, op, shape, layouts = case
     random = np.random.default_rng(seed)
     # Integers wrap and small whole floats are exact, so the order of operations changes nothing.

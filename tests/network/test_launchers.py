@@ -110,6 +110,7 @@ def test_ray_actors_form_a_world(processes):
     sealed = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c"]
     sealed += ['PATH="$PATH:/usr/sbin" ip link set lo up && "$@"', "sh"]
     env = {"RAY_USAGE_STATS_ENABLED": "0", "HOME": str(processes.folder)}
+    env["RAY_worker_niceness"] = "0"  # Or its workers starve beside other tests.
     result = finish(processes.start(ROOT / "examples" / "ray_actors.py", under=sealed, env=env))
     estimates = re.findall(r"rank \d: pi is about (\S+)", result.stdout)
     assert (result.returncode, len(estimates), len(set(estimates))) == (0, 4, 1), result.stderr
