@@ -171,7 +171,7 @@ async def _meet(
         return await keep(nursery, world, until)
     async with open_rendezvous(venue, config.size, config.key, config.job, config.encrypt) as ours:
         comm = await keep(nursery, world, until)
-        await ours.uninformed.wait_for_none()
+        await ours.wait_until_heard()
     return comm
 
 

@@ -23,7 +23,7 @@ from .._ungrouped import ungrouped
 from .auth import Credentials
 from .key import cluster_key
 from .mesh import Mesh
-from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
+from .messages import Blame, Card, Connected, Formed, Go, Heard, Over, Refusal, Roster, Waiting
 from .rendezvous import complete_card
 from .venue import hidden_name, own_hosts
 from .visit import GRACE, Visit
@@ -155,6 +155,7 @@ class _Meeting:
         except _Refused as refused:
             if self.visit.hosted is not None:
                 self.visit.hosted.refuse_all(refused.refusal)
+            self.visit.hang_up()  # Or its own rendezvous would wait to hear from this rank.
             await self.visit.stop_hosting()
             raise refused.refusal.as_error(self._name) from None
         if not self._elastic:
@@ -184,6 +185,7 @@ class _Meeting:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(connect)
             await self._hear(channel, Go)
+        await self._say(channel, Heard())
         return Place(roster.cards[roster.rank], roster.cards, connections, self._mesh, channel)
 
     async def _listen(self, channel: Channel) -> dict[str, list[str]]:
@@ -210,7 +212,7 @@ class _Meeting:
         connections = [await self._mesh.connections.receive() for _ in others]
         return sorted(connections, key=lambda connection: connection.profile.member.id)
 
-    async def _say(self, channel: Channel, message: Card | Connected | Refusal) -> None:
+    async def _say(self, channel: Channel, message: Card | Connected | Heard | Refusal) -> None:
         with suppress(*CHANNEL_ERRORS):  # `_hear` finds out too.
             await channel.send(message)
 

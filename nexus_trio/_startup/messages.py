@@ -7,6 +7,7 @@
       (the ranks connect to each other)
       Connected         ->
                         <-      Go, once all have connected
+      Heard             ->      so that the rendezvous may close
       Blame             ->      much later, and only if the rank's block fails
       Over              ->      when an elastic world has ended well
 
@@ -99,6 +100,10 @@ class Connected(msgspec.Struct, frozen=True, tag=True):
 
 
 class Go(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Heard(msgspec.Struct, frozen=True, tag=True):
     pass
 
 

@@ -15,10 +15,12 @@ from .._site import SITE
 from .accepting import serve_authenticated
 from .auth import Credentials
 from .dialing import as_ip, network_address
-from .messages import Blame, Card, Connected, Formed, Go, Over, Refusal, Roster, Waiting
+from .messages import Blame, Card, Connected, Formed, Go, Heard, Over, Refusal, Roster, Waiting
 from .tally import Tally
 from .venue import EVERYWHERE, Venue, own_host
 from .whereabouts import locate
+
+_LAST_WORDS = 2.0  # How long a rendezvous that is about to close waits to have been heard.
 
 logger = logging.getLogger("nexus_trio")
 
@@ -147,7 +149,7 @@ class Rendezvous:
         self._own_address = LOOPBACK
         self._members: dict[Channel, Card] = {}  # Of the elastic world, if they are in touch.
         self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
-        self.uninformed = Tally()  # Ranks that have not been told how start-up ended.
+        self._uninformed = Tally()  # Seated ranks that may not know how start-up ended.
 
     def rank_exited(self, rank: int, how: str) -> None:
         """A launcher's word that a rank is gone, so that no world can form any more."""
@@ -160,6 +162,12 @@ class Rendezvous:
         self._refusal = self._refusal or refusal
         for round_ in self._forming:
             round_.end(refusal)
+
+    async def wait_until_heard(self) -> None:
+        """Call this before closing. It is not enough to have sent the outcome: with no kernel to go
+        on sending for it, a transport such as QUIC drops what has yet to arrive."""
+        with trio.move_on_after(_LAST_WORDS):
+            await self._uninformed.wait_for_none()
 
     @property
     def is_elastic(self) -> bool:
@@ -211,30 +219,35 @@ class Rendezvous:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._inform, channel, round_, seat)
             with suppress(*CHANNEL_ERRORS):
-                await self._listen(channel, round_, seat)
+                with self._uninformed:  # A rank that is refused hangs up.
+                    await self._follow_start_up(channel, round_, seat)
+                await self._follow_world(channel, seat)
             round_.vacate(seat)
             nursery.cancel_scope.cancel()
 
-    async def _listen(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
+    async def _follow_start_up(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
         while True:
-            message: Connected | Refusal | Blame | Over
-            message = await channel.receive(Connected | Refusal | Blame | Over)
-            if isinstance(message, Connected):
+            message: Connected | Refusal | Heard
+            message = await channel.receive(Connected | Refusal | Heard)
+            if isinstance(message, Heard):
+                return
+            if isinstance(message, Refusal):
+                round_.end(message)
+            else:
                 round_.connected(seat)
                 self.has_formed_fixed |= isinstance(round_.outcome, Go) and not seat.card.elastic
                 if seat.card.elastic and round_.cards is not None:
                     self._enrol(channel, round_.cards[seat.rank or 0])
-            elif isinstance(message, Refusal):
-                round_.end(message)
-            elif isinstance(message, Over):
-                self._dissolve()
-                return
-            elif seat.rank is not None:
-                self.blames[seat.rank] = message.rank
+
+    async def _follow_world(self, channel: Channel, seat: _Seat) -> None:
+        word: Blame | Over
+        while isinstance(word := await channel.receive(Blame | Over), Blame):
+            self.blames[seat.rank or 0] = word.rank
+        self._dissolve()
 
     async def _inform(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
         introduced = False
-        with self.uninformed, suppress(*CHANNEL_ERRORS):
+        with suppress(*CHANNEL_ERRORS):
             while True:
                 changed, news = round_.changed, round_.news(seat, introduced)
                 await channel.send(news)

@@ -51,15 +51,17 @@ class Visit:
     async def stop_hosting(self) -> None:
         """Return once the address is free, since this rank may found another world there."""
         if self.hosted is not None:
-            with trio.move_on_after(GRACE):
-                await self.hosted.uninformed.wait_for_none()
+            await self.hosted.wait_until_heard()
         self._stop_hosting.set()
         with trio.move_on_after(GRACE):
             await self._venues.wait_for_none()
 
+    def hang_up(self) -> None:
+        self._hang_up.set()
+
     def end(self) -> None:
         self._stop_hosting.set()
-        self._hang_up.set()
+        self.hang_up()
 
     async def _host(self) -> Channel | None:
         """Open the rendezvous at the first free address, unless it answers at an earlier one."""

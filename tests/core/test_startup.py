@@ -193,6 +193,13 @@ async def test_a_second_world_forms_at_the_address_of_one_that_is_open(free_addr
     assert sums == [(2, 4)] * 2
 
 
+async def test_rank_0_gives_up_without_waiting_for_its_own_seat(free_address, autojump_clock):
+    autojump_clock.autojump_threshold = 0.05
+    with pytest.raises(CollectiveTimeout, match="waiting for rank 1"):
+        await join(rendezvous=free_address, rank=0, timeout=1)
+    assert trio.current_time() == 1
+
+
 async def test_a_rendezvous_that_is_about_to_close_seats_nobody():
     async with listen_on_loopback() as venue, open_rendezvous(venue, 2, KEY, once=True):
         ranks = [{"rank": 0}, {"rank": 1}]

@@ -6,7 +6,9 @@ import socket
 import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
 import trio
@@ -27,6 +29,9 @@ from nexus_trio import (
     serve,
 )
 from nexus_trio._startup.auth import Credentials
+from nexus_trio._startup.messages import Go
+from nexus_trio._startup.rendezvous import Rendezvous, open_rendezvous
+from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import join_address, split_address
 from support import KEY, MiB, config_for, finish, peak_memory, until
 from udp_relay import HOST, Path, open_relay
@@ -243,6 +248,62 @@ async def test_a_stalled_transfer_holds_up_no_barrier_and_no_small_message(monke
     monkeypatch.setattr(Machine, "allow", allow_all_but_bulk)
     max_unread = MiB if transfer == "offered" else 16 * MiB
     await run_local(2, main, config=Config(transports="quic", max_unread=max_unread))
+
+
+# The rendezvous
+
+
+@pytest.fixture
+def lost_words(monkeypatch):
+    """The rendezvous's last words to rank 1 are lost the first time that they are sent."""
+    inform, lost = Rendezvous._inform, []
+
+    async def inform_and_lose(rendezvous, channel, round_, seat):
+        async def send(message):
+            with monkeypatch.context() as patch:
+                if seat.rank == 1 and message is round_.outcome:
+                    patch.setattr(channel.stream.connection._udp, "send_together", lambda *_: None)
+                    lost.append(message)
+                await channel.send(message)
+
+        await inform(rendezvous, SimpleNamespace(send=send), round_, seat)
+
+    monkeypatch.setattr(Rendezvous, "_inform", inform_and_lose)
+    return lost
+
+
+def meeting_on_quic():
+    return Config(rendezvous=f"quic://{HOST}:{unused_port()}", size=2, key=KEY, transports="quic")
+
+
+async def test_rank_0_keeps_its_rendezvous_open_until_each_rank_has_heard_go(lost_words):
+    config, sums = meeting_on_quic(), []
+
+    async def main(rank):
+        async with open_world(attrs.evolve(config, rank=rank)) as comm:
+            sums.append(await all_reduce(comm, 1))
+
+    async with trio.open_nursery() as nursery:
+        for rank in range(2):
+            nursery.start_soon(main, rank)
+    assert (sums, lost_words) == ([2, 2], [Go()])
+
+
+async def test_a_rank_hears_why_from_a_rendezvous_that_closes(lost_words):
+    config = meeting_on_quic()
+
+    async def be_refused():
+        with pytest.raises(PeerFailed, match="rank 0 crashed before the world had formed"):
+            async with open_world(attrs.evolve(config, rank=1)):
+                pass
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(be_refused)
+        async with listen_at(config) as venue, open_rendezvous(venue, 2, KEY) as rendezvous:
+            await until(lambda: rendezvous._round.seats)
+            rendezvous.rank_exited(0, "crashed")
+            await rendezvous.wait_until_heard()
+    assert len(lost_words) == 1
 
 
 # Processes
