@@ -46,6 +46,7 @@ def test_a_job_runs_over_the_installed_example(processes, installed):
     assert sorted(job.stdout.splitlines()) == [f"[{rank}] 6 6 unix" for rank in range(3)]
 
 
+@pytest.mark.exhaustive
 def test_the_example_passes_its_own_tests(processes, installed):
     source, env = installed
     assert run_pytest(processes, source, env=env) > 30

@@ -36,6 +36,7 @@ def test_a_pretrained_model_is_fine_tuned_although_a_rank_is_killed(processes):
     assert len(accuracies) == 2 and int(accuracies[0]) >= 90
 
 
+@pytest.mark.exhaustive
 def test_four_ranks_match_one_process_and_a_twentieth_of_each_gradient_will_do(processes):
     script = ROOT / "examples" / "gradients.py"
 
@@ -73,6 +74,7 @@ def test_the_service_survives_a_hang_and_a_death(processes):
         assert text in job.stdout
 
 
+@pytest.mark.exhaustive
 def test_k_means_takes_the_same_path_while_ranks_die_leave_and_join(processes, free_address):
     script, output = ROOT / "examples" / "kmeans.py", []
 

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 from docs_code import code_blocks
+from marks import exhaustive
 from support import ROOT
 
 PACKAGES = ["nexus_trio", "nexus_transports", "nexus_collectives", "nexus_elastic"]
@@ -21,7 +22,7 @@ def run(*command, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize(("origin", "has_compiler"), [("wheel", True), ("git", False)])
+@pytest.mark.parametrize(("origin", "has_compiler"), [exhaustive("wheel", True), ("git", False)])
 def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, has_compiler):
     if not has_compiler:
         monkeypatch.setenv("CC", "/no/compiler")

@@ -9,6 +9,7 @@ import trio
 
 import nexus_collectives as nc
 from every_collective import check, check_everything
+from marks import exhaustive
 from memory_communicator import run_in_memory
 from nexus_trio import Config, run_local
 from nexus_trio._startup import join
@@ -16,7 +17,7 @@ from nexus_trio._topology import build_graph
 from nexus_trio.lowlevel import Network
 from support import FAST_TRANSPORTS, config_for
 
-every_size = pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
+every_size = pytest.mark.parametrize("size", [1, 2, 3, 5, exhaustive(8)])
 
 
 @every_size

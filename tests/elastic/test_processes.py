@@ -13,6 +13,7 @@ import pytest
 import trio
 
 from crew import Crew
+from marks import exhaustive
 from nexus_collectives import all_gather_values, all_reduce
 from nexus_trio import Config, NexusError
 from support import MiB, config_for, peak_memory, wait_until
@@ -181,7 +182,7 @@ def test_a_rank_that_restarts_on_its_port_is_a_new_member(processes, free_addres
     assert json.loads(founder.stdout) == [True, port]
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", exhaustive("tcp")])
 def test_a_rank_dies_at_each_frame_of_a_step_in_turn(processes, transport):
     async def main(transport):
         import json
@@ -242,7 +243,7 @@ async def work_with_ballast(transport, taps, slow=False):
     await crew.work({"ballast": Ballast()}, crew.tapped(transport, **taps))
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", exhaustive("tcp")])
 def test_a_joiner_gets_the_whole_state_when_its_giver_dies_halfway(crew, transport):
     sound = [work_with_ballast, transport, {}]
     giver = crew.start([work_with_ballast, transport, {"on_send": 9}], rank=0, size=2)
@@ -253,7 +254,7 @@ def test_a_joiner_gets_the_whole_state_when_its_giver_dies_halfway(crew, transpo
     assert (giver.wait(), joiner.said("whole")) == (-signal.SIGKILL, [{"whole": True}])
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", exhaustive("tcp")])
 def test_a_joiner_that_dies_halfway_costs_no_step(crew, transport):
     founders = crew.found(1, [work_with_ballast, transport, {}])
     joiner = crew.start([work_with_ballast, transport, {"on_read": 9}])
@@ -264,7 +265,7 @@ def test_a_joiner_that_dies_halfway_costs_no_step(crew, transport):
     crew.finish()
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", exhaustive("tcp")])
 def test_a_joiner_that_stops_halfway_is_voted_out_and_costs_no_step(
     processes, free_address, transport
 ):
@@ -313,7 +314,7 @@ def test_a_joiner_that_waits_for_room_raises_when_the_job_ends(crew):
     assert "cannot join: the world has ended" in joiner.stderr
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp", "stream"])
+@pytest.mark.parametrize("transport", ["shm", exhaustive("tcp"), exhaustive("stream")])
 def test_a_big_state_is_copied_neither_by_its_giver_nor_by_the_joiner(crew, transport):
     async def main(transport):
         from crew import say

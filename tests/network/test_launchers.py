@@ -105,6 +105,7 @@ def test_hosts_that_are_named_like_an_indexed_jobs_pods_meet(hosts, processes):
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="`make test` installs Ray")
 @pytest.mark.usefixtures("hosts")
+@pytest.mark.exhaustive
 def test_ray_actors_form_a_world(processes):
     """Ray sees only loopback, and its daemons end with their namespace."""
     sealed = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c"]

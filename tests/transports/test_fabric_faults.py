@@ -65,7 +65,7 @@ COLLECTIVES = {
     "split": (lambda c: rank_in_split(c), lambda r: [1, 0, 0][r]),
     "start": (lambda c: in_the_background(c), lambda r: sum(EACH)),
 }
-ALWAYS = ["all_reduce", "all_to_all", "barrier", "broadcast, long"]
+ALWAYS = ["all_reduce", "all_to_all"]
 
 
 async def rank_in_split(comm):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import trio
 
+from marks import exhaustive
 from nexus_collectives import all_reduce, barrier, broadcast
 from nexus_transports.quic import QuicTransport
 from nexus_transports.quic._machine import Machine
@@ -162,7 +163,7 @@ async def test_no_payload_shows_on_the_wire_and_no_datagram_passes_the_set_size(
 # Bad paths
 
 
-@pytest.mark.parametrize(("size", "topology"), [(2, "full_mesh"), (4, "k_regular:2")])
+@pytest.mark.parametrize(("size", "topology"), [(2, "full_mesh"), exhaustive(4, "k_regular:2")])
 async def test_the_engine_keeps_its_promises_under_loss_and_reordering(size, topology):
     lengths = [1, 30_000, 2, 3, 100_000, 0, 5000, 4, 20_000, 5]
 
