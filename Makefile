@@ -13,7 +13,7 @@ test: .venv/has-test .venv/mpich/bin/mpiexec
 
 # This needs a GPU. To test CuPy too, install its build for your CUDA in .venv.
 test-gpu: .venv/has-test
-	REQUIRE_GPU=1 $(BIN)/python -m pytest -rs tests/gpu $(PYTEST_ARGS)
+	REQUIRE_GPU=1 $(BIN)/python -m pytest -rs tests/*/gpu tests/transports/cuda_ipc $(PYTEST_ARGS)
 	$(BIN)/python benchmarks/gpu.py $(BENCH_ARGS)
 
 lint: .venv/has-lint

@@ -10,10 +10,13 @@ import hypothesis
 import psutil
 import pytest
 
-from hosts import Hosts, why_unavailable
 from nexus_trio import _registry
-from quic_libraries import LIBRARIES, VARIABLE
-from support import TRANSPORTS, Processes, config_for
+from support.hosts import Hosts, why_unavailable
+from support.processes import Processes
+from support.quic_libraries import LIBRARIES, VARIABLE
+from support.transports import TRANSPORTS, config_for
+
+pytest_plugins = ["support.gpu_fixtures"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

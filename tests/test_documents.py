@@ -5,8 +5,9 @@ import shlex
 
 import pytest
 
-from docs_code import code_blocks
-from support import ROOT, make
+from support import ROOT
+from support.docs_code import code_blocks
+from support.processes import make
 
 README = "../README.md"
 _FENCED = re.compile(r"^```(\w*)\n.*?^```$", re.DOTALL | re.MULTILINE)

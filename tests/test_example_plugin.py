@@ -8,8 +8,9 @@ import tomllib
 
 import pytest
 
-from docs_code import code_blocks, write_files
-from support import ROOT, finish
+from support import ROOT
+from support.docs_code import code_blocks, write_files
+from support.processes import PYTHONPATH, finish
 
 PAGE = "write-a-transport.md"
 
@@ -25,7 +26,7 @@ def installed(tmp_path_factory):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", site, source]
     subprocess.run(pip, check=True)
     (source / "nexus_trio_unix.py").unlink()
-    return source, {"PYTHONPATH": f"{site}:{ROOT / 'tests'}"}
+    return source, {"PYTHONPATH": f"{site}:{PYTHONPATH}"}
 
 
 def run_pytest(processes, *arguments, env=None):

@@ -6,12 +6,13 @@ from PIL import Image
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
 
-from support import ROOT, finish, make
+from support import ROOT
+from support.processes import PYTHONPATH, finish, make
 
 
 def test_the_demo_loses_a_rank_and_no_sample_and_needs_no_torch(processes):
     (processes.folder / "torch.py").write_text("raise SystemExit('torch is imported')")
-    env = {"PYTHONPATH": f"{processes.folder}:{ROOT / 'tests'}"}
+    env = {"PYTHONPATH": f"{processes.folder}:{PYTHONPATH}"}
     job = make("demo", f"DEMO_ARGS=--save={processes.folder}/four", env=env)
     alone = finish(processes.start(ROOT / "examples" / "digits.py", "--save=one"))
     assert alone.returncode == 0, alone.stderr

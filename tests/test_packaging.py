@@ -9,9 +9,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from docs_code import code_blocks
-from marks import exhaustive
 from support import ROOT
+from support.docs_code import code_blocks
+from support.marks import exhaustive
 
 PACKAGES = ["nexus_trio", "nexus_transports", "nexus_collectives", "nexus_elastic"]
 

@@ -17,7 +17,7 @@ import nexus_trio
 import reference
 import surface
 from nexus_trio import _pytest_plugin
-from support import finish
+from support.processes import finish
 
 PIN = Path(__file__).with_name("public_names.txt")
 

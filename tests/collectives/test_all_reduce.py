@@ -12,7 +12,8 @@ from hypothesis.extra.numpy import array_shapes
 
 from nexus_collectives import all_reduce
 from nexus_trio import CollectiveAborted, Config, open_world, run_local
-from support import FAST_TRANSPORTS, MiB, config_for
+from support import MiB
+from support.transports import FAST_TRANSPORTS, config_for
 
 ALGORITHMS = ["auto", "recursive_doubling", "halving_doubling", "ring", "direct", "ordered"]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

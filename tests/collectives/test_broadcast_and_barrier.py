@@ -6,7 +6,7 @@ import trio.testing
 
 from nexus_collectives import barrier, broadcast
 from nexus_trio import run_local
-from support import FAST_TRANSPORTS
+from support.transports import FAST_TRANSPORTS
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])

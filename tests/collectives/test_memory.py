@@ -7,7 +7,9 @@ import pytest
 
 from nexus_collectives import all_reduce, broadcast
 from nexus_trio import open_world
-from support import MiB, config_for, peak_memory
+from support import MiB
+from support.processes import peak_memory
+from support.transports import config_for
 
 
 @pytest.mark.gigabytes

@@ -19,7 +19,7 @@ from nexus_trio import (
     open_world,
     run_local,
 )
-from support import FAST_TRANSPORTS, config_for
+from support.transports import FAST_TRANSPORTS, config_for
 
 
 def reducing(*shape, dtype="f", **options):

@@ -8,14 +8,15 @@ import pytest
 import trio
 
 import nexus_collectives as nc
-from every_collective import check, check_everything
-from marks import exhaustive
-from memory_communicator import run_in_memory
 from nexus_trio import Config, run_local
 from nexus_trio._startup import join
 from nexus_trio._topology import build_graph
 from nexus_trio.lowlevel import Network
-from support import FAST_TRANSPORTS, config_for
+from support.every_collective import check, check_everything
+from support.marks import exhaustive
+from support.transports import FAST_TRANSPORTS, config_for
+
+from .memory_communicator import run_in_memory
 
 every_size = pytest.mark.parametrize("size", [1, 2, 3, 5, exhaustive(8)])
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from nexus_collectives._layout import Layout
-from support import ROOT, finish
+from support import ROOT
+from support.processes import finish
 
 SCRIPT = ROOT / "benchmarks" / "scaling.py"
 

@@ -4,13 +4,14 @@ import re
 
 import pytest
 
-from support import KEY, ROOT
+from support import KEY
+from support.processes import PYTHONPATH
 
 PLUGINS = """
 import os, signal, time
 import nexus_trio
 from contextlib import asynccontextmanager
-from support import UnixTransport
+from support.transports import UnixTransport
 
 class Future(UnixTransport):
     api_version = 2
@@ -64,7 +65,7 @@ def install(tmp_path):
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
         lines = [f"{name} = {target}" for name, target in entries.items()]
         (info / "entry_points.txt").write_text("\n".join(["[nexus_trio.transports]", *lines]))
-        return {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}"}
+        return {"PYTHONPATH": f"{tmp_path}:{PYTHONPATH}"}
 
     return install
 

@@ -12,7 +12,8 @@ from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, ConfigError, PeerFailed, TransportUnavailable, open_world, run_local
 from nexus_trio._engine import frames
 from nexus_trio.lowlevel import Framer
-from support import KEY, UnixTransport
+from support import KEY
+from support.transports import UnixTransport
 
 
 async def transport_used(comm):

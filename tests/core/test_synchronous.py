@@ -12,7 +12,8 @@ import pytest
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, ConfigError, PeerFailed, RemoteError, launch, open_blocking_world
-from support import finish, is_running, wait_until
+from support import wait_until
+from support.processes import finish, is_running
 
 WORK = """
 import os, trio

@@ -14,7 +14,8 @@ from trio.testing import wait_all_tasks_blocked
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, Member, NexusError, PeerFailed, RemoteError, open_world, run_local
 from nexus_trio.testing import open_simulation
-from support import KEY, config_for
+from support import KEY
+from support.transports import config_for
 
 
 async def run_blocks(address, *blocks, on_failure="abort", transport="shm"):

@@ -1,12 +1,13 @@
 """Every run of the agreement in small groups. `explorer` says what is modelled.
 
-A larger bound, which takes some minutes:  python tests/explorer.py 4 suspicion crash
+A larger bound, which takes some minutes:  python tests/elastic/explorer.py 4 suspicion crash
 """
 
 import pytest
 
-from explorer import Hang, Model, SplitBrain
 from nexus_elastic._agreement import Agreement, Report
+
+from .explorer import Hang, Model, SplitBrain
 
 A, B, C, D = range(4)
 

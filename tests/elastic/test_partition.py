@@ -2,8 +2,8 @@
 
 import pytest
 
-from crew import Crew
-from hosts import PORT
+from support.crew import Crew
+from support.hosts import PORT
 
 SETTINGS = {
     "tcp": {"unreachable_timeout": 2},

@@ -12,13 +12,18 @@ import psutil
 import pytest
 import trio
 
-from crew import Crew
-from marks import exhaustive
 from nexus_collectives import all_gather_values, all_reduce
 from nexus_trio import Config, NexusError
-from support import MiB, config_for, peak_memory, wait_until
+from support import MiB, wait_until
+from support.crew import Crew
+from support.marks import exhaustive
+from support.processes import peak_memory
+from support.transports import config_for
 
-FABRIC = {"NEXUS_TRIO_FABRIC_BACKEND": "socket_fabric:fabric", "NEXUS_TRIO_FABRIC_DEVICE": "unix"}
+FABRIC = {
+    "NEXUS_TRIO_FABRIC_BACKEND": "support.socket_fabric:fabric",
+    "NEXUS_TRIO_FABRIC_DEVICE": "unix",
+}
 NETWORKS = {
     "shm": ("shm", {"transports": "shm"}),
     "tcp": ("tcp", {"transports": "tcp"}),
@@ -187,8 +192,8 @@ def test_a_rank_dies_at_each_frame_of_a_step_in_turn(processes, transport):
     async def main(transport):
         import json
 
-        from crew import tapped
         from nexus_elastic import open_elastic_world
+        from support.crew import tapped
 
         fuse = []
 
@@ -229,7 +234,7 @@ def test_a_rank_dies_at_each_frame_of_a_step_in_turn(processes, transport):
 
 
 async def work_with_ballast(transport, taps, slow=False):
-    import crew
+    from support import crew
 
     class Ballast:
         def state_dict(self):
@@ -299,7 +304,7 @@ def test_a_joiner_with_the_wrong_key_is_refused_and_changes_nothing(crew):
 
 def test_a_joiner_that_waits_for_room_raises_when_the_job_ends(crew):
     async def main():
-        import crew
+        from support import crew
 
         await crew.work(max_size=2)
 
@@ -317,8 +322,8 @@ def test_a_joiner_that_waits_for_room_raises_when_the_job_ends(crew):
 @pytest.mark.parametrize("transport", ["shm", exhaustive("tcp"), exhaustive("stream")])
 def test_a_big_state_is_copied_neither_by_its_giver_nor_by_the_joiner(crew, transport):
     async def main(transport):
-        from crew import say
         from nexus_elastic import open_elastic_world
+        from support.crew import say
 
         state, length = {}, 16 * MiB
         if Config().rank == 0:

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from elastic_scenario import live
+from .elastic_scenario import live
 
 
 @pytest.mark.sim_seeds(60)

@@ -8,7 +8,6 @@ import pytest
 import trio
 import trio.lowlevel
 
-from docs_code import code_blocks
 from nexus_collectives import all_gather_values, all_reduce, barrier
 from nexus_elastic import open_elastic_world, rebuild_excluding
 from nexus_trio import (
@@ -26,6 +25,7 @@ from nexus_trio import (
 )
 from nexus_trio._startup.mesh import Mesh
 from nexus_trio.testing import Crashed, open_simulation
+from support.docs_code import code_blocks
 
 TOPOLOGIES = pytest.mark.parametrize("topology", ["full_mesh", "k_regular:2", "hypercube"])
 

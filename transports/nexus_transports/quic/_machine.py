@@ -3,7 +3,7 @@
 qh3 began as a fork of aioquic, and before version 2 the two still share most of their insides. So
 the classes here are mixed into those of either library, and `_aioquic.py` and `_qh3*.py` supply
 what differs. Only these modules use a library's private names, and
-tests/transports/test_quic_parts.py fails if one of them goes.
+tests/transports/quic/test_parts.py fails if one of them goes.
 """
 
 import dataclasses

@@ -1,0 +1,327 @@
+"""What `Config` makes of each launcher's variables. `test_launchers` runs real ones."""
+
+import json
+import re
+import socket
+
+import hypothesis
+import pytest
+from hypothesis import strategies
+
+from nexus_collectives import all_reduce
+from nexus_trio import Config, ConfigError, launch, open_world, run_local
+from nexus_trio._addresses import split_address
+from nexus_trio._config import setting_sources
+from nexus_trio._detect import launchers, rendezvous_for
+
+# Each is rank 3 of 4, and the second on the second of two hosts.
+TORCHRUN = {
+    "TORCHELASTIC_RUN_ID": "none",
+    "RANK": "3",
+    "WORLD_SIZE": "4",
+    "LOCAL_RANK": "1",
+    "LOCAL_WORLD_SIZE": "2",
+    "MASTER_ADDR": "first",
+    "MASTER_PORT": "29500",
+}
+OPEN_MPI = {
+    "OMPI_COMM_WORLD_RANK": "3",
+    "OMPI_COMM_WORLD_SIZE": "4",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "1",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "2",
+    "PMIX_NAMESPACE": "prterun-first-77@1",
+}
+MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+SBATCH = {"SLURM_JOB_ID": "81", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "4"}
+SRUN = SBATCH | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "3",
+    "SLURM_LOCALID": "1",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "first,second",
+}
+OUTER_SRUN = SRUN | {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
+HOSTFILE = json.dumps([[f"10.0.0.{1 + rank // 2}:{5000 + rank}"] for rank in range(4)], indent=1)
+
+
+@pytest.fixture
+def under(monkeypatch):
+    def under(variables, **more):
+        for name, value in (variables | more).items():
+            monkeypatch.setenv(name, value)
+
+    return under
+
+
+@pytest.fixture
+def mlx(under, tmp_path):
+    def mlx(data, rank=3):
+        (tmp_path / "ring.json").write_bytes(data.encode() if isinstance(data, str) else data)
+        under({"MLX_HOSTFILE": str(tmp_path / "ring.json"), "MLX_RANK": str(rank)})
+
+    return mlx
+
+
+@pytest.fixture
+def pod(under, monkeypatch, tmp_path):
+    def pod(index, host_name, hosts_line):
+        (tmp_path / "hosts").write_text(f"# Managed.\n127.0.0.1\tlocalhost\n{hosts_line}\n")
+        monkeypatch.setattr(launchers, "_HOSTS_FILE", tmp_path / "hosts")
+        monkeypatch.setattr(socket, "gethostname", lambda: host_name)
+        under({"JOB_COMPLETION_INDEX": str(index)})
+
+    return pod
+
+
+def place(**arguments):
+    """The rank, the size and the host of the rendezvous."""
+    config = Config(**arguments)
+    if config.rendezvous is None:
+        return config.rank, config.size, None
+    [host] = {split_address(address)[0] for address in config.rendezvous.split(",")}
+    return config.rank, config.size, host
+
+
+@pytest.mark.parametrize(
+    ("variables", "host"),
+    [
+        (TORCHRUN, "first"),
+        (TORCHRUN | {"MASTER_ADDR": "fd00::1"}, "fd00::1"),
+        (TORCHRUN | {"MASTER_ADDR": "[fd00::1]"}, "fd00::1"),
+        (TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}, "127.0.0.1"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, "127.0.0.1"),
+        (SRUN, "first"),
+        (SRUN | {"SLURM_STEP_NODELIST": "gpu[007-009,12],cpu[1-2]"}, "gpu007"),
+        (SRUN | {"SLURM_STEP_NODELIST": "rack[1,3]-n[08-09]"}, "rack1-n08"),
+        (SRUN | {"SLURM_STEP_NODELIST": "big-one,gpu[1-2]"}, "big-one"),
+        (SRUN | {"SLURM_STEP_NUM_NODES": "1"}, "127.0.0.1"),
+        (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "4"}, "first"),  # srun --mpi=pmi2
+    ],
+)
+def test_a_launcher_gives_the_rank_the_size_and_the_first_host(under, variables, host):
+    under(variables)
+    assert place() == (3, 4, host)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [SBATCH, SRUN | {"SLURM_STEP_ID": str(0xFFFFFFFA)}, {"RANK": "1", "WORLD_SIZE": "2"}],
+    ids=["sbatch", "salloc", "common names"],
+)
+def test_a_shell_in_an_allocation_is_not_a_rank(under, variables):
+    under(variables)
+    assert place() == (None, None, None)
+
+
+@pytest.mark.parametrize(("step", "rank"), [("batch", None), ("0", 3)])
+def test_a_batch_script_ignores_the_step_that_submitted_it(under, monkeypatch, step, rank):
+    monkeypatch.setattr(launchers, "_ancestors", lambda: ["9 sh ", f"8 slurmstepd: [82.{step}] "])
+    under(SRUN)
+    assert Config().rank == rank
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"), [(TORCHRUN, "torchrun"), (OPEN_MPI, "Open MPI"), (MPICH, "MPICH")]
+)
+def test_the_innermost_launcher_counts(under, variables, name):
+    under(OUTER_SRUN | variables, JOB_COMPLETION_INDEX="0")
+    assert place()[:2] == (3, 4)
+    assert setting_sources()["rank"].startswith(name)
+
+
+def test_arguments_beat_variables_which_beat_the_launcher(under):
+    under(TORCHRUN)
+    assert setting_sources()["size"] == "torchrun (WORLD_SIZE)"
+    assert setting_sources()["rendezvous"] == "torchrun (MASTER_ADDR)"
+    under({"NEXUS_TRIO_RENDEZVOUS": "variable:1"})
+    assert (place(), place(rendezvous="argument:1")) == ((3, 4, "variable"), (3, 4, "argument"))
+    assert setting_sources()["rendezvous"] == "NEXUS_TRIO_RENDEZVOUS"
+    assert setting_sources()["rank"] == "torchrun (RANK)"
+
+
+def test_detection_can_be_turned_off(under):
+    under(SRUN, NEXUS_TRIO_DETECT="0")
+    assert (place(size=4), setting_sources()["rank"]) == ((None, 4, None), "default")
+    assert place(detect=True) == (3, 4, "first")
+
+
+def test_settings_that_describe_another_world_take_nothing_from_the_launcher(under):
+    under(SRUN)
+    assert place(size=1) == (None, 1, None)
+    assert place(size=9, rendezvous="other:1") == (None, 9, "other")
+    under({"NEXUS_TRIO_RENDEZVOUS": "other:1", "NEXUS_TRIO_RANK": "0"})
+    assert (place(), Config().job, setting_sources()["size"]) == (
+        (0, None, "other"),
+        None,
+        "default",
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        (TORCHRUN, "TORCHELASTIC_RUN_ID"),
+        (TORCHRUN, "MASTER_PORT"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, "PMIX_NAMESPACE"),
+        (SRUN, "SLURM_JOB_ID"),
+        (SRUN, "SLURM_STEP_ID"),
+        (SRUN, "NEXUS_TRIO_JOB"),
+    ],
+)
+def test_another_job_has_another_name_and_other_ports(under, variables, name):
+    under(variables)
+    one = Config()
+    under({name: "5"})
+    assert one.job != Config().job
+    assert one.rendezvous != Config().rendezvous
+
+
+def test_torchruns_nodes_agree_though_they_spell_the_master_and_count_restarts_differently(under):
+    under(TORCHRUN)
+    job = Config().job
+    under({"MASTER_ADDR": "first.example", "TORCHELASTIC_RESTART_COUNT": "2"})
+    assert Config().job == job
+
+
+@hypothesis.given(strategies.text())
+def test_a_job_has_four_different_ports_in_the_documented_range(job):
+    ports = {split_address(address)[1] for address in rendezvous_for(job, "host").split(",")}
+    assert len(ports) == 4
+    assert all(28000 <= port <= 28999 for port in ports)
+
+
+@pytest.mark.parametrize("variables", [TORCHRUN, OPEN_MPI, MPICH, SRUN])
+def test_ranks_that_inherit_one_fixed_port_take_consecutive_ones(under, variables):
+    under(variables, NEXUS_TRIO_LISTEN="0.0.0.0:7000", NEXUS_TRIO_ADVERTISE="a:8000, b")
+    assert (Config().listen, Config().advertise) == ("0.0.0.0:7001", "a:8001,b")
+    assert Config(listen="0.0.0.0:9000").listen == "0.0.0.0:9000"
+
+
+@pytest.mark.parametrize("variables", [OPEN_MPI, MPICH])
+async def test_mpiexec_on_several_hosts_asks_for_a_rendezvous(under, variables):
+    under(variables)
+    with pytest.raises(ConfigError, match="set NEXUS_TRIO_RENDEZVOUS"):
+        async with open_world():
+            pass
+    assert place(rendezvous="first:29400") == (3, 4, "first")
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"RANK": "three"}, "torchrun, but RANK = 'three' is not a whole number"),
+        ({"WORLD_SIZE": ""}, "torchrun, but WORLD_SIZE is not set"),
+        ({"RANK": "4"}, "RANK gives rank 4, but WORLD_SIZE gives a world of size 4"),
+        ({"MASTER_ADDR": "a b"}, "MASTER_ADDR gives 'a b'.*Set NEXUS_TRIO_RENDEZVOUS"),
+    ],
+)
+def test_a_launchers_bad_variable_is_named_and_can_be_set_aside(under, change, text):
+    under(TORCHRUN | change)
+    with pytest.raises(ConfigError, match=text):
+        Config()
+    assert setting_sources()["timeout"] == "default"
+    assert place(size=1) == (None, 1, None)
+
+
+@pytest.mark.parametrize("variables", [TORCHRUN, OPEN_MPI, SRUN])
+@pytest.mark.parametrize("n", [2, 4])
+async def test_run_local_works_inside_a_job(under, variables, n):
+    under(variables, NEXUS_TRIO_LISTEN="0.0.0.0:7000")
+    assert await run_local(n, all_reduce, 1) == [n] * n
+
+
+def test_launch_works_inside_a_job(under, free_address):
+    under(OUTER_SRUN, NEXUS_TRIO_LISTEN="0.0.0.0:7000", NEXUS_TRIO_RENDEZVOUS=free_address)
+    assert launch(2, "nexus_collectives:all_reduce", 1) == [2, 2]
+
+
+def test_doctor_shows_what_the_launcher_has_said(processes):
+    report = processes.command("doctor", "--transports=tcp", env=SRUN).stdout
+    for line in (
+        r"rendezvous +first:28\d+,\S+ +Slurm \(SLURM_STEP_NODELIST\)",
+        r"job +Slurm 81\.0 +Slurm \(SLURM_JOB_ID, SLURM_STEP_ID\)",
+        r"size +4 +Slurm \(SLURM_STEP_NUM_TASKS\)",
+        r"rank +3 +Slurm \(SLURM_PROCID\)",
+    ):
+        assert re.search(line, report), report
+
+
+FULL_NAME = "train-7-2.ranks.lab.svc.cluster.local"
+
+
+@pytest.mark.parametrize("host_name", ["train-7-2", FULL_NAME])
+def test_an_indexed_job_meets_at_its_first_pod(pod, host_name):
+    pod(2, host_name, f"10.1.2.3\t{FULL_NAME}\ttrain-7-2")
+    assert place(size=3) == (2, 3, "train-7-0.ranks.lab.svc.cluster.local")
+
+
+async def test_the_first_pod_asks_for_the_size(pod):
+    pod(0, "train-0", "127.0.0.1\ttrain-0.ranks\ttrain-0")
+    with pytest.raises(ConfigError, match="needs NEXUS_TRIO_SIZE"):
+        async with open_world(Config(rendezvous=rendezvous_for("pods", "127.0.0.1"))):
+            pass
+
+
+async def test_pods_without_a_subdomain_are_independent_unless_they_are_given_a_size(pod):
+    pod(2, "sweep-2", "10.1.2.3\tsweep-2")
+    assert place() == (None, None, None)
+    with pytest.raises(ConfigError, match="set NEXUS_TRIO_RENDEZVOUS"):
+        async with open_world(Config(size=3)):
+            pass
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        HOSTFILE,
+        HOSTFILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        HOSTFILE.encode("utf-16"),
+        HOSTFILE.replace('"10', '" 10').replace(':5000"', ':5000", "10.9.9.9:1"'),
+        json.dumps([entry[0] for entry in json.loads(HOSTFILE)]),
+    ],
+    ids=["plain", "windows", "utf-16", "spaces and a second address", "flat"],
+)
+def test_mlxs_host_file_is_read_however_it_was_saved(mlx, data):
+    mlx(HOSTFILE, rank=0)
+    job = Config().job
+    mlx(data)
+    assert (place(), Config().job) == ((3, 4, "10.0.0.1"), job)
+    assert Config(job="x").rendezvous == rendezvous_for("x", "10.0.0.1")
+
+
+def test_two_local_runs_of_mlx_launch_are_two_jobs(mlx, monkeypatch):
+    def job(pid):
+        above = ["9 /bin/bash -c script ", f"{pid} /env/bin/python /env/bin/mlx.launch -n 2 a.py "]
+        monkeypatch.setattr(launchers, "_ancestors", lambda: above)
+        return Config().job
+
+    mlx('[["127.0.0.1:32323"], ["127.0.0.1:32324"]]', rank=1)
+    assert job(7) != job(8)
+    mlx(HOSTFILE)  # Other hosts do not see the launcher.
+    assert job(7) == job(8)
+
+
+def test_mlxs_empty_host_file_is_a_world_of_one(mlx):
+    mlx("\n", rank=0)
+    assert place() == (0, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        ('[["10.0.0.1:1"],]', "line 1 column"),
+        ('[{"ssh": "a", "ips": ["10.0.0.1"]}]', 'rank 0 has {"ssh"'),
+        ('[["10.0.0.1:1"], []]', r"rank 1 has \[\]"),
+        ('{"hosts": []}', "does not hold a list"),
+        ("[" * 100_000, "recursion"),
+        (b"\xff\xff\xff\xff", "decode"),
+        ('[["10.0.0.1:1"]]', "MLX_RANK gives rank 3"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_mlx_host_file_is_explained(mlx, data, text):
+    mlx(data)
+    with pytest.raises(ConfigError, match=text) as caught:
+        Config()
+    assert "MLX_HOSTFILE" in str(caught.value)

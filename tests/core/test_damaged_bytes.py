@@ -1,0 +1,328 @@
+"""Every parser of ours meets truncated and corrupted bytes with a clean error, in bounded time and
+memory. Lanes and the fabric have such tests of their own, under transports/."""
+
+import itertools
+import mmap
+import random
+import socket
+import tracemalloc
+from contextlib import ExitStack, contextmanager, suppress
+
+import msgspec
+import numpy as np
+import pytest
+import trio
+from trio.testing import MockClock, memory_stream_pair
+
+from nexus_collectives import all_gather, all_gather_values, all_reduce, broadcast
+from nexus_collectives._layout import Layout
+from nexus_transports.shm._link import ShmLink
+from nexus_transports.shm._pool import Pool
+from nexus_transports.shm._rings import SEGMENT_SIZE
+from nexus_trio import (
+    AuthError,
+    CollectiveMismatch,
+    Config,
+    NexusError,
+    RemoteError,
+    Traits,
+    call,
+    open_world,
+    serve,
+)
+from nexus_trio._channel import CHANNEL_ERRORS, Channel
+from nexus_trio._engine.causes import Cause
+from nexus_trio._engine.connection import Farewell
+from nexus_trio._engine.links import LoopLink
+from nexus_trio._engine.peer import Peer
+from nexus_trio._errors import ProtocolError
+from nexus_trio._startup import messages
+from nexus_trio._startup.auth import Credentials
+from nexus_trio._startup.certificate import make_context
+from nexus_trio._startup.tls import Session, TlsLink, TlsStream
+from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD, Framer, decode_value, encode_value, to_tensor
+from nexus_trio.testing import open_simulation
+from support import KEY, MiB
+from support.tcp_relay import splice
+
+# Extreme lengths, and the MessagePack markers that announce one.
+NASTY = [b"\0" * 4, b"\xff" * 4, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x91" * 2000, b"\x1b[2J"]
+NASTY += [bytes([marker]) + b"\x7f\xff\xff\xff" for marker in (0xC6, 0xC9, 0xDB, 0xDD, 0xDF)]
+
+FRAMES = [(b"", b""), (b"head", b"payload"), (b"h" * 70, b""), (b"last", b"p" * 100)]
+
+
+def damage(sound, dice):
+    """Never returns `sound` itself, unless that is empty."""
+    data = bytearray(sound)
+    while data and data == sound:
+        at, nasty = dice.randrange(len(data)), dice.choice(NASTY)
+        match dice.randrange(7):
+            case 0:
+                del data[at:]
+            case 1:
+                del data[at : at + dice.randrange(1, 9)]
+            case 2:
+                data[at:at] = nasty
+            case 3:
+                data[at : at + len(nasty)] = nasty
+            case 4:
+                data[at] = dice.randrange(256)
+            case _:
+                data[at] ^= 1 << dice.randrange(8)
+    return bytes(data)
+
+
+def variants(sound, count=1500):
+    """Every truncation of `sound`, and then seeded damage."""
+    yield from (sound[:size] for size in range(len(sound)))
+    dice = random.Random(0)
+    yield from (damage(sound, dice) for _ in range(count))
+
+
+@contextmanager
+def memory_below(limit):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < limit
+    finally:
+        tracemalloc.stop()
+
+
+def stream_of(data):
+    """A stream that gives `data`, and ends."""
+    incoming = trio.testing.MemoryReceiveStream()
+    incoming.put_data(data)
+    incoming.put_eof()
+    return trio.StapledStream(trio.testing.MemorySendStream(), incoming)
+
+
+def drain(link, frames):
+    while (frame := link.peek()) is not None:
+        assert len(frame[0]) <= MAX_HEAD and len(frame[1]) <= MAX_PAYLOAD
+        frames.append((frame[0], bytes(frame[1])))
+        assert len(frames) < 1000
+        link.release()
+
+
+# Each parser by itself
+
+
+def test_framing():
+    sound = b"".join(Framer.prefix(head, payload) + payload for head, payload in FRAMES)
+    refused = 0
+    with memory_below(2 * MiB):
+        for data in variants(sound):
+            framer, frames = Framer(), []
+            try:
+                for start in range(0, len(data), 61):
+                    piece = data[start : start + 61]
+                    framer.space()[: len(piece)] = piece
+                    framer.fill(len(piece))
+                    drain(framer, frames)
+            except ProtocolError:
+                refused += 1
+            if sound.startswith(data):
+                assert frames == FRAMES[: len(frames)] != FRAMES
+    assert refused > 100
+
+
+def test_values():
+    value = {
+        "arrays": [np.arange(3.0), np.zeros((2, 0), ">i2"), np.float32(1)],
+        (1, 2): (None, True, -1.5, "text", b"bytes", 2j, 2**70, {"nested": [[{}]]}),
+    }
+    to_tensor(np.zeros(1))  # Damage can make a tensor, and the import is not what is measured.
+    refused = 0
+    with memory_below(4 * MiB):
+        for data in variants(encode_value(value).tobytes(), 5000):
+            try:
+                decode_value(np.frombuffer(bytearray(data), np.uint8))
+            except NexusError:
+                refused += 1
+    assert refused > 1000
+
+
+def test_the_layouts_of_collectives():
+    sound = Layout.of(array := np.zeros((2, 3)), array).encode().tobytes()
+    refused = 0
+    with memory_below(4 * MiB):
+        for start in variants(sound[:40]):
+            try:
+                layout = Layout.decode(np.frombuffer((start + sound[40:] * 2)[: len(sound)], "B"))
+            except NexusError:
+                refused += 1
+            else:
+                assert layout.dtype.kind in "biufc" and min(layout.shape, default=0) >= 0
+    assert refused > 100
+
+
+CARD = messages.Card(0, 1, "host", 7, "machine", 9, 1.0, "ring", False, b"t", {"tcp": ["a:1"]}, 0)
+CONTROL_MESSAGES = [
+    messages.Roster(0, [CARD]),
+    messages.Hello(CARD, True),
+    messages.Refusal("exited", "text", [1]),
+    messages.Answer("welcome"),
+    Farewell(Cause("raised", (1,), "text")),
+]
+
+
+@pytest.mark.parametrize("message", CONTROL_MESSAGES, ids=lambda each: type(each).__name__)
+async def test_control_messages(message):
+    await Channel(recorder := stream_of(b"")).send(message)
+    sound, refused = bytes(recorder.send_stream.get_data_nowait()), 0
+    with memory_below(4 * MiB):
+        for data in variants(sound, 500):
+            try:
+                await Channel(stream_of(data)).receive(type(message))
+            except (EOFError, ProtocolError) as error:
+                assert "\x1b" not in str(error)
+                refused += 1
+    assert refused > len(sound) + 100
+
+
+@pytest.mark.parametrize("direction", ["onward", "back"])
+async def test_the_handshake_with_its_tls(direction, autojump_clock):
+    credentials, dice = Credentials(KEY), random.Random(0)
+
+    async def run(stream, dialed):
+        with trio.move_on_after(1), suppress(AuthError, *CHANNEL_ERRORS):
+            channel = await credentials.authenticate(stream, Traits(), dialed=dialed)
+            await channel.stream.send_all(b"sound")
+            received.append(await channel.stream.receive_some())
+        await stream.aclose()
+
+    def change(data):
+        return damage(data, dice) if next(count) == attempt % 5 else data
+
+    failures = 0
+    for attempt in range(150):  # noqa: B007
+        (near, front), (back, far) = memory_stream_pair(), memory_stream_pair()
+        received, count = [], itertools.count()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run, near, True)
+            nursery.start_soon(run, far, False)
+            await splice(front, back, **{direction: change})
+        assert set(received) <= {b"sound", b""}
+        failures += received != [b"sound"] * 2
+    assert failures > 100
+
+
+async def test_an_encrypted_link():
+    contexts = {dialed: make_context(KEY.encode(), dialed=dialed) for dialed in (True, False)}
+    dice = random.Random(0)
+    for _ in range(150):
+        sessions = [Session(context, dialed=dialed) for dialed, context in contexts.items()]
+        async with trio.open_nursery() as nursery:
+            for stream, session in zip(memory_stream_pair(), sessions, strict=True):
+                nursery.start_soon(TlsStream(stream, session).shake_hands)
+        wire, records, frames = LoopLink(), [], []
+        sender, receiver = (TlsLink(wire, session) for session in sessions)
+        for head, payload in FRAMES:
+            assert sender.send(head, memoryview(payload))
+        drain(wire, records)
+        wire.send(b"", memoryview(damage(b"".join(each for _, each in records), dice)))
+        with memory_below(MiB), suppress(ProtocolError):
+            drain(receiver, frames)
+        assert frames == FRAMES[: len(frames)]
+
+
+def test_a_ring_in_shared_memory():
+    dice, refused = random.Random(0), 0
+    with ExitStack() as stack:
+        bells = [stack.enter_context(each) for each in socket.socketpair()]
+        stack.callback((pool := Pool(2)).close)
+        for _ in range(500):
+            rings, slots = mmap.mmap(-1, SEGMENT_SIZE), mmap.mmap(-1, 2 * MAX_PAYLOAD)
+            writer, reader = (ShmLink(rings, side, pool, slots, *bells) for side in (0, 1))
+            for head, payload in FRAMES:
+                writer.send(head, memoryview(payload))
+            rings[512:1024] = (damage(rings[512:1024], dice) + bytes(512))[:512]
+            try:
+                drain(reader, [])
+            except ConnectionError:
+                refused += 1
+            for link in (writer, reader):
+                link.close()
+    assert refused > 20
+
+
+# Whole jobs, in which one thing that a rank sends is damaged
+
+
+async def job():
+    config = Config(topology="k_regular:2", max_unread=1024, timeout=5)
+    # A message with a changed tag is one that never comes.
+    with trio.move_on_after(20):
+        async with open_world(config) as comm, serve(comm, {"length": len}):
+            other = (comm.rank + 2) % 4  # It is behind a relay.
+            right, left = (comm.rank + 1) % 4, (comm.rank - 1) % 4
+            await comm.sendrecv({"small": np.arange(2)}, right, left)
+            await comm.sendrecv([np.zeros(200)], other, other)
+            await all_reduce(comm, np.ones(3))
+            await all_gather(comm, np.ones(comm.rank))
+            await all_gather_values(comm, {"rank": comm.rank})
+            with suppress(RemoteError):
+                await call(comm, right, "length", 7)
+            with suppress(CollectiveMismatch):
+                await broadcast(comm, np.ones(comm.rank))
+            if comm.rank == 3:
+                raise NexusError("the end")
+
+
+async def outcomes_of_job(seed):
+    async with open_simulation(seed=seed) as simulation:
+        return await simulation.run(4, job)
+
+
+def damage_one_in_each_run(install, seeds=range(30)):
+    """`install` is given a function that it must apply to each thing of a kind that is sent."""
+    count = 0
+
+    def change(data):
+        nonlocal count
+        count += 1
+        return damage(data, dice) if count == victim else data
+
+    install(change)
+    victim = None
+    sound = trio.run(outcomes_of_job, 0, clock=MockClock())
+    assert all("the end" in str(each) for each in sound)
+    total, harmed = count, 0
+    for seed in seeds:
+        dice, count = random.Random(seed), 0
+        victim = dice.randrange(total) + 1
+        outcomes = trio.run(outcomes_of_job, seed, clock=MockClock())
+        for each in outcomes:
+            # A size that is within the limits may be more than there is memory for.
+            clean = isinstance(each, NexusError | MemoryError | None) or "sent a chunk" in str(each)
+            assert clean and "\x1b" not in str(each), (seed, each)
+        harmed += not all("the end" in str(each) for each in outcomes)
+    assert harmed > len(seeds) / 5
+
+
+def test_the_messages_of_start_up_and_of_lifelines(monkeypatch):
+    def install(change):
+        async def send(channel, message):
+            encoded = change(msgspec.msgpack.encode(message))
+            await channel.stream.send_all(len(encoded).to_bytes(4, "little") + encoded)
+
+        monkeypatch.setattr(Channel, "send", send)
+
+    damage_one_in_each_run(install)
+
+
+@pytest.mark.parametrize("part", ["head", "payload"])
+def test_the_frames_of_the_engine(monkeypatch, part):
+    def install(change):
+        def try_send(peer, head, payload, real=Peer.try_send):
+            if part == "head":
+                head = change(head)[:MAX_HEAD]
+            elif payload:
+                payload = memoryview(change(bytes(payload)))
+            return real(peer, head, payload)
+
+        monkeypatch.setattr(Peer, "try_send", try_send)
+
+    damage_one_in_each_run(install)

@@ -1,0 +1,417 @@
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, _format, open_worker, train
+from nexus_trio import ConfigError, QuorumLost
+from nexus_trio.testing import Crashed, open_simulation
+from support import torch_models, wait_until
+from support.models import (
+    SGD,
+    Model,
+    assert_close,
+    fit,
+    fit_points,
+    linear,
+    plain_loop,
+    points,
+    squared_error,
+    succeeded,
+)
+from support.processes import finish
+
+STORED = Path(__file__).with_name("stored")
+
+
+def names(folder):
+    """The samples in each checkpoint."""
+    return sorted(int(each.stem.partition("-")[2]) for each in folder.glob("checkpoint-*"))
+
+
+def stop_at(step):
+    return lambda worker, _: worker.steps == step and worker.request_stop()
+
+
+async def run(folder, ranks=1, plan=lambda sim: None, hosts=None, **options):
+    options = {"batch_size": 2, "epochs": 2, "policy": Sync(6), "save_path": folder} | options
+    async with open_simulation() as sim:
+        plan(sim)
+        return await sim.run(ranks, lambda: fit_points(**options), hosts=hosts)
+
+
+async def test_a_run_resumes_in_mid_epoch_on_any_number_of_ranks(tmp_path):
+    for ranks, step in ((3, 1), (1, 3), (4, 6)):
+        states = succeeded(await run(tmp_path, ranks, after=stop_at(step)))
+        assert (states[0].samples, names(tmp_path)[-1]) == (6 * step, 6 * step)
+    for _ in range(2):  # The second time there is nothing left to do.
+        for state in succeeded(await run(tmp_path, 2)):
+            assert_close(state.params, plain_loop(24, 6, 2))
+    assert names(tmp_path) == [36, 48]
+    assert_close(succeeded(await run(tmp_path, 2, epochs=3))[0].params, plain_loop(24, 6, 3))
+
+
+@pytest.mark.parametrize(("every", "expected"), [(None, [24, 48]), (3, [18, 36, 48])])
+async def test_one_rank_of_each_host_writes_at_the_intervals(
+    tmp_path, monkeypatch, every, expected
+):
+    saves = []
+    monkeypatch.setattr(
+        "nexus_elastic.training._checkpoints.Checkpoints.save",
+        lambda self, samples, state: saves.append(samples),
+    )
+    succeeded(await run(tmp_path, 5, hosts=[*"aabbb"], save_every=every))
+    assert saves == sorted(expected * 2)
+
+
+@pytest.mark.sim_seeds(3)
+@pytest.mark.parametrize("after", [None, stop_at(2)], ids=["end", "stop"])
+async def test_the_last_checkpoint_outlives_its_writer_and_precedes_finish(
+    sim, tmp_path, monkeypatch, after
+):
+    writers = []
+
+    async def slow_thread(save, *args):
+        writers.append(None)
+        if len(writers) == 1:
+            sim.crash(0)
+        await trio.sleep(1)
+        return save(*args)
+
+    async def main():
+        model = linear()
+        options = {"batch_size": 2, "save_path": tmp_path}
+        async with open_worker(model, SGD(model), points(24), **options) as worker:
+            while await worker.next_plan():
+                while batch := await worker.next_batch():
+                    outcome = await worker.step(squared_error(model, batch.data))
+                    if after:
+                        after(worker, outcome)
+            return [(await worker.finish()).samples] == names(tmp_path)
+
+    monkeypatch.setattr("nexus_elastic.training._rounds.in_thread", slow_thread)
+    crashed, *saved = await sim.run(3, main, hosts=[*"aaa"])
+    assert isinstance(crashed, Crashed) and (saved, len(writers)) == ([True, True], 2)
+
+
+async def test_the_newest_checkpoint_of_any_rank_is_used(tmp_path):
+    folders = [tmp_path / name for name in ("none", "new", "old")]
+    await run(folders[1], after=stop_at(5))
+    await run(folders[2], after=stop_at(2))
+    each, steps = iter(folders), []
+    options = {
+        "batch_size": 2,
+        "epochs": 2,
+        "policy": Sync(6),
+        "after": lambda w, _: steps.append(w.steps),
+    }
+    async with open_simulation() as sim:
+        states = await sim.run(3, lambda: fit_points(save_path=next(each), **options))
+    assert sorted(set(steps)) == [6, 7, 8]
+    assert_close(succeeded(states)[0].params, plain_loop(24, 6, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"seed": 1}, "seed is 1 here, but 0"), ({"size": 25}, "dataset size is 25 here, but 24"),
+     ({"augment": 2}, "augment is 2 here, but 1")],
+)  # fmt: skip
+async def test_a_changed_order_of_samples_is_refused(tmp_path, options, words):
+    await run(tmp_path, after=stop_at(2))
+    for result in await run(tmp_path, 2, **options):
+        assert isinstance(result, ConfigError)
+        assert f"{words} in {tmp_path}/checkpoint-000000000012.safetensors" in str(result)
+    assert names(tmp_path) == [12]
+
+
+async def test_another_model_is_refused(tmp_path):
+    await run(tmp_path, after=stop_at(2))
+    model = Model(weight=np.zeros(4), bias=0.0)
+    with pytest.raises(ConfigError, match=r"shape of weight is \(4,\) here, but \(3,\)"):
+        await fit(model, SGD(model), points(24), None, save_path=tmp_path)
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[:-1],
+    "a bit of a weight": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+    "a digit of the position": lambda data: data.replace(b"[[18, 24]]", b"[[12, 24]]"),
+    "a stranger's file": lambda data: safetensors.numpy.save({"x": np.ones(1)}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_damaged_checkpoint_is_refused_by_name_and_the_one_before_is_used(
+    tmp_path, damage, caplog
+):
+    await run(tmp_path, save_every=1, after=stop_at(3))
+    older, newest = sorted(tmp_path.glob("checkpoint-*"))
+    newest.write_bytes(DAMAGE[damage](newest.read_bytes()))
+    (state, _) = succeeded(await run(tmp_path, 2, after=stop_at(4)))
+    assert f"{newest} is damaged" in caplog.text and f"resumes from {older}" in caplog.text
+    assert_close(state.params, plain_loop(24, 6, 1))
+    assert names(tmp_path) == [12, 24]  # The spare is the good one.
+
+
+async def test_with_no_good_checkpoint_a_run_does_not_start_afresh_in_silence(tmp_path):
+    (path := tmp_path / "checkpoint-000000000012.safetensors").write_text("junk")
+    for result in await run(tmp_path, 2):
+        assert isinstance(result, ConfigError) and f"{path} is damaged" in str(result)
+
+
+async def test_a_later_format_is_refused_and_left_alone(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_format, "FORMAT", 2)
+        await run(tmp_path, after=stop_at(2))
+    (result,) = await run(tmp_path)
+    assert isinstance(result, ConfigError) and "has the format 2" in str(result)
+
+
+@given(st.data())
+def test_a_file_with_any_byte_changed_is_damaged_or_reads_the_same(tmp_path_factory, data):
+    path = tmp_path_factory.getbasetemp() / "changed"
+    _format.write(path, state := {"a": [1, (2.5, None)], "b": np.int8(3)})
+    content = bytearray(path.read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+    path.write_bytes(content)
+    try:
+        read = _format.read(path)
+    except _format.Damaged:
+        return
+    assert read == state  # The byte was padding.
+
+
+def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
+    tied = np.arange(6.0).reshape(2, 3)
+    state = {
+        "plain": [None, True, 2**70, -float("inf"), "é", b"\0", 1j, (1, [2]), {3: 4, (5,): 6}],
+        "arrays": [tied, tied, tied.T, tied.astype(">i4"), tied * 1j, np.ones((0, 2)), np.array(1)],
+        "odd": [np.float16(2), np.ones(2, bool), np.ones(2, ml_dtypes.bfloat16), np.complex64(1j)],
+        "a/b": np.ones(1),
+        "a": {"b": np.zeros(1)},
+    }
+    tensors = [torch.ones((), dtype=torch.bfloat16), torch.ones(2, dtype=torch.complex64)]
+    _format.write(tmp_path / "file", [state, tensors])
+    read, read_tensors = _format.read(tmp_path / "file")
+    np.testing.assert_equal(read, state)
+    assert repr([read["plain"], read["odd"]]) == repr([state["plain"], state["odd"]])
+    torch.testing.assert_close(read_tensors, tensors)
+
+
+@pytest.mark.parametrize("policy", [Sync(6), Cadence(1), Async(anchor=1)], ids=repr)
+async def test_ranks_that_lose_their_quorum_save_the_last_average(tmp_path, policy):
+    def plan(sim):
+        sim.crash(0, silent=True, at=4.5)
+
+    options = {"policy": policy, "pause": lambda _: 1, "size": 60}
+    _, survivor = await run(tmp_path, 2, plan, **options)
+    assert isinstance(survivor, QuorumLost)
+    assert 0 < names(tmp_path)[0] <= 16
+    assert succeeded(await run(tmp_path, **options))[0].samples == 120
+
+
+def train_in_format_1(folder, policy, **options):
+    """This made the stored files, with ``on_step=stop_at(3)``. It must not change."""
+    model = torch_models.network()
+    optimizer = torch_models.OPTIMIZERS["adam"](model)
+    return train(
+        *(model, optimizer, torch_models.samples(20), torch_models.squared_error),
+        batch_size=4,
+        epochs=2,
+        policy=policy,
+        scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5),
+        save_path=folder,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("policy", [Sync(4), Cadence(3, outer=DiLoCo())], ids=repr)
+async def test_a_checkpoint_of_format_1_opens_whole(tmp_path, policy):
+    shutil.copytree(STORED / f"format-1-{type(policy).__name__.lower()}", tmp_path / "stored")
+    steps = []
+    resumed = await train_in_format_1(
+        tmp_path / "stored", policy, on_step=lambda worker, _: steps.append(worker.steps)
+    )
+    await train_in_format_1(tmp_path / "today", policy, on_step=stop_at(3))
+    expected = await train_in_format_1(tmp_path / "today", policy)
+    assert len(steps) == 7
+    torch.testing.assert_close(resumed.params, expected.params, rtol=0, atol=1e-9)
+
+
+def test_any_reader_of_safetensors_finds_the_weights():
+    (path,) = (STORED / "format-1-sync").glob("checkpoint-*")
+    assert safetensors.numpy.load_file(path)["model/0.weight"].shape == (8, 3)
+
+
+# Real processes
+
+
+async def saving_job(folder, epochs):
+    """Its ballast makes writing take most of the time."""
+    import json
+
+    import numpy as np
+
+    from nexus_elastic.training import Sync
+    from support.models import SGD, fit, linear, points, squared_error
+
+    model = linear()
+    model.buffers["ballast"] = np.zeros(2**20, np.int32)
+    state = await fit(
+        *(model, SGD(model, momentum=0.9), points(60), squared_error),
+        batch_size=2,
+        epochs=epochs,
+        policy=Sync(6),
+        save_path=folder,
+        save_every=1,
+        after=lambda worker, _: print("step", worker.steps, flush=True),
+    )
+    params = {name: each.tolist() for name, each in state.params.items()}
+    print("end", json.dumps([state.complete, state.samples, params]))
+
+
+def ends(output):
+    return [json.loads(line.partition("end ")[2]) for line in output.splitlines() if "end " in line]
+
+
+def read_steps(process, count):
+    for _ in range(count):
+        assert "step" in process.stdout.readline(), process.stderr.read()
+
+
+def test_a_job_killed_at_random_moments_ends_where_an_unbroken_one_does(processes, free_address):
+    folder, dice, torn = processes.folder / "saved", random.Random(0), 0
+    script = processes.script(saving_job, str(folder), 30)
+    for attempt in range(6):
+        size = 1 + attempt % 3
+        settings = {"NEXUS_TRIO_RENDEZVOUS": free_address, "NEXUS_TRIO_SIZE": str(size)}
+        ranks = [
+            processes.start(script, env=settings | {"NEXUS_TRIO_RANK": str(rank)})
+            for rank in range(size)
+        ]
+        read_steps(ranks[0], dice.randint(3, 9))
+        while attempt % 2 and not is_frozen_in_a_write(ranks[0], folder):
+            ranks[0].send_signal(signal.SIGCONT)
+            wait_until(lambda: any(folder.glob(".partial-*")), 60)
+        for process in reversed(ranks):
+            process.kill()
+        assert not any("damaged" in finish(process).stderr for process in ranks)
+        torn += any(folder.glob(".partial-*"))
+    assert torn >= 3 and 0 < names(folder)[-1] < 1800
+
+    job = processes.check(2, saving_job, str(folder), 30)
+    for complete, samples, params in ends(job.stdout):
+        assert (complete, samples) == (True, 1800)
+        assert_close(params, plain_loop(60, 6, 30), atol=1e-10)
+    assert len(ends(job.stdout)) == 2
+    assert sorted(os.listdir(folder))[:-2] == [".lock"]
+
+
+def is_frozen_in_a_write(process, folder):
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    return any(folder.glob(".partial-*"))
+
+
+async def endless_job(folder, policy):
+    import json
+
+    from nexus_elastic import training
+    from support.models import fit_points
+
+    state = await fit_points(
+        size=6000,
+        batch_size=2,
+        epochs=10**6,
+        policy=getattr(training, policy)(),
+        min_size=2,
+        save_path=folder,
+        save_every=10**9,
+        pause=lambda _: 0.001,
+        after=lambda worker, outcome: outcome.averaged and print("step", flush=True),
+    )
+    params = {name: each.tolist() for name, each in state.params.items()}
+    print("end", json.dumps([state.complete, state.samples, params]))
+
+
+@pytest.mark.parametrize("policy", ["Sync", "Async"])
+def test_sigterm_saves_and_ends_one_rank_and_then_one_that_waits_for_joiners(
+    processes, free_address, policy
+):
+    folder = processes.folder / "saved"
+    script = processes.script(endless_job, str(folder), policy)
+    settings = {"NEXUS_TRIO_RENDEZVOUS": free_address, "NEXUS_TRIO_SIZE": "3"}
+    ranks = [processes.start(script, env=settings | {"NEXUS_TRIO_RANK": str(n)}) for n in range(3)]
+    read_steps(ranks[0], 3)
+    for process in reversed(ranks):
+        process.terminate()
+        output = process.stdout.read()
+        assert process.wait() == 0, process.stderr.read()
+        ((complete, samples, params),) = ends(output)
+        saved = safetensors.numpy.load_file(folder / f"checkpoint-{samples:012}.safetensors")
+        assert not complete and samples > 0
+        assert saved["model/weight"].tolist() == params["weight"]
+
+
+def test_a_forward_pass_during_the_save_on_sigterm_does_not_tear_it(processes):
+    async def main():
+        import signal
+        import threading
+
+        import numpy as np
+        import safetensors.numpy
+        import trio
+
+        from nexus_elastic.training import _format, open_worker
+        from support.models import SGD, Model
+
+        hashed, counted, save = threading.Event(), threading.Event(), safetensors.numpy.save_file
+
+        def save_late(*args):
+            hashed.set()
+            counted.wait()
+            save(*args)
+
+        safetensors.numpy.save_file = save_late
+        model = Model({"batches": np.zeros(1, int)}, w=0.0)
+        async with open_worker(model, SGD(model), range(99), save_path="saved") as worker:
+            await worker.next_plan()
+            await worker.next_batch()
+            signal.raise_signal(signal.SIGTERM)
+            await trio.to_thread.run_sync(hashed.wait)
+            model.buffers["batches"] += 1
+            counted.set()
+            assert (await worker.step(0)).shutdown
+            assert _format.read("saved/checkpoint-000000000000.safetensors")["epoch"] == 0
+
+    processes.check(1, main)
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(processes):
+    """The job has a file system of its own, with room for one checkpoint and a half."""
+    folder = processes.folder / "small"
+    folder.mkdir()
+    commands = f'mount -t tmpfs -o size=6m none {folder} && "$@" && cp -r {folder} kept'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", commands, "sh"]
+    if subprocess.run([*under[:3], "true"], capture_output=True).returncode:
+        (pytest.fail if os.environ.get("REQUIRE_HOSTS") else pytest.skip)("no mount namespaces")
+    job = finish(processes.start(processes.script(saving_job, str(folder), 1), under=under))
+    assert job.returncode == 0 and ends(job.stdout)[0][:2] == [True, 60]
+    assert "checkpoint-000000000012.safetensors cannot be written" in job.stderr
+    kept = processes.folder / "kept"
+    assert sorted(os.listdir(kept)) == [".lock", "checkpoint-000000000006.safetensors"]
+    again = finish(processes.start(processes.script(saving_job, str(kept), 1)))
+    assert "step 1\n" in again.stdout and "step 0\n" not in again.stdout
+    assert ends(again.stdout) == ends(job.stdout)

@@ -1,0 +1,42 @@
+"""The transports on which tests run, one of them a stream plugin."""
+
+import secrets
+import socket
+from contextlib import asynccontextmanager
+
+import trio
+
+import nexus_trio
+
+
+class UnixTransport:
+    """A whole third-party plugin, of the kind that only gives streams."""
+
+    api_version = 1
+    traits = nexus_trio.Traits(same_host=True)
+
+    def __init__(self, config):
+        pass
+
+    @asynccontextmanager
+    async def listen(self, host):
+        address = f"nexus-trio-test-{secrets.token_hex(8)}"
+        with trio.socket.socket(socket.AF_UNIX) as sock:
+            await sock.bind(f"\0{address}".encode())
+            sock.listen()
+            yield address, trio.SocketListener(sock)
+
+    @asynccontextmanager
+    async def connect(self, address):
+        async with await trio.open_unix_socket(f"\0{address}") as stream:
+            yield stream
+
+
+# quic has no lifeline, so it takes one from tcp. transports/quic/test_worlds.py has it alone.
+TRANSPORTS = {"shm": ["shm"], "tcp": ["tcp"], "quic": ["quic", "tcp"], "stream": [UnixTransport]}
+# For tests of algorithms that move hundreds of megabytes, which take long on quic.
+FAST_TRANSPORTS = [name for name in TRANSPORTS if name != "quic"]
+
+
+def config_for(transport, **settings):
+    return nexus_trio.Config(transports=TRANSPORTS[transport], **settings)
