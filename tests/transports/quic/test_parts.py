@@ -56,11 +56,12 @@ def private_names(path):
 
 OWN_NAMES = {
     "_machine.py": """
-        _secrets _probe _ping_due _key_since _stream_allowance _write_probe _write_bare_ping
+        _secrets _size_probe _ping_due _key_since _stream_allowance _write_probe _write_bare_ping
         _start_packet _start_own_packet _on_bare_ping_delivery _judge_probe _limit_round_trip
         _configuration_class _imposed _one_rtt _data_event _reset_event _certify _read_header
         _make_recovery _write_datagrams
     """,
+    "_aioquic*.py": "_announce_window",
     "_qh3*.py": """
         _application_space _adopt _write_windows _refuse_compressed_certificate _acknowledged
         _end_due _end_arrived _buffer_stop _runs _split _offsets _overhead _sender _credit

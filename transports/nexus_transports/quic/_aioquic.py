@@ -54,6 +54,20 @@ class AioquicMachine(Machine, QuicConnection):
     def _write_datagrams(self, now: float) -> list[bytes]:
         return [datagram for datagram, _ in self.datagrams_to_send(now)]
 
+    def allow(self, stream_id: int, offset: int) -> None:
+        super().allow(stream_id, offset)
+        self._announce_window(stream_id)
+
+    def open_stream(self) -> int:
+        stream_id = super().open_stream()
+        self._announce_window(stream_id)
+        return stream_id
+
+    def _announce_window(self, stream_id: int) -> None:
+        """aioquic sends a stream's window only while the stream is in its queue."""
+        if (stream := self._streams.get(stream_id)) is not None:
+            self._queue_stream(stream)
+
     # aioquic raises the peer's limits as data arrives and streams end, whether or not anyone reads.
 
     def _write_stream_limits(

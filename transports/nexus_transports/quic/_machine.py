@@ -140,7 +140,7 @@ class Machine(_Connection):
         self._local_max_streams_bidi.value = self._local_max_streams_bidi.sent = max_streams
         self._local_max_streams_uni.value = self._local_max_streams_uni.sent = 0
         self._secrets: dict[bool, bytes] = {}  # By whether the client sends with it.
-        self._probe: tuple[int, int] | None = None  # The packet's number, and its size.
+        self._size_probe: tuple[int, int] | None = None  # The packet's number, and its size.
         self._ping_due = False
         self._key_since = 0  # The number of the first packet after this end last changed keys.
 
@@ -291,13 +291,13 @@ class Machine(_Connection):
     def pings(self, now: float) -> Iterator[bytes]:
         """The probe and the bare ping to send now, if any."""
         if self._handshake_confirmed and not self.is_closing():
-            if self._probe is None and (size := self.sizer.next_probe(now)):
+            if self._size_probe is None and (size := self.sizer.next_probe(now)):
                 yield self._write_probe(size)
             if self._ping_due:
                 yield self._write_bare_ping(now)
 
     def _write_probe(self, size: int) -> bytes:
-        self._probe = (self._packet_number, size)
+        self._size_probe = (self._packet_number, size)
         self._ping_due = True
         builder = self._start_own_packet(size)
         builder.start_frame(_PING).push_bytes(bytes(builder.remaining_buffer_space))
@@ -327,12 +327,15 @@ class Machine(_Connection):
         )
 
     def _on_bare_ping_delivery(self, delivery: Any) -> None:
-        if delivery.name == "LOST" and self._probe is not None:
+        if delivery.name == "LOST" and self._size_probe is not None:
             self._ping_due = True
 
     def _judge_probe(self, acknowledged: Container[int]) -> None:
-        if self._probe and self._spaces[self._one_rtt].largest_acked_packet >= self._probe[0]:
-            (number, size), self._probe = self._probe, None
+        if (
+            self._size_probe
+            and self._spaces[self._one_rtt].largest_acked_packet >= self._size_probe[0]
+        ):
+            (number, size), self._size_probe = self._size_probe, None
             (self.sizer.probe_arrived if number in acknowledged else self.sizer.probe_lost)(size)
 
     # Streams
