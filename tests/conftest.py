@@ -4,19 +4,21 @@ import importlib
 import os
 import socket
 import sys
-from importlib.metadata import entry_points
 
 import hypothesis
-import psutil
 import pytest
 
-from nexus_trio import _registry
+from support import forking
 from support.hosts import Hosts, why_unavailable
 from support.processes import Processes
 from support.quic_libraries import LIBRARIES, VARIABLE
-from support.transports import TRANSPORTS, config_for
+from support.transports import TRANSPORTS, config_for, scan_for_plugins_once
 
 pytest_plugins = ["support.gpu_fixtures"]
+
+sys.dont_write_bytecode = (
+    False  # Many containers turn it off, and each run would compile all again.
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -40,12 +42,13 @@ def _keep_out_of_the_users_settings(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def _start_ranks_quickly():
     """There are thousands, in this process and in new ones. See sitecustomize.py too."""
-    scan = functools.cache(lambda group, path: entry_points(group=group))
+    scan_for_plugins_once()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_registry, "entry_points", lambda group: scan(group, tuple(sys.path)))
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("OPENBLAS_THREAD_TIMEOUT", "4")  # Or its threads spin as numpy is imported.
         yield
+    while forking.servers:
+        forking.servers.popitem()[1].close()
 
 
 @pytest.fixture(params=TRANSPORTS)
@@ -69,7 +72,6 @@ def processes(tmp_path):
     processes = Processes(tmp_path)
     yield processes
     processes.close()
-    assert not psutil.Process().children(recursive=True)
 
 
 @pytest.fixture

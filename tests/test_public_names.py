@@ -156,7 +156,7 @@ def test_any_name_may_be_the_first_to_load(processes):
             assert name in dir(package) and name not in vars(package)
             assert getattr(package, name).__name__ == name
 
-    result = finish(processes.start(processes.script(main)))
+    result = finish(processes.start(processes.script(main), fresh=True))
     assert result.returncode == 0, result.stderr
 
 
@@ -166,5 +166,5 @@ def test_the_public_submodules_are_there_without_an_import_of_their_own(processe
 
         assert nexus_trio.lowlevel.MAX_PAYLOAD and nexus_trio.testing.open_simulation
 
-    result = finish(processes.start(processes.script(main)))
+    result = finish(processes.start(processes.script(main), fresh=True))
     assert result.returncode == 0, result.stderr

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from support import ROOT
-
-PYTHONPATH = f"{ROOT / 'tests'}:{ROOT / 'tests/support/site'}"
+from support import ROOT, forking
+from support.forking import PYTHONPATH
 
 _PRELUDE = """\
 import os, signal, subprocess, sys, time
@@ -51,9 +50,10 @@ class Processes:
         path.write_text(f"{_PRELUDE}{source}\n{runner.format(function.__name__, args)}\n")
         return str(path)
 
-    def start(self, *arguments, env=None, under=(), **options):
+    def start(self, *arguments, env=None, under=(), fresh=False, **options):
+        """Start Python. It is forked from a server, unless it must be `fresh`: see `forking`."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        process = subprocess.Popen(
+        process = (subprocess.Popen if fresh else forking.Popen)(
             [*under, sys.executable, *map(str, arguments)],
             env=os.environ | {"PYTHONPATH": PYTHONPATH} | (env or {}),
             cwd=self.folder,
@@ -83,6 +83,12 @@ class Processes:
         for process in self._started:
             with process:
                 process.kill()
+        # What they leave is adopted by this process, which `forking` has made a subreaper.
+        servers = {each.pid for each in forking.servers.values()}
+        while orphans := [each for each in psutil.Process().children() if each.pid not in servers]:
+            for each in orphans:
+                each.kill()
+                each.wait()
 
 
 def finish(process):

@@ -27,7 +27,7 @@ def raised(action, *args, **options):
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def start_ranks(processes, size, function, *args, store=None, under=None, envs=None):
+def start_ranks(processes, size, function, *args, store=None, under=None, envs=None, **options):
     """Each runs the source of `function`, which sees `_PRELUDE`. `under` and `envs` are by rank."""
     path = processes.folder / f"{function.__name__}{len(list(processes.folder.iterdir()))}.py"
     source = textwrap.dedent(inspect.getsource(function))
@@ -38,6 +38,7 @@ def start_ranks(processes, size, function, *args, store=None, under=None, envs=N
             path,
             env=shared | {"RANK": str(rank)} | (envs[rank] if envs else {}),
             under=under[rank] if under else (),
+            **options,
         )
         for rank in range(size)
     ]

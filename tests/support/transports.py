@@ -1,12 +1,17 @@
 """The transports on which tests run, one of them a stream plugin."""
 
+import functools
+import glob
 import secrets
 import socket
+import sys
 from contextlib import asynccontextmanager
+from importlib.metadata import entry_points
 
 import trio
 
 import nexus_trio
+from nexus_trio import _registry
 
 
 class UnixTransport:
@@ -40,3 +45,16 @@ FAST_TRANSPORTS = [name for name in TRANSPORTS if name != "quic"]
 
 def config_for(transport, **settings):
     return nexus_trio.Config(transports=TRANSPORTS[transport], **settings)
+
+
+def scan_for_plugins_once():
+    """Or each of thousands of ranks would read the entry points of every installed package."""
+    usual = set(sys.path)
+    scan = functools.cache(lambda group: entry_points(group=group))
+
+    def entry_points_from_cache(group):
+        has_more = any(glob.glob("*-info", root_dir=each) for each in set(sys.path) - usual)
+        return entry_points(group=group) if has_more else scan(group)
+
+    _registry.entry_points = entry_points_from_cache
+    _registry.installed_transports()

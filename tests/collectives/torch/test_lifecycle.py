@@ -25,7 +25,7 @@ def test_importing_torch_loads_two_small_modules_and_changes_no_other_backend(pr
         assert (x.item(), group.name()) == (size, "nexus")
         dist.destroy_process_group()
 
-    assert not any(each.stderr for each in check_ranks(processes, 2, main))
+    assert not any(each.stderr for each in check_ranks(processes, 2, main, fresh=True))
 
 
 def test_a_pytorch_that_does_not_fit_can_still_be_imported(monkeypatch):

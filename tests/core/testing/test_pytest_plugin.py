@@ -121,7 +121,7 @@ def test_the_plugin_imports_nothing_heavy(processes):
         "import sys, pytest; before = set(sys.modules); import nexus_trio._pytest_plugin; "
         "print(*sorted(set(sys.modules) - before))"
     )
-    assert finish(processes.start("-c", code)).stdout.split() == [
+    assert finish(processes.start("-c", code, fresh=True)).stdout.split() == [
         "nexus_trio",
         "nexus_trio._arguments",
         "nexus_trio._pytest_plugin",

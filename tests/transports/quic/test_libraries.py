@@ -85,4 +85,4 @@ def test_ranks_with_qh3_and_ranks_without_it_form_one_world(processes):
             assert (await all_reduce(comm, np.arange(200_000)) == 3 * np.arange(200_000)).all()
         assert ("aioquic" in sys.modules, "qh3.quic" in sys.modules) == (absent, not absent)
 
-    processes.check(3, main)
+    processes.check(3, main, fresh=True)

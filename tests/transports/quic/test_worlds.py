@@ -76,7 +76,7 @@ def test_a_job_that_does_not_use_it_imports_no_library(processes):
             assert psutil.Process().net_connections("udp")
         assert not [name for name in sys.modules if name.startswith(("aioquic", "qh3"))]
 
-    processes.check(2, main)
+    processes.check(2, main, fresh=True)
 
 
 async def test_it_carries_the_data_when_it_comes_before_tcp():
