@@ -111,7 +111,11 @@ def test_each_faulty_plugin_has_its_reason_and_stops_no_other(processes, install
         "unreachable": ("faulty:Unreachable", "broken", "self-test failed: .*no route"),
         "crashes": ("faulty:Crashes", "broken", "killed by SIGKILL"),
         "corrupts": ("faulty:Corrupts", "broken", "wrong bytes"),
-        "sound": ("support:UnixTransport", "works", "from faulty 1; used only if it is named"),
+        "sound": (
+            "support.transports:UnixTransport",
+            "works",
+            "from faulty 1; used only if it is named",
+        ),
     }
     env = install(**{name: fault[0] for name, fault in faults.items()})
     result = processes.command("doctor", env=env)
@@ -128,7 +132,9 @@ def test_a_job_warns_of_a_name_that_is_used_twice_and_goes_on(processes, install
         async with open_world() as comm:  # noqa: F821
             print(comm.stats()[1 - comm.rank].transport)
 
-    env = install(shm="support:UnixTransport", missing="nowhere:Transport", future="faulty:Future")
+    env = install(
+        shm="support.transports:UnixTransport", missing="nowhere:Transport", future="faulty:Future"
+    )
     job = processes.check(2, main, env=env)
     assert sorted(job.stdout.splitlines()) == ["[0] tcp", "[1] tcp"]
     assert re.search(r"'shm' is skipped: faulty 1 .* claim that name", job.stderr)

@@ -40,7 +40,7 @@ def test_importing_the_core_imports_no_plugin_and_nothing_heavy():
 
 
 async def test_a_plugin_is_found_through_its_entry_point(install):
-    install("unix", "unix = support:UnixTransport")
+    install("unix", "unix = support.transports:UnixTransport")
     assert await run_local(2, transport_used, config=Config(transports="unix,tcp")) == ["unix"] * 2
 
 
@@ -52,7 +52,7 @@ async def test_a_broken_plugin_is_skipped_unless_it_was_named(install):
 
 
 async def test_a_name_that_is_claimed_twice_is_not_silently_replaced(install):
-    install("rival", "shm = support:UnixTransport")
+    install("rival", "shm = support.transports:UnixTransport")
     with pytest.raises(TransportUnavailable, match="claim that name"):
         await run_local(2, transport_used, config=Config(transports="shm"))
 
