@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from .._config import PREFIX, Config, shift_ports
-from .processes import thread_pool_sizes
+from .threads import thread_pool_sizes
 
 
 def environments(config: Config, per_host: int, rendezvous: str, key: str) -> list[dict[str, str]]:

@@ -1,19 +1,10 @@
-"""The processes of a job: how they are set up, and how none of them outlives the launcher."""
+"""The processes of a job: how none of them outlives the launcher."""
 
 import os
 import signal
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-
-_THREAD_POOLS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
 
 
 class ProcessGroup:
@@ -54,20 +45,6 @@ class ProcessGroup:
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self.id, signal.SIGKILL)
-
-
-def thread_pool_sizes(ranks: int) -> dict[str, str]:
-    """Variables that give each rank its share of the cores, unless the user has chosen."""
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _usable_cores() // ranks))
-    return {name: os.environ.get(name) or threads for name in _THREAD_POOLS}
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # A container's quota, which is "max" if it has none.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores or 1, -(-quota // period))
-    return cores or 1
 
 
 def describe_exit(code: int) -> str:
