@@ -101,10 +101,12 @@ class Job:
                 chores.cancel_scope.cancel()
 
     def _key(self) -> str:
+        one_host = self._config.size == 1
         try:
-            return cluster_key(self._config)
+            # At an address that the user chose, joiners may call that were started by hand.
+            return cluster_key(self._config, or_host_key=one_host and not self._on_loopback)
         except ConfigError as error:
-            if self._config.size != 1 or not isinstance(error.__cause__, OSError):
+            if not one_host or not isinstance(error.__cause__, OSError):
                 raise
             return new_key()  # There is no home to keep one in, and these ranks need none.
 

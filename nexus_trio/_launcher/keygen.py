@@ -17,9 +17,8 @@ def keygen(only_print: bool, force: bool) -> None:
             raise click.UsageError("--print writes no file, so --force has nothing to replace")
         click.echo(new_key())
         return
-    path = key_path()
     try:
-        write_new_key(path, replace=force)
+        write_new_key(path := key_path(), replace=force)
     except FileExistsError:
         raise ConfigError(
             f"there is a key in {path} already. Copy that file to the other hosts, or replace it "
@@ -27,7 +26,7 @@ def keygen(only_print: bool, force: bool) -> None:
         ) from None
     except OSError as error:
         raise ConfigError(
-            f"the key file {path} cannot be written ({error}). Use --print, and set {PREFIX}KEY."
+            f"the key file cannot be written ({error}). Use --print, and set {PREFIX}KEY."
         ) from error
     click.echo(f"Wrote a new key to {path}. Copy that file to every host, with mode 0600.")
     if variable("key"):

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import stat
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,24 +12,63 @@ from .._config import Config
 from .._errors import ConfigError
 from .._parsers import MIN_KEY_LENGTH
 
+_HOST_KEY_PLACES: list[Callable[[], str]] = [lambda: "/dev/shm", tempfile.gettempdir]
+
 
 def new_key() -> str:
     return secrets.token_urlsafe(32)
 
 
 def key_path() -> Path:
-    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return Path(folder, "nexus-trio", "key")
+    """Raises `FileNotFoundError` for a user without a home, as a container's may be."""
+    if folder := os.environ.get("XDG_CONFIG_HOME"):
+        return Path(folder, "nexus-trio", "key")
+    if (home := os.path.expanduser("~")) == "~":
+        raise FileNotFoundError("this user has no home directory")
+    return Path(home, ".config", "nexus-trio", "key")
 
 
-def cluster_key(config: Config) -> str:
+def cluster_key(config: Config, *, or_host_key: bool = True) -> str:
+    """Where the user's key file cannot be made, `or_host_key` allows one for this host alone."""
     if config.key is not None:
         return config.key
-    path = key_path()
     try:
-        if not path.exists():
-            with suppress(FileExistsError):
-                write_new_key(path)
+        path = _made_if_missing(key_path())
+    except OSError as error:
+        if not or_host_key or (host_path := _host_key_path()) is None:
+            raise ConfigError(
+                f"there is no key file, and none can be made ({error}). Set NEXUS_TRIO_KEY instead."
+            ) from error
+        path = host_path
+    return _read_key(path)
+
+
+def _host_key_path() -> Path | None:
+    """A key file for a user who cannot write at home, which is the same for a whole host.
+
+    /dev/shm comes first because launchers may give each rank a TMPDIR of its own. Anyone can make
+    folders in these places, so one is used only if it is this user's and closed to all others.
+    """
+    user = os.geteuid()
+    for place in _HOST_KEY_PLACES:
+        with suppress(OSError):
+            folder = Path(place(), f"nexus-trio-{user}")
+            folder.mkdir(mode=0o700, exist_ok=True)
+            found = folder.lstat()
+            if stat.S_ISDIR(found.st_mode) and found.st_uid == user and not found.st_mode & 0o077:
+                return _made_if_missing(folder / "key")
+    return None
+
+
+def _made_if_missing(path: Path) -> Path:
+    if not path.exists():
+        with suppress(FileExistsError):
+            write_new_key(path)
+    return path
+
+
+def _read_key(path: Path) -> str:
+    try:
         mode, key = path.stat().st_mode, path.read_text(encoding="utf-8-sig").strip()
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(
