@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import attrs
@@ -14,6 +15,7 @@ from ._addresses import join_address, split_address
 from ._detect import Fact, Placement, detect_launcher, rendezvous_for
 from ._errors import ConfigError
 from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
+from ._units import parse_byte_count, parse_seconds
 
 PREFIX = "NEXUS_TRIO_"
 
@@ -48,7 +50,8 @@ class Config:
 
     A field that is not given comes from the variable ``NEXUS_TRIO_<FIELD>``, or else from the
     launcher (torchrun, mpiexec, srun and others), or else takes its default. A bad value raises
-    `ConfigError`.
+    `ConfigError`. A time may have units, as in ``500ms`` or ``1h30m``, and so may a size, as in
+    ``64MiB``.
 
     Attributes:
         rendezvous: ``host:port`` or ``quic://host:port`` where ranks meet; several with commas.
@@ -79,10 +82,10 @@ class Config:
     listen: str | None = _setting(_parsers.parse_address)
     advertise: str | None = _setting(_parsers.parse_addresses)
     topology: str = _setting(_parsers.parse_topology, "full_mesh")
-    timeout: float = _setting(_parsers.parse_seconds, 600.0)
-    unreachable_timeout: float = _setting(_parsers.parse_seconds, 10.0)
-    stall_timeout: float = _setting(_parsers.parse_seconds, 300.0)
-    max_unread: int = _setting(_parsers.parse_byte_count, 16 * 2**20)
+    timeout: float = _setting(parse_seconds, 600.0)
+    unreachable_timeout: float = _setting(parse_seconds, 10.0)
+    stall_timeout: float = _setting(parse_seconds, 300.0)
+    max_unread: int = _setting(parse_byte_count, 16 * 2**20)
 
     # Written out for type checkers, since it takes more types than the fields have.
     def __init__(
@@ -99,9 +102,9 @@ class Config:
         listen: str | None = None,
         advertise: str | None = None,
         topology: str | None = None,
-        timeout: float | None = None,
-        unreachable_timeout: float | None = None,
-        stall_timeout: float | None = None,
+        timeout: float | str | timedelta | None = None,
+        unreachable_timeout: float | str | timedelta | None = None,
+        stall_timeout: float | str | timedelta | None = None,
         max_unread: int | str | None = None,
     ) -> None:
         given = locals()
@@ -125,7 +128,7 @@ class Config:
             object.__setattr__(self, name, fact.value)
         for name in ("listen", "advertise"):  # All ranks of a host inherit the same variables.
             value = getattr(self, name)
-            if value == "".join(variable(name).split()):
+            if value == ",".join(_parsers.split_list(variable(name))):
                 object.__setattr__(self, name, shift_ports(value, placement.local_rank))
 
     def _warn_of_unknown_variables(self) -> None:

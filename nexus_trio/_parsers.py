@@ -3,26 +3,24 @@
 They raise `TypeError` or `ValueError`, with words that go on from "the setting is not valid".
 """
 
-import math
 import operator
 import re
 from collections.abc import Callable
 from typing import Any
 
 from ._addresses import split_address, split_scheme
-from ._topology import check_topology
+from ._registry import installed_name
+from ._topology import canonical_topology
 
 MIN_KEY_LENGTH = 16
 
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
-_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
-_SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True)
-_SWITCHES |= dict.fromkeys(["0", "false", "no", "off"], False)
+_SWITCHES = dict.fromkeys(["1", "true", "yes", "y", "on"], True)
+_SWITCHES |= dict.fromkeys(["0", "false", "no", "n", "off"], False)
 
 
 def parse_whole_number(least: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
-        if isinstance(value, str) and re.fullmatch("[0-9]+", value):
+        if isinstance(value, str) and re.fullmatch("[0-9]+", value.strip()):
             value = int(value)
         if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
             raise ValueError(f"expected a whole number, {least} or more")
@@ -31,61 +29,49 @@ def parse_whole_number(least: int) -> Callable[[Any], int]:
     return parse
 
 
-def parse_byte_count(value: Any) -> int:
-    if isinstance(value, str):
-        match = re.fullmatch(r"([0-9]+) *([a-z]*)", value.lower())
-        if match is None or match[2] not in _UNITS:
-            raise ValueError("expected a number of bytes, such as 1048576 or 16MiB")
-        value = int(match[1]) * _UNITS[match[2]]
-    count = parse_whole_number(0)(value)
-    if count >= 2**63:
-        raise ValueError("that is more than any machine holds")
-    return count
-
-
-def parse_seconds(value: Any) -> float:
-    try:
-        seconds = math.nan if isinstance(value, bool) else float(value)
-    except (OverflowError, TypeError, ValueError):
-        seconds = math.nan
-    if not seconds > 0:
-        raise ValueError("expected a number of seconds above 0, or inf")
-    return seconds
-
-
 def parse_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError("expected a str")
     return value
 
 
+def split_list(text: str) -> list[str]:
+    """The items between commas. An empty one, as after a last comma, is dropped."""
+    return [item for item in map(str.strip, text.split(",")) if item]
+
+
 def parse_address(value: object) -> str:
-    split_address(address := parse_text(value))
+    if "," in (address := parse_addresses(value)):
+        raise ValueError("expected one address, and not a list")
     return address
 
 
 def parse_addresses(value: object) -> str:
-    return ",".join(parse_address(address.strip()) for address in parse_text(value).split(","))
+    addresses = split_list(parse_text(value)) or [""]
+    for address in addresses:
+        split_address(address)
+    return ",".join(addresses)
 
 
 def parse_rendezvous(value: object) -> str:
-    addresses = [address.strip() for address in parse_text(value).split(",")]
-    if not all(split_address(split_scheme(address)[1])[1] for address in addresses):
-        raise ValueError("expected host:port or quic://host:port, with a port above 0")
+    addresses = []
+    for scheme, rest in map(split_scheme, split_list(parse_text(value)) or [""]):
+        if not split_address(rest)[1]:
+            raise ValueError("expected host:port or quic://host:port, with a port above 0")
+        addresses.append(f"{installed_name(scheme)}://{rest}" if scheme else rest)
     return ",".join(addresses)
 
 
 def parse_switch(value: object) -> bool:
     if isinstance(value, bool):
         return value
-    if str(value).lower() not in _SWITCHES:
+    if (text := str(value).strip().lower()) not in _SWITCHES:
         raise ValueError("expected 1 or 0")
-    return _SWITCHES[str(value).lower()]
+    return _SWITCHES[text]
 
 
 def parse_topology(value: object) -> str:
-    check_topology(topology := parse_text(value))
-    return topology
+    return canonical_topology(parse_text(value))
 
 
 def parse_key(value: object) -> str:
@@ -96,7 +82,7 @@ def parse_key(value: object) -> str:
 
 def parse_transports(value: Any) -> tuple[str | type, ...]:
     if isinstance(value, str):
-        value = [name.strip() for name in value.split(",")]
+        value = value.replace(",", " ").split()
     elif isinstance(value, type):
         value = [value]
     elif isinstance(value, set | frozenset):
@@ -104,4 +90,5 @@ def parse_transports(value: Any) -> tuple[str | type, ...]:
     transports = tuple(value)
     if not transports or not all(each and isinstance(each, str | type) for each in transports):
         raise ValueError("expected the names or the classes of one or more transports")
-    return tuple(dict.fromkeys(transports))
+    spelt = (installed_name(each) if isinstance(each, str) else each for each in transports)
+    return tuple(dict.fromkeys(spelt))

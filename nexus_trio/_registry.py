@@ -28,6 +28,18 @@ def installed_transports() -> dict[str, list[EntryPoint]]:
     return found
 
 
+def installed_name(name: str) -> str:
+    """The transport's own spelling of a name such as "TCP" or "cuda-ipc". Any other is kept."""
+
+    def fold(text: str) -> str:
+        return text.lower().replace("-", "_")
+
+    if name == fold(name):  # Nearly always, and the scan takes milliseconds.
+        return name
+    alike = [each for each in installed_transports() if fold(each) == fold(name)]
+    return alike[0] if len(alike) == 1 else name
+
+
 def transport_name(wanted: str | type) -> str:
     return wanted if isinstance(wanted, str) else wanted.__name__
 

@@ -22,9 +22,15 @@ class Network:
     neighbours: Graph | None = None
 
 
-def check_topology(topology: str) -> None:
-    if not re.fullmatch("full_mesh|hypercube|k_regular:([2-9]|[1-9][0-9]+)", topology):
+def canonical_topology(text: str) -> str:
+    """The name as `build_graph` takes it. Case, spaces, hyphens and underscores do not matter."""
+    match = re.fullmatch(
+        "(fullmesh|hypercube)|kregular[:=]?([2-9]|[1-9][0-9]+)",
+        re.sub(r"(?<=[a-z])[\s_-]+|(?<=[:=])\s+", "", text.strip().lower()),
+    )
+    if match is None:
         raise ValueError("expected full_mesh, hypercube, or k_regular:K with K of 2 or more")
+    return f"k_regular:{match[2]}" if match[2] else match[1].replace("fullmesh", "full_mesh")
 
 
 @functools.lru_cache(maxsize=16)

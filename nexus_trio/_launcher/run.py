@@ -1,6 +1,5 @@
 """``nexus-trio run``."""
 
-import math
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import trio
 from .._config import Config, variable
 from .._registry import load_transports
 from .job import Job, signals_to_forward
+from .options import Time
 
 _RESTARTS = 10
 
@@ -40,10 +40,10 @@ _RESTARTS = 10
 @click.option("--transports", metavar="LIST", help="Transports, in order of preference.")
 @click.option(
     "--grace",
-    type=click.FloatRange(min=0),
+    type=Time(zero=True),
     default=3.0,
     show_default=True,
-    help="Seconds that ranks get to end, after a signal or a failure, before they are killed.",
+    help="How long ranks get to end, after a signal or a failure, before they are killed.",
 )
 @click.option("--no-prefix", is_flag=True, help="Do not put the rank before each line of output.")
 @click.option("-m", "module", is_flag=True, help="Run a module, as python -m does.")
@@ -75,8 +75,6 @@ def run(
         max_restarts = _RESTARTS if respawn else 0
     elif not respawn:
         raise click.UsageError("--max-restarts needs --respawn")
-    if math.isnan(grace):
-        raise click.BadParameter("nan is not a time", param_hint="--grace")
     if not module and not Path(script).exists():
         raise click.BadParameter(f"there is no file {script!r}", param_hint="SCRIPT")
     load_transports(config)
