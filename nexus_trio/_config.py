@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from . import _parsers
-from ._addresses import join_address, split_address
+from ._addresses import LOOPBACK, join_address, split_address
 from ._detect import Fact, Placement, detect_launcher, rendezvous_for
 from ._errors import ConfigError
 from ._registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
@@ -126,10 +126,11 @@ class Config:
             return
         for name, fact in _facts(placement, given).items():
             object.__setattr__(self, name, fact.value)
+        offset = placement.local_rank.value if placement.local_rank else 0
         for name in ("listen", "advertise"):  # All ranks of a host inherit the same variables.
             value = getattr(self, name)
             if value == ",".join(_parsers.split_list(variable(name))):
-                object.__setattr__(self, name, shift_ports(value, placement.local_rank))
+                object.__setattr__(self, name, shift_ports(value, offset))
 
     def _warn_of_unknown_variables(self) -> None:
         known = [PREFIX + field.name.upper() for field in attrs.fields(Config)]
@@ -161,17 +162,23 @@ def _placement(given: dict[str, Any]) -> Placement | None:
         return None
     if placement.size is not None:
         return placement if given["size"] in (None, placement.size.value) else None
-    # Processes with no size and no way to find each other are independent, as in a sweep.
-    return placement if given["size"] or given["rendezvous"] or placement.first_host else None
+    # The processes of a sweep are independent, unless the user says that they form a world.
+    return placement if given["size"] or given["rendezvous"] or not placement.may_be_sweep else None
 
 
 def _facts(placement: Placement, given: dict[str, Any]) -> dict[str, Fact[Any]]:
     """The settings that are not `given`, as far as they follow from `placement`."""
     facts: dict[str, Fact[Any] | None] = {"size": placement.size, "rank": placement.rank}
-    if placement.size is None or placement.size.value > 1:
+    size = placement.size.value if placement.size else given["size"]
+    if size != 1:
         facts["job"] = placement.job
         job = given["job"] or (placement.job and placement.job.value)
-        if job and (host := placement.first_host) and given["rendezvous"] is None:
+        host, here = placement.first_host, placement.local_size
+        if here and here.value == size:
+            host = Fact(LOOPBACK, here.source)
+        # If no process knows its rank, none would open the rendezvous.
+        has_rank = placement.rank is not None or given["rank"] is not None
+        if job and host and has_rank and given["rendezvous"] is None:
             try:
                 facts["rendezvous"] = Fact(
                     _parsers.parse_rendezvous(rendezvous_for(job, host.value)), host.source
@@ -182,6 +189,29 @@ def _facts(placement: Placement, given: dict[str, Any]) -> dict[str, Fact[Any]]:
                     f"not a host. Set {PREFIX}RENDEZVOUS to a free port on rank 0's host."
                 ) from None
     return {name: fact for name, fact in facts.items() if fact and given[name] is None}
+
+
+def check_launcher(config: Config) -> None:
+    """Raise `ConfigError` if a launcher has started others too, and `config` cannot find them.
+
+    `Config` does not raise this itself, since such a process may still call `run_local`.
+    """
+    if not config.detect or config.rendezvous is not None:
+        return
+    placement = _placement({name: getattr(config, name) for name in _FROM_LAUNCHER})
+    if placement is None:
+        return
+    wanted = [f"{PREFIX}RENDEZVOUS to a free host:port on rank 0's host"]
+    if config.size is None or config.rank is None:  # A rendezvous and a rank set a launcher aside.
+        wanted.append(f"{PREFIX}SIZE to the number of processes")
+    if config.rank is None:
+        wanted.append(f"{PREFIX}RANK to each one's number, from 0")
+    clues = ", ".join(f"{f.source} gives {f.value}" for f in (placement.rank, placement.size) if f)
+    raise ConfigError(
+        f"{placement.launcher} has started this process{f' ({clues})' if clues else ''}, but does "
+        f"not tell it how to meet the others. To form a world, set {', and '.join(wanted)}. To run "
+        f"each process by itself, set {PREFIX}SIZE=1."
+    )
 
 
 def shift_ports(addresses: str, offset: int) -> str:

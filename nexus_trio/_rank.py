@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 import trio
 
-from ._config import Config, resolve_config
+from ._config import Config, check_launcher, resolve_config
 from ._engine.causes import Cause, cause_of, raised
 from ._engine.connection import Farewell
 from ._engine.engine import Engine
@@ -42,7 +42,9 @@ T = TypeVar("T", bound=Tenant)
 async def open_rank(
     config: Config | None, move_in: Callable[[Config, Place], T], *, elastic: bool
 ) -> AsyncIterator[T]:
-    rank = _Rank(SITE.get().adapt(resolve_config(config)), move_in, elastic)
+    config = SITE.get().adapt(resolve_config(config))
+    check_launcher(config)
+    rank = _Rank(config, move_in, elastic)
     outcome: BaseException | None = None
     with ungrouped():
         async with trio.open_nursery() as nursery:

@@ -104,6 +104,17 @@ def test_hosts_that_are_named_like_an_indexed_jobs_pods_meet(hosts, processes):
     assert succeed(ranks) == ["train-0 train-1", ""]
 
 
+def test_the_tasks_of_srun_meet_though_task_0_is_on_the_last_node(two_hosts, processes):
+    """A stand-in: the variables that `srun --distribution=arbitrary` sets."""
+    step = {"JOB_ID": 81, "STEP_ID": 0, "LOCALID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2}
+    step |= {"STEP_NODELIST": "host[0-1]", "DISTRIBUTION": "arbitrary"}
+    script, tasks = processes.script(report), []
+    for rank, host in enumerate(reversed(two_hosts)):
+        env = {f"SLURM_{name}": str(value) for name, value in (step | {"PROCID": rank}).items()}
+        tasks.append(processes.start(script, under=host.under, env=env))
+    assert succeed(tasks) == ["host1 host0", ""]
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="`make test` installs Ray")
 @pytest.mark.usefixtures("hosts")
 @pytest.mark.exhaustive
