@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ._addresses import LOOPBACK
-from ._arguments import world_size
+from ._arguments import require_trio, world_size
 from ._config import Config, resolve_config
 from ._engine.causes import cause_of
 from ._startup.key import new_key
@@ -31,6 +31,7 @@ async def run_local(
     They use the real transports. Returns their results by rank. If ranks raise, this raises the
     exception that began the trouble, as itself. Where `config` says how ranks meet, it is ignored.
     """
+    require_trio()
     n = world_size(n)
     if not callable(async_fn):
         raise TypeError(f"async_fn must be an async function, not {type(async_fn).__name__}")

@@ -6,6 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 import trio
 
+from ._arguments import require_trio
 from ._config import Config, check_launcher, resolve_config
 from ._engine.causes import Cause, cause_of, raised
 from ._engine.connection import Farewell
@@ -42,6 +43,7 @@ T = TypeVar("T", bound=Tenant)
 async def open_rank(
     config: Config | None, move_in: Callable[[Config, Place], T], *, elastic: bool
 ) -> AsyncIterator[T]:
+    require_trio()
     config = SITE.get().adapt(resolve_config(config))
     check_launcher(config)
     rank = _Rank(config, move_in, elastic)

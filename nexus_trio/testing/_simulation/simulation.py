@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from ..._arguments import integer
+from ..._arguments import integer, require_trio
 from ..._errors import NexusError
 from .faults import ALL_FRAMES, Fault, check_amount, check_count, check_ranks
 from .job import Job
@@ -29,6 +29,7 @@ async def open_simulation(
     Args:
         require_faults: Whether a fault that never fired is an error. Turn it off for random faults.
     """
+    require_trio()
     seed = integer(seed, "seed")
     timeline = Timeline()
     with take_over(seed, timeline) as scheduler:
