@@ -26,7 +26,7 @@ def installed(tmp_path_factory):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", site, source]
     subprocess.run(pip, check=True)
     (source / "nexus_trio_unix.py").unlink()
-    return source, {"PYTHONPATH": f"{site}:{PYTHONPATH}"}
+    return source, {"PYTHONPATH": f"{PYTHONPATH}:{site}"}
 
 
 def run_pytest(processes, *arguments, env=None):

@@ -12,7 +12,7 @@ import pytest
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, ConfigError, PeerFailed, RemoteError, launch, open_blocking_world
-from support import wait_until
+from support import forking, wait_until
 from support.processes import finish, is_running
 
 WORK = """
@@ -47,7 +47,9 @@ def test_launch_returns_results_by_rank_from_inside_a_running_loop(work):
         assert (result["sum"].tolist(), result["via"]) == ([0, 2, 4], "tcp")
 
 
-def test_launch_raises_the_first_cause(work):
+def test_launch_raises_the_first_cause(work, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", forking.PYTHONPATH)  # The test above has new interpreters.
+    monkeypatch.setattr("subprocess.Popen", forking.Popen)
     with pytest.raises(RemoteError, match="KeyError: 'the cause'") as caught:
         launch(3, "work:fail", "raises")
     assert caught.value.rank == 1

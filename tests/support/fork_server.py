@@ -17,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import types
 
 import numpy as np
@@ -27,8 +28,11 @@ from support import forking
 from support.transports import scan_for_plugins_once
 
 RANKS = """
-    nexus_collectives nexus_elastic.training nexus_transports.quic._aioquic nexus_transports.shm
-    nexus_transports.tcp nexus_trio._launcher.cli support.processes email.parser encodings.idna
+    nexus_trio nexus_trio._launcher.cli nexus_trio._startup.certificate
+    nexus_collectives nexus_elastic.training
+    nexus_transports.quic._aioquic nexus_transports.shm nexus_transports.tcp
+    email.parser encodings.idna multiprocessing.popen_fork numpy.testing pytest
+    support.crew support.every_collective support.processes
 """
 if importlib.util.find_spec("qh3"):
     RANKS += " nexus_transports.quic._qh3"
@@ -46,10 +50,11 @@ def serve(channel):
         if not message:
             os._exit(0)
         if (middle := os.fork()) == 0:
+            middle = os.getpid()
             if os.fork() == 0:
                 break
             os._exit(0)
-        os.waitpid(middle, 0)  # The asker has now adopted the fork, and closing tells it so.
+        os.waitpid(middle, 0)
         for each in descriptors:
             os.close(each)
 
@@ -59,6 +64,8 @@ def serve(channel):
     with open(answer, "w") as pipe:
         set_up_process(request, streams)
         set_up_python(request)
+        while os.getppid() == middle:  # Until the asker has adopted this process.
+            time.sleep(0.001)
         pipe.write(str(os.getpid()))
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return request
@@ -119,7 +126,7 @@ def serve_launchers_too(request):
         return serve_launchers_too(serve(theirs))
     theirs.close()
     forking.servers.update(dict.fromkeys(IMPORTS, forking.Server(ours, pid)))
-    subprocess.Popen = forking.Popen
+    subprocess.Popen._execute_child = forking.Popen._execute_child
     return request
 
 
@@ -133,6 +140,8 @@ def load(request):
         folders = {"-c": "", "-m": os.getcwd(), "--": os.path.dirname(os.path.realpath(program))}
         sys.path.insert(0, folders[how])
     if how == "-m":
+        if not hasattr(sys.modules.get(program), "__path__"):
+            sys.modules.pop(program, None)  # It is about to be run as `__main__`.
         return runpy._run_module_as_main, program
     if how == "-c":
         return exec, compile(program, "<string>", "exec"), vars(main)
@@ -154,7 +163,9 @@ def preload(names):
             sys.modules.pop(name, None)
 
     for name in names:
-        importlib.import_module(name)
+        module = importlib.import_module(name)
+        for each in getattr(module, "__all__", ()):  # Some names load at their first use.
+            getattr(module, each)
     modules.update(sys.modules)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))  # So that they are never freed.
     LIBC.on_exit(LIBC._exit, None)  # It runs before the destructors of the libraries loaded so far.

@@ -72,6 +72,7 @@ class Server:
         os.waitpid(self.pid, 0)
 
 
+_execute_as_usual = subprocess.Popen._execute_child
 servers = {}  # By what they have imported: "ranks" or "torch". Each is started at its first use.
 
 
@@ -80,12 +81,11 @@ class Popen(subprocess.Popen):
 
     # The one step of `subprocess.Popen` that differs: its pipes are made, and it needs a pid.
     def _execute_child(self, *arguments):
-        usual = super()._execute_child
-        given = inspect.signature(usual).bind(*arguments).arguments
+        given = inspect.signature(_execute_as_usual).bind(self, *arguments).arguments
         env = dict(os.environ if given["env"] is None else given["env"])
         is_plain = all(given[name] == value for name, value in _PLAIN.items())
         if not (is_plain and _starts_as_the_server_did(env) and (request := _parse(given["args"]))):
-            usual(*arguments)
+            _execute_as_usual(self, *arguments)
             return
         request |= {
             "env": env,
@@ -130,6 +130,8 @@ def _starts_as_the_server_did(env):
 
 def _kind_for(request):
     """A launcher gets the imports of its ranks, so every script in the command counts."""
+    if gpu := request["env"].get("TEST_GPU"):  # A real GPU's driver must be loaded after the fork.
+        return "torch" if gpu == "torch-on-cpu" else "ranks"
     argv = request["argv"]
     scripts = [Path(request["cwd"], each) for each in argv if each.endswith(".py")]
     sources = [argv[0], *(each.read_text() for each in scripts if each.is_file())]

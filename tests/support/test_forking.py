@@ -47,14 +47,21 @@ def test_a_fork_sees_and_ends_as_a_new_interpreter_does(processes, arguments, co
     assert forked[-1] == code
 
 
-def test_a_launchers_ranks_are_forks_and_its_children_with_seeds_of_their_own(processes):
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "nexus_trio run -n2 --no-prefix",
+        "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2",
+    ],
+)
+def test_a_launchers_ranks_are_forks_and_its_children_with_seeds_of_their_own(processes, launcher):
     def main():
         import random
 
         assert "nexus_elastic" in sys.modules
-        print(os.getppid(), random.random(), np.random.random())
+        os.write(1, f"{os.getppid()} {random.random()} {np.random.random()}\n".encode())
 
-    job = processes.start_job(2, main, options=["--no-prefix"])
+    job = processes.start("-m", *launcher.split(), processes.script(main))
     parents, *draws = zip(*map(str.split, finish(job).stdout.splitlines()), strict=True)
     assert parents == (str(job.pid),) * 2
     assert [len(set(each)) for each in draws] == [2, 2]
