@@ -2,6 +2,9 @@ PYTHON ?= python3
 WORKERS ?= 4
 BIN := .venv/bin
 
+# Many containers set this, and every process would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint docs bench
 
 demo: .venv/has-demo
