@@ -1,6 +1,7 @@
 import functools
 import gc
 import importlib
+import marshal
 import os
 import socket
 import sys
@@ -22,6 +23,15 @@ sys.dont_write_bytecode = (
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that mention PyTorch come first, where they fall to one worker. See support/lazy.py."""
+
+    def mentions_torch(item):
+        return "torch" in item.nodeid or b"torch" in marshal.dumps(item.function.__code__).lower()
+
+    items.sort(key=mentions_torch, reverse=True)
 
 
 def pytest_collection_finish():

@@ -3,8 +3,6 @@ import re
 import numpy as np
 import pytest
 from PIL import Image
-from sklearn.cluster import KMeans
-from sklearn.datasets import load_digits
 
 from support import ROOT
 from support.processes import PYTHONPATH, finish, make
@@ -77,6 +75,9 @@ def test_the_service_survives_a_hang_and_a_death(processes):
 
 @pytest.mark.exhaustive
 def test_k_means_takes_the_same_path_while_ranks_die_leave_and_join(processes, free_address):
+    from sklearn.cluster import KMeans  # Not at the top, since every worker would import it.
+    from sklearn.datasets import load_digits
+
     script, output = ROOT / "examples" / "kmeans.py", []
 
     def start(**settings):

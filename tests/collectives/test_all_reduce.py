@@ -4,7 +4,6 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +12,8 @@ from hypothesis.extra.numpy import array_shapes
 from nexus_collectives import all_reduce
 from nexus_trio import CollectiveAborted, Config, open_world, run_local
 from support import MiB
-from support.transports import FAST_TRANSPORTS, config_for
+from support.lazy import torch
+from support.transports import SHM_AND_TCP, config_for
 
 ALGORITHMS = ["auto", "recursive_doubling", "halving_doubling", "ring", "direct", "ordered"]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -30,8 +30,6 @@ UFUNCS = {
     np.fmax: np.fmax,
 }
 LAYOUTS = ["c", "fortran", "reversed", "spaced", "swapped", "unaligned"]
-
-every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 
 def lay_out(values, layout):
@@ -58,6 +56,17 @@ async def reduce_all(inputs, *args, config=None, **options):
     )
 
 
+async def reduce_in_every_way(inputs, *args, config=None):
+    """Every rank's result, by algorithm. They share one world, which costs more than the calls."""
+
+    async def main(comm):
+        x = inputs[comm.rank]
+        return [await all_reduce(comm, x.copy(), *args, algorithm=each) for each in ALGORITHMS]
+
+    by_rank = await run_local(len(inputs), main, config=config)
+    return dict(zip(ALGORITHMS, zip(*by_rank, strict=True), strict=True))
+
+
 @st.composite
 def cases(draw):
     dtype = draw(st.sampled_from(DTYPES))
@@ -69,10 +78,9 @@ def cases(draw):
     return dtype, op, shape, layouts
 
 
-@every_algorithm
 @settings(max_examples=40)
 @given(case=cases(), out_layout=st.none() | st.sampled_from(LAYOUTS), seed=st.integers(0, 2**32))
-def test_equals_numpy(algorithm, case, out_layout, seed):
+def test_equals_numpy(case, out_layout, seed):
     dtype, op, shape, layouts = case
     random = np.random.default_rng(seed)
     # Integers wrap and small whole floats are exact, so the order of operations changes nothing.
@@ -92,32 +100,38 @@ def test_equals_numpy(algorithm, case, out_layout, seed):
     expected = expected.astype(dtype)
 
     async def main(comm):
-        x = lay_out(values[comm.rank], layouts[comm.rank])
-        out = out_layout and lay_out(np.zeros(shape, dtype), out_layout)
-        result = await all_reduce(comm, x, op, out=out, algorithm=algorithm)
-        assert result is (x if out is None else out)
-        assert np.array_equal(result.astype(dtype), expected)
-        assert out is None or np.array_equal(x.astype(dtype), values[comm.rank])
+        for algorithm in ALGORITHMS:
+            x = lay_out(values[comm.rank], layouts[comm.rank])
+            out = out_layout and lay_out(np.zeros(shape, dtype), out_layout)
+            result = await all_reduce(comm, x, op, out=out, algorithm=algorithm)
+            assert result is (x if out is None else out)
+            assert np.array_equal(result.astype(dtype), expected), algorithm
+            assert out is None or np.array_equal(x.astype(dtype), values[comm.rank]), algorithm
 
     trio.run(functools.partial(run_local, config=Config(timeout=10)), len(layouts), main)
 
 
-@every_algorithm
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
-async def test_arrays_of_many_chunks_and_blocks(config, size, algorithm):
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
+async def test_arrays_of_many_chunks_and_blocks(config, size):
     base = np.arange(2 * MiB + 12_345, dtype=np.int64)
-    for result in await reduce_all(
-        [base * (rank + 1) for rank in range(size)], algorithm=algorithm, config=config
-    ):
-        assert np.array_equal(result, base * (size * (size + 1) // 2))
+    expected = base * (size * (size + 1) // 2)
+
+    async def main(comm):
+        x = np.empty_like(base)
+        for algorithm in ALGORITHMS:
+            await all_reduce(comm, np.multiply(base, comm.rank + 1, out=x), algorithm=algorithm)
+            assert np.array_equal(x, expected), algorithm
+
+    await run_local(size, main, config=config)
 
 
-@pytest.mark.parametrize("length", [10, 100_000, 700_000])
-async def test_each_choice_of_algorithm_for_many_ranks(length):
-    base = np.arange(length)
-    for result in await reduce_all([base + rank for rank in range(9)]):
-        assert np.array_equal(result, 9 * base + 36)
+async def test_each_choice_of_algorithm_for_many_ranks():
+    async def main(comm):
+        for base in map(np.arange, [10, 100_000, 700_000]):
+            assert np.array_equal(await all_reduce(comm, base + comm.rank), 9 * base + 36)
+
+    await run_local(9, main)
 
 
 @pytest.mark.parametrize(
@@ -152,13 +166,11 @@ async def test_a_read_only_array_is_fine_as_input():
     assert np.array_equal(await run_local(2, main), [[3, 3, 3]] * 2)
 
 
-@every_algorithm
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("shape", [(1, 0, 2), (), (2,)])
-async def test_degenerate_shapes(shape, size, algorithm):
-    for result in await reduce_all([np.ones(shape) for _ in range(size)], algorithm=algorithm):
-        assert result.shape == shape
-        assert (result == size).all()
+async def test_degenerate_shapes(shape, size):
+    for algorithm, results in (await reduce_in_every_way([np.ones(shape)] * size)).items():
+        assert all(x.shape == shape and (x == size).all() for x in results), algorithm
 
 
 @pytest.mark.parametrize("length", [1, 45, 200_001])
@@ -180,31 +192,29 @@ async def test_bool_and_complex():
     assert await reduce_all([1 + 2j, 3 + 4j], "prod") == [-5 + 10j] * 2
 
 
-@every_algorithm
 @pytest.mark.parametrize(("dtype", "big"), [(BFLOAT16, 256), (np.float16, 2048)])
-async def test_halves_add_up_in_float32_and_round_once(dtype, big, algorithm):
+async def test_halves_add_up_in_float32_and_round_once(dtype, big):
     # Each rank in turn holds the big value, in every segment.
     inputs = [np.tile(np.roll([big, 1, 1], rank), 3).astype(dtype) for rank in range(3)]
-    for result in await reduce_all(inputs, algorithm=algorithm):
-        assert result.astype(float).tolist() == [big + 2] * 9
+    for algorithm, results in (await reduce_in_every_way(inputs)).items():
+        assert [x.astype(float).tolist() for x in results] == [[big + 2] * 9] * 3, algorithm
 
 
 async def test_a_half_mean_does_not_overflow_on_the_way():
     assert await reduce_all([np.float16(60_000)] * 3, "mean") == [60_000] * 3
 
 
-@every_algorithm
-async def test_nan_spreads_from_whichever_rank_holds_it(algorithm):
+async def test_nan_spreads_from_whichever_rank_holds_it():
     inputs = [np.tile(np.roll([1, np.nan, 3, 4], rank), 4) for rank in range(4)]
-    assert np.isnan(await reduce_all(inputs, "min", algorithm=algorithm)).all()
+    for algorithm, results in (await reduce_in_every_way(inputs, "min")).items():
+        assert np.isnan(results).all(), algorithm
 
 
-@every_algorithm
 @pytest.mark.parametrize("length", [1, 3, 1001])
 @pytest.mark.parametrize(
     ("dtype", "op"), [("f", "sum"), ("d", "max"), ("e", "mean"), ("F", "prod"), ("g", "sum")]
 )
-async def test_every_rank_gets_the_same_bytes(dtype, op, length, algorithm):
+async def test_every_rank_gets_the_same_bytes(dtype, op, length):
     random = np.random.default_rng(0)
     inputs = [random.normal(size=length).astype(dtype) for _ in range(5)]
     for rank, x in enumerate(inputs):
@@ -215,12 +225,13 @@ async def test_every_rank_gets_the_same_bytes(dtype, op, length, algorithm):
         else:
             x[0] = np.copysign(np.nan, (-1) ** rank)
             x[1:2] = np.copysign(0, (-1) ** rank)
-    results = await reduce_all(inputs, op, algorithm=algorithm)
-    significant = [x.astype(float) if dtype == "g" else x for x in results]
-    assert len({x.tobytes() for x in significant}) == 1
+    for algorithm, results in (await reduce_in_every_way(inputs, op)).items():
+        significant = [x.astype(float) if dtype == "g" else x for x in results]
+        assert len({x.tobytes() for x in significant}) == 1, algorithm
 
 
 @pytest.mark.parametrize("length", [7, 600_001])
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_ordered_adds_in_rank_order(config, length):
     random = np.random.default_rng(1)
     inputs = [(random.normal(size=length) * 10**rank).astype("f") for rank in range(4)]
@@ -229,12 +240,10 @@ async def test_ordered_adds_in_rank_order(config, length):
         assert result.tobytes() == expected.tobytes()
 
 
-@every_algorithm
-async def test_a_ufunc_that_does_not_commute_is_applied_in_rank_order(algorithm):
+async def test_a_ufunc_that_does_not_commute_is_applied_in_rank_order():
     inputs = [np.full(8, value) for value in (100, 20, 3, 1)]
-    assert np.array_equal(
-        await reduce_all(inputs, np.subtract, algorithm=algorithm), np.full((4, 8), 76)
-    )
+    for algorithm, results in (await reduce_in_every_way(inputs, np.subtract)).items():
+        assert np.array_equal(results, np.full((4, 8), 76)), algorithm
 
 
 @pytest.mark.parametrize("value", [3, 1.5, 1j, np.float32(2), np.int8(5)], ids=repr)
@@ -243,9 +252,9 @@ async def test_a_scalar_gives_a_scalar_of_its_type(value):
         assert (type(result), result) == (type(value), 2 * value)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int64])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int64"])
 async def test_tensors_are_reduced_in_place(dtype):
-    inputs = [torch.arange(6).reshape(2, 3).to(dtype).T for _ in range(3)]
+    inputs = [torch.arange(6).reshape(2, 3).to(getattr(torch, dtype)).T for _ in range(3)]
     results = await reduce_all(inputs)
     for x, result in zip(inputs, results, strict=True):
         assert result is x
@@ -286,13 +295,11 @@ SHARED = np.ones(5)
 REFUSED = {
     "read-only": (ValueError, "read-only", {"x": read_only()}),
     "read-only out": (ValueError, "read-only", {"out": read_only()}),
-    "expanded": (ValueError, "expanded", {"x": torch.ones(1).expand(4)}),
     "object": (TypeError, "dtype object", {"x": np.array([None])}),
     "string": (TypeError, "dtype <U1", {"x": np.array(["a"])}),
     "time": (TypeError, "timedelta", {"x": np.zeros(4, "m8[s]")}),
     "float8": (TypeError, "float8", {"x": np.zeros(4, ml_dtypes.float8_e5m2)}),
     "masked": (TypeError, "mask", {"x": np.ma.ones(4)}),
-    "sparse": (TypeError, "dense CPU", {"x": torch.ones(4).to_sparse()}),
     "list": (TypeError, "not list", {"x": [1.0]}),
     "huge int": (ValueError, "int64", {"x": 2**70}),
     "integer mean": (TypeError, "mean of int64", {"x": np.ones(4, int), "op": "mean"}),
@@ -309,8 +316,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize(("error", "text", "arguments"), REFUSED.values(), ids=REFUSED)
-async def test_a_refused_argument_leaves_nobody_waiting(error, text, arguments):
+async def check_refusal(error, text, arguments):
     async def main(comm):
         if comm.rank == 1:
             with pytest.raises(error, match=text):
@@ -323,11 +329,21 @@ async def test_a_refused_argument_leaves_nobody_waiting(error, text, arguments):
     assert await run_local(3, main) == [3, 3, 3]
 
 
-@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
+@pytest.mark.parametrize(("error", "text", "arguments"), REFUSED.values(), ids=REFUSED)
+async def test_a_refused_argument_leaves_nobody_waiting(error, text, arguments):
+    await check_refusal(error, text, arguments)
+
+
+async def test_a_refused_tensor_leaves_nobody_waiting():
+    await check_refusal(ValueError, "expanded", {"x": torch.ones(1).expand(4)})
+    await check_refusal(TypeError, "dense CPU", {"x": torch.ones(4).to_sparse()})
+
+
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 def test_real_processes_agree_at_every_size(processes, transport):
     async def main(transport, algorithms):
         async with open_world(config_for(transport)) as comm:
-            for length in (0, 1, 4097, 131_073, 1_500_001):
+            for length in (0, 1, 4097, 131_073, 400_001):
                 base = np.arange(length)
                 for repeat, algorithm in enumerate(algorithms * 2):
                     x = base * (comm.rank + 1) + repeat

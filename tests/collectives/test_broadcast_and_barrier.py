@@ -1,20 +1,21 @@
+import itertools
+
 import numpy as np
 import pytest
-import torch
 import trio
 import trio.testing
 
 from nexus_collectives import barrier, broadcast
 from nexus_trio import run_local
-from support.transports import FAST_TRANSPORTS
+from support.lazy import torch
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
-@pytest.mark.parametrize("length", [0, 3, 70_000, 600_000])
-@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
-async def test_broadcast_from_every_root(config, size, length):
+@pytest.mark.parametrize(
+    ("size", "transport"), [(1, "shm"), (2, "shm"), (3, "shm"), (5, "tcp"), (8, "shm")]
+)
+async def test_broadcast_from_every_root(config, size):
     async def main(comm):
-        for root in range(size):
+        for length, root in itertools.product([0, 3, 70_000, 600_000], range(size)):
             x = np.arange(length) + comm.rank
             assert await broadcast(comm, x, root) is x
             assert np.array_equal(x, np.arange(length) + root)

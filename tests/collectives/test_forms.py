@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 import trio
 
 import nexus_collectives as nc
 from nexus_trio import CollectiveAborted, CollectiveMismatch, run_local
+from support.lazy import torch
 
 
 async def test_out_is_filled_and_returned():

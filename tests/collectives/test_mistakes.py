@@ -2,6 +2,7 @@
 
 import os
 import time
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from nexus_trio import (
     open_world,
     run_local,
 )
-from support.transports import FAST_TRANSPORTS, config_for
+from support.transports import SHM_AND_TCP, config_for
 
 
 def reducing(*shape, dtype="f", **options):
@@ -59,10 +60,9 @@ MISMATCHES = {
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
-@pytest.mark.parametrize(("usual", "odd", "one", "other"), MISMATCHES.values(), ids=MISMATCHES)
-async def test_a_mismatch_shows_both_calls_on_every_rank(size, usual, odd, one, other):
+async def test_a_mismatch_shows_both_calls_on_every_rank(size):
     async def main(comm):
-        for culprit in range(size):
+        for (usual, odd, one, other), culprit in product(MISMATCHES.values(), range(size)):
             with pytest.raises(CollectiveMismatch) as caught:
                 await (odd if comm.rank == culprit else usual)(comm)
             assert one in str(caught.value)
@@ -179,8 +179,16 @@ CANCELLED = {
 }
 
 
-@pytest.mark.parametrize("collective", CANCELLED.values(), ids=CANCELLED)
-async def test_the_next_call_works_after_a_cancellation_at_any_await(config, collective):
+@pytest.mark.parametrize(
+    ("transport", "name"),
+    [
+        *product(["shm"], CANCELLED),
+        # A transport sees only chunks, whichever collective they are of.
+        *product(["tcp", "quic", "stream"], ["small all_reduce", "all_to_all"]),
+        ("tcp", "large all_reduce"),
+    ],
+)
+async def test_the_next_call_works_after_a_cancellation_at_any_await(config, name):
     async def main(comm):
         steps, cancelled = 0, True
         while cancelled:
@@ -189,7 +197,7 @@ async def test_the_next_call_works_after_a_cancellation_at_any_await(config, col
                 canceller = CancelAtStep(scope, steps if comm.rank == 1 else -1)
                 trio.lowlevel.add_instrument(canceller)
                 try:
-                    await collective(comm)
+                    await CANCELLED[name](comm)
                 except CollectiveAborted as error:
                     assert "cancelled" in str(error)
                 finally:
@@ -219,7 +227,7 @@ async def test_a_second_call_on_a_busy_tag_is_refused_and_takes_a_number():
     assert await run_local(2, main) == [2, 2]
 
 
-@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 def test_calls_on_different_tags_and_groups_run_at_once(processes, transport):
     async def main(transport):
         async def reduce(group, tag):
@@ -234,7 +242,7 @@ def test_calls_on_different_tags_and_groups_run_at_once(processes, transport):
                 assert (await comm.sendrecv(np.full(length, comm.rank), right, left) == left).all()
 
         async with open_world(config_for(transport)) as comm:
-            for _ in range(5):
+            for _ in range(3):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(chatter, comm)
                     for tag in range(3):

@@ -14,30 +14,26 @@ from nexus_trio._topology import build_graph
 from nexus_trio.lowlevel import Network
 from support.every_collective import check, check_everything
 from support.marks import exhaustive
-from support.transports import FAST_TRANSPORTS, config_for
 
 from .memory_communicator import run_in_memory
 
-every_size = pytest.mark.parametrize("size", [1, 2, 3, 5, exhaustive(8)])
+
+async def test_on_each_transport(config):
+    await run_local(3, check, config=config)
 
 
-@every_size
-@pytest.mark.parametrize("transport", FAST_TRANSPORTS)
-async def test_on_each_transport(size, transport):
-    await run_local(size, check, config=config_for(transport))
+@pytest.mark.parametrize("size", [1, 2, 5, exhaustive(8)])
+async def test_on_each_number_of_ranks(size):
+    await run_local(size, check)
 
 
-async def test_on_quic():
-    await run_local(3, check, config=config_for("quic"))
-
-
-@every_size
+@pytest.mark.parametrize("size", [5, exhaustive(8)])  # Up to 3 ranks, a ring is a full mesh.
 @pytest.mark.parametrize("topology", ["k_regular:2", "k_regular:3", "hypercube"])
 async def test_on_each_topology(size, topology):
     await run_local(size, check, config=Config(topology=topology))
 
 
-@every_size
+@pytest.mark.parametrize("size", [1, 2, 3, exhaustive(8)])
 @pytest.mark.parametrize("topology", ["full_mesh", "k_regular:2"])
 async def test_on_a_subgroup(size, topology):
     ranks = [rank for rank in reversed(range(size + 2)) if rank not in (0, (size + 2) // 2)]

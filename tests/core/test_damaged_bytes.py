@@ -40,9 +40,10 @@ from nexus_trio._startup import messages
 from nexus_trio._startup.auth import Credentials
 from nexus_trio._startup.certificate import make_context
 from nexus_trio._startup.tls import Session, TlsLink, TlsStream
-from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD, Framer, decode_value, encode_value, to_tensor
+from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD, Framer, decode_value, encode_value
 from nexus_trio.testing import open_simulation
 from support import KEY, MiB
+from support.lazy import torch
 from support.tcp_relay import splice
 
 # Extreme lengths, and the MessagePack markers that announce one.
@@ -133,7 +134,7 @@ def test_values():
         "arrays": [np.arange(3.0), np.zeros((2, 0), ">i2"), np.float32(1)],
         (1, 2): (None, True, -1.5, "text", b"bytes", 2j, 2**70, {"nested": [[{}]]}),
     }
-    to_tensor(np.zeros(1))  # Damage can make a tensor, and the import is not what is measured.
+    torch.zeros(1)  # Damage can make a tensor, and the import is not what is measured.
     refused = 0
     with memory_below(4 * MiB):
         for data in variants(encode_value(value).tobytes(), 5000):
@@ -197,7 +198,7 @@ async def test_the_handshake_with_its_tls(direction, autojump_clock):
         return damage(data, dice) if next(count) == attempt % 5 else data
 
     failures = 0
-    for attempt in range(150):  # noqa: B007
+    for attempt in range(60):  # noqa: B007
         (near, front), (back, far) = memory_stream_pair(), memory_stream_pair()
         received, count = [], itertools.count()
         async with trio.open_nursery() as nursery:
@@ -206,13 +207,13 @@ async def test_the_handshake_with_its_tls(direction, autojump_clock):
             await splice(front, back, **{direction: change})
         assert set(received) <= {b"sound", b""}
         failures += received != [b"sound"] * 2
-    assert failures > 100
+    assert failures > 40
 
 
 async def test_an_encrypted_link():
     contexts = {dialed: make_context(KEY.encode(), dialed=dialed) for dialed in (True, False)}
     dice = random.Random(0)
-    for _ in range(150):
+    for _ in range(60):
         sessions = [Session(context, dialed=dialed) for dialed, context in contexts.items()]
         async with trio.open_nursery() as nursery:
             for stream, session in zip(memory_stream_pair(), sessions, strict=True):

@@ -4,7 +4,7 @@ import trio
 from .elastic_scenario import live
 
 
-@pytest.mark.sim_seeds(60)
+@pytest.mark.sim_seeds(range(20, 60))  # The last test here runs the first 20.
 async def test_survivors_hold_one_right_history_whatever_befalls_them(sim_seed):
     await live(sim_seed)
 

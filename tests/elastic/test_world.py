@@ -106,7 +106,7 @@ async def test_without_a_launcher_it_is_a_world_of_one():
         await world.step(count)
 
 
-@TOPOLOGIES
+@pytest.mark.parametrize("topology", ["full_mesh", "k_regular:2"])  # A hypercube of 4 is a ring.
 async def test_a_death_at_each_frame_of_a_step_gives_the_survivors_sum(topology):
     async def main():
         async with open_elastic_world(config=Config(topology=topology)) as world:

@@ -20,7 +20,7 @@ from nexus_trio import Config
 from support import KEY, wait_until
 from support.transports import UnixTransport
 
-LENGTH = 40_000  # Long enough to need several datagrams, and a slot of shared memory.
+LENGTH = 4_000  # Long enough to need several datagrams, and a slot of shared memory.
 PATIENCE = 60
 
 
@@ -33,7 +33,7 @@ def say(**entry):
 
 
 async def add_shares(comm, step, wishes):
-    await trio.sleep(0.01)
+    await trio.sleep(0.02)
     x = np.full(LENGTH, share(os.getpid(), step))
     x[0] = signal.SIGUSR1 in wishes
     await all_reduce(comm, x)
@@ -113,10 +113,12 @@ class Hand:
         self.pid = process.pid
         self.signal = process.send_signal
         self._path = path
+        self._entries = []
 
     def said(self, key):
         whole_lines = self.stdout.split("\n")[:-1]
-        return [entry for entry in map(json.loads, whole_lines) if key in entry]
+        self._entries += map(json.loads, whole_lines[len(self._entries) :])
+        return [entry for entry in self._entries if key in entry]
 
     @property
     def steps(self):

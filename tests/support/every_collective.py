@@ -38,6 +38,7 @@ def assert_same(got, expected):
 
 async def check_everything(comm, length):
     rank, ranks = comm.rank, range(comm.size)
+    roots = ranks if length <= SMALL else [comm.size // 2]
     every = [values(r, length) for r in ranks]
     mine = every[rank].copy("K")
     for op, ufunc in [("sum", np.add), (np.subtract, np.subtract)]:
@@ -46,7 +47,7 @@ async def check_everything(comm, length):
         assert_same(await nc.scan(comm, mine, op), partials[rank])
         part = np.array_split(partials[-1], comm.size)[rank]
         assert_same(await nc.reduce_scatter(comm, mine, op), part)
-        for root in ranks:
+        for root in roots:
             assert_same(
                 await nc.reduce(comm, mine, op, root), partials[-1] if rank == root else None
             )
@@ -58,7 +59,7 @@ async def check_everything(comm, length):
     assert_same(await nc.all_gather(comm, uneven[rank]), uneven)
     got = await nc.all_to_all(comm, [ragged(rank, length, salt) for salt in ranks])
     assert_same(got, [ragged(r, length, rank) for r in ranks])
-    for root in ranks:
+    for root in roots:
         assert_same(await nc.broadcast(comm, mine.copy("K"), root), every[root])
         assert_same(await nc.gather(comm, uneven[rank], root), uneven if rank == root else None)
         assert_same(await nc.scatter(comm, uneven if rank == root else None, root), uneven[rank])

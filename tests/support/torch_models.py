@@ -1,8 +1,6 @@
 """A small PyTorch model for the tests of training, and the loop of one plain process."""
 
-import torch
-from torch import nn
-
+from support.lazy import nn, torch
 from support.models import order, points
 
 OPTIMIZERS = {

@@ -39,8 +39,9 @@ class UnixTransport:
 
 # quic has no lifeline, so it takes one from tcp. transports/quic/test_worlds.py has it alone.
 TRANSPORTS = {"shm": ["shm"], "tcp": ["tcp"], "quic": ["quic", "tcp"], "stream": [UnixTransport]}
-# For tests of algorithms that move hundreds of megabytes, which take long on quic.
-FAST_TRANSPORTS = [name for name in TRANSPORTS if name != "quic"]
+# For tests that move many megabytes. shm lends its own memory to the reader, and the other three
+# all cut frames out of a stream of bytes, so one of them stands for the rest.
+SHM_AND_TCP = ["shm", "tcp"]
 
 
 def config_for(transport, **settings):

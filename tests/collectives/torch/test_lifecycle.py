@@ -25,7 +25,13 @@ def test_importing_torch_loads_two_small_modules_and_changes_no_other_backend(pr
         assert (x.item(), group.name()) == (size, "nexus")
         dist.destroy_process_group()
 
-    assert not any(each.stderr for each in check_ranks(processes, 2, main, fresh=True))
+        # Only a new interpreter takes PyTorch apart as it exits, here with a call under way.
+        dist.init_process_group("nexus", store=dist.HashStore(), rank=0, world_size=1)
+        future = dist.all_reduce(torch.ones(2_000_000), async_op=True).get_future()
+        future.then(lambda done: print(done.value()[0].sum().item()))
+
+    (result,) = check_ranks(processes, 1, main, fresh=True)
+    assert (result.stdout, result.stderr) == ("2000000.0\n", "")
 
 
 def test_a_pytorch_that_does_not_fit_can_still_be_imported(monkeypatch):

@@ -3,9 +3,9 @@
 # ruff: noqa: F821 (The ranks' functions see the prelude of torch_ranks.py.)
 
 import pytest
-import torch
 
 from support import ROOT
+from support.lazy import torch
 from support.marks import exhaustive
 from support.processes import finish
 from support.torch_ranks import ENV, check_ranks

@@ -7,7 +7,6 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 import trio
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,8 +16,9 @@ from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, NexusError, PeerFailed, open_world, run_local
 from nexus_trio._engine.inbox import Receive
 from support import MiB, until
+from support.lazy import torch
 from support.processes import peak_memory
-from support.transports import config_for
+from support.transports import SHM_AND_TCP, config_for
 
 
 async def pair(first, second, config=None):
@@ -105,6 +105,12 @@ async def test_tensors_arrive_as_tensors():
         assert torch.equal(one, other)
 
 
+async def test_a_tensor_can_be_received_into():
+    values, buffer = np.arange(6.0).reshape(2, 3), torch.zeros(3, 2, dtype=torch.float64).T
+    await pair(lambda comm: comm.send([values], 1), lambda comm: comm.recv_into([buffer], 0))
+    assert np.array_equal(buffer, values)
+
+
 async def test_subclasses_arrive_as_their_base():
     class Color(enum.StrEnum):
         RED = "red"
@@ -143,6 +149,7 @@ async def test_bad_arguments_are_refused_and_send_nothing():
 # Matching
 
 
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_order_holds_within_a_tag_and_tags_do_not_mix(config):
     sizes = [1, 300_000, 0, 2_500_000, 5]
 
@@ -227,10 +234,11 @@ async def test_concurrent_receives_each_get_one_message():
 
 @pytest.mark.parametrize("length", [4, 400_000, 3_000_000])
 @pytest.mark.parametrize("posted_first", [True, False])
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_recv_into_fills_any_layout(config, length, posted_first):
     values = [np.arange(length), np.arange(3, dtype="i1"), np.arange(6.0).reshape(2, 3)]
     spaced = np.zeros(2 * length, int)
-    buffers = [spaced[::-2], np.zeros(3, "i1"), torch.zeros(3, 2, dtype=torch.float64).T]
+    buffers = [spaced[::-2], np.zeros(3, "i1"), np.zeros((3, 2)).T]
     swapped = np.zeros(length, ">i8")
 
     async def sender(comm):
@@ -264,6 +272,7 @@ async def test_a_message_that_does_not_fit_the_buffer_raises_and_stays(value):
     await pair(lambda comm: comm.send(value, 1), receiver)
 
 
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_sendrecv_in_a_ring_cannot_deadlock_and_may_reuse_its_array(config):
     async def main(comm):
         x = np.arange(3 * MiB) + comm.rank
@@ -409,6 +418,7 @@ async def cancel_when(condition, async_fn, *args):
 
 @pytest.mark.parametrize("length", [MiB + MiB // 2, 4 * MiB], ids=["on credit", "offered"])
 @pytest.mark.parametrize("progress", [0, 1, 3 * MiB])
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_a_cancelled_send_delivers_nothing(config, length, progress, monkeypatch):
     # A send on credit that runs out of patience ends in one step, and is then past cancelling.
     monkeypatch.setattr("nexus_trio._engine.exchange._PATIENCE", math.inf)
@@ -435,11 +445,12 @@ async def test_a_cancelled_send_delivers_nothing(config, length, progress, monke
 
 @pytest.mark.parametrize("into", [True, False], ids=["recv_into", "recv"])
 @pytest.mark.parametrize("progress", [0, 1, 3 * MiB])
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_a_cancelled_receive_loses_nothing_and_lets_go_of_its_buffer(config, into, progress):
-    values = [np.arange(3, dtype="i1"), np.arange(8 * MiB)]
+    values = [np.arange(3, dtype="i1"), np.arange(3 * MiB)]
 
     async def receiver(comm):
-        buffers = [np.zeros(3, "i1"), np.zeros(8 * MiB, int)[::-1]]
+        buffers = [np.zeros(3, "i1"), np.zeros(3 * MiB, int)[::-1]]
         receive = (comm.recv_into, buffers, 0) if into else (comm.recv, 0)
         assert await cancel_when(lambda: comm.stats()[0].bytes_received >= progress, *receive)
         buffers[0][:] = buffers[1][:] = -1

@@ -10,7 +10,7 @@ from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, Evicted, PeerFailed, RemoteError, open_world, run_local
 from nexus_trio._topology import build_graph
 from support import MiB, until
-from support.transports import config_for
+from support.transports import SHM_AND_TCP, config_for
 
 
 def is_connected(graph):
@@ -54,6 +54,7 @@ async def test_relayed_messages_keep_their_order_and_their_credit():
     await run_local(6, main, config=Config(topology="k_regular:2", max_unread=6 * MiB))
 
 
+@pytest.mark.parametrize("transport", SHM_AND_TCP)
 def test_traffic_finds_another_way_when_its_relay_is_killed(processes, transport):
     async def main(transport):
         config = config_for(transport, topology="k_regular:2")

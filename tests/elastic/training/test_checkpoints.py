@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 import trio
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +18,7 @@ from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, _format, open_w
 from nexus_trio import ConfigError, QuorumLost
 from nexus_trio.testing import Crashed, open_simulation
 from support import torch_models, wait_until
+from support.lazy import torch
 from support.models import (
     SGD,
     Model,
@@ -258,7 +258,7 @@ def test_any_reader_of_safetensors_finds_the_weights():
 # Real processes
 
 
-async def saving_job(folder, epochs):
+async def saving_job(folder, epochs, save_every=1):
     """Its ballast makes writing take most of the time."""
     import json
 
@@ -275,7 +275,7 @@ async def saving_job(folder, epochs):
         epochs=epochs,
         policy=Sync(6),
         save_path=folder,
-        save_every=1,
+        save_every=save_every,
         after=lambda worker, _: print("step", worker.steps, flush=True),
     )
     params = {name: each.tolist() for name, each in state.params.items()}
@@ -311,7 +311,7 @@ def test_a_job_killed_at_random_moments_ends_where_an_unbroken_one_does(processe
         torn += any(folder.glob(".partial-*"))
     assert torn >= 3 and 0 < names(folder)[-1] < 1800
 
-    job = processes.check(2, saving_job, str(folder), 30)
+    job = processes.check(2, saving_job, str(folder), 30, 100)
     for complete, samples, params in ends(job.stdout):
         assert (complete, samples) == (True, 1800)
         assert_close(params, plain_loop(60, 6, 30), atol=1e-10)

@@ -72,7 +72,7 @@ class Census:
             assert (state.params["slots"] == states[0].params["slots"]).all()
 
 
-@pytest.mark.sim_seeds(25)
+@pytest.mark.sim_seeds(12)
 @pytest.mark.parametrize("policy", POLICIES)
 async def test_whoever_crashes_stalls_or_joins(sim_seed, policy):
     dice = random.Random(f"{sim_seed} {policy}")

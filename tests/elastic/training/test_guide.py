@@ -3,10 +3,10 @@
 import runpy
 
 import pytest
-import torch
 
 from nexus_elastic.training import Async
 from support.docs_code import write_files
+from support.lazy import torch
 
 
 @pytest.mark.parametrize(

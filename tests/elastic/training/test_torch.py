@@ -2,13 +2,10 @@ import copy
 from types import SimpleNamespace
 
 import pytest
-import torch
-from torch import nn
-from torch.optim import lr_scheduler
 
 from nexus_elastic.training import Async, Cadence, Sync, open_worker, train
-from nexus_elastic.training._torch import TorchReplica
 from nexus_trio.testing import Crashed, open_simulation
+from support.lazy import lr_scheduler, nn, torch
 from support.models import fit, order, succeeded
 from support.torch_models import OPTIMIZERS, network, plain_loop, samples, squared_error
 
@@ -104,32 +101,32 @@ def test_so_it_does_on_real_processes_when_one_is_killed_and_replaced(processes)
     assert job.stdout.count("matches") == 3, job.stderr
 
 
-class Odd(nn.Module):
+def odd_model():
     """Its parameters are tied, frozen, unused, rarely used, sparse, complex, half and strided."""
+    model = nn.Module()
+    torch.manual_seed(0)
+    model.embedding = nn.Embedding(12, 4, sparse=True)
+    model.first, model.second = nn.Linear(4, 4), nn.Linear(4, 4)
+    model.second.weight = model.first.weight
+    model.first.bias.requires_grad = False
+    model.unused, model.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(()))
+    model.phase = nn.Parameter(torch.ones(4, dtype=torch.complex64) * (1 + 1j))
+    model.half_bias = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
+    model.strided = nn.Parameter(torch.rand(4, 2).T)
+    return model
 
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embedding = nn.Embedding(12, 4, sparse=True)
-        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
-        self.second.weight = self.first.weight
-        self.first.bias.requires_grad = False
-        self.unused, self.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(()))
-        self.phase = nn.Parameter(torch.ones(4, dtype=torch.complex64) * (1 + 1j))
-        self.half_bias = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
-        self.strided = nn.Parameter(torch.rand(4, 2).T)
 
-    def loss(self, indices):
-        hidden = self.second(self.first(self.embedding(indices)).tanh())
-        losses = ((hidden * self.phase).abs() @ self.strided.T).square().mean(1)
-        if (indices == 5).any():
-            losses = losses + self.rare * (indices == 5)
-        return losses.mean() + self.half_bias.float().sum() / 8
+def odd_loss(model, indices):
+    hidden = model.second(model.first(model.embedding(indices)).tanh())
+    losses = ((hidden * model.phase).abs() @ model.strided.T).square().mean(1)
+    if (indices == 5).any():
+        losses = losses + model.rare * (indices == 5)
+    return losses.mean() + model.half_bias.float().sum() / 8
 
 
 async def test_odd_parameters_train_as_in_one_process_and_survive_a_checkpoint(tmp_path):
     def make():
-        model = Odd()
+        model = odd_model()
         dense = [each for name, each in model.named_parameters() if "embedding" not in name]
         groups = [{"params": dense, "weight_decay": 0.1}, {"params": [model.embedding.weight]}]
         return model, torch.optim.SGD(groups, lr=0.05, momentum=0.5)
@@ -138,13 +135,13 @@ async def test_odd_parameters_train_as_in_one_process_and_survive_a_checkpoint(t
         options = {"batch_size": 2, "epochs": epochs, "policy": Sync(4), "save_path": tmp_path}
         async with open_simulation() as sim:
             results = await sim.run(
-                ranks, lambda o=options: train(*make(), range(12), Odd.loss, **o)
+                ranks, lambda o=options: train(*make(), range(12), odd_loss, **o)
             )
     model, optimizer = make()
     for epoch in range(2):
         for indices in torch.tensor(order(0, epoch, 12)).split(4):
             optimizer.zero_grad()
-            model.loss(indices).backward()
+            odd_loss(model, indices).backward()
             optimizer.step()
     for state in succeeded(results):
         assert_close(state, model, atol=1e-5)
@@ -258,6 +255,8 @@ async def test_mistakes_that_would_train_wrongly_in_silence_are_refused():
 
 def test_batches_are_moved_to_the_models_device():
     """The meta device stands in for a GPU. It holds no values, so no worker can open on it."""
+    from nexus_elastic.training._torch import TorchReplica
+
     model = nn.Linear(1, 1, device="meta")
     options = SimpleNamespace(max_grad_norm=None, scaler=None)
     batch = {"x": (torch.ones(2), torch.ones(2).numpy()), "name": "rows"}
