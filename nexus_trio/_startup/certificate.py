@@ -39,18 +39,21 @@ def make_context(key: bytes, *, dialed: bool) -> ssl.SSLContext:
     if not dialed:
         context.num_tickets = 0
     secret = private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    with _as_file(secret + certificate) as path:
-        context.load_cert_chain(path)
+    with _as_file(certificate) as certificate_path, _as_file(secret) as secret_path:
+        context.load_cert_chain(certificate_path, secret_path)
     return context
 
 
 @contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
-    """`ssl` loads a private key only from a path. Where possible, that path is on no disk."""
-    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
-        with open(os.memfd_create("nexus-trio"), "wb", buffering=0) as memory:
-            memory.write(content)
-            yield f"/proc/self/fd/{memory.fileno()}"
+    """`ssl` loads a private key only from a path. Where possible, that path is on no disk: it
+    leads to a pipe, which can be read once."""
+    if os.path.isdir("/proc/self/fd"):
+        reading, writing = os.pipe()
+        with open(reading, "rb"):
+            with open(writing, "wb") as pipe:
+                pipe.write(content)  # A pipe holds at least 4 KiB, so this does not wait.
+            yield f"/proc/self/fd/{reading}"
     else:
         with tempfile.NamedTemporaryFile(buffering=0) as file:  # Its mode is 0600.
             file.write(content)

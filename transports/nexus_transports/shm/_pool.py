@@ -11,6 +11,8 @@ import weakref
 
 from nexus_trio.lowlevel import MAX_PAYLOAD
 
+from ._memory import create_memory
+
 # Each link has a fixed allowance, so a peer that stops reading takes nothing from the others.
 SLOTS_PER_LINK = 3
 
@@ -20,12 +22,6 @@ SLOTS_PER_LINK = 3
 FIRST_SLOT = 2048
 
 
-def create_memory(size: int) -> int:
-    descriptor = os.memfd_create("nexus-trio")
-    os.ftruncate(descriptor, size)
-    return descriptor
-
-
 class Pool:
     """Slots that are never used cost address space, but no memory."""
 
@@ -33,7 +29,11 @@ class Pool:
         slots = links * SLOTS_PER_LINK
         self.links = 0  # That use it.
         self.descriptor = create_memory(FIRST_SLOT + slots * MAX_PAYLOAD)
-        self._memory = mmap.mmap(self.descriptor, 0)
+        try:
+            self._memory = mmap.mmap(self.descriptor, 0)
+        except OSError:
+            os.close(self.descriptor)
+            raise
         self._free = list(reversed(range(slots)))
         self._readers = [0] * slots
         self._unpromised = slots

@@ -2,9 +2,12 @@
 
 The memory comes from ``memfd_create`` and the socket's address is abstract. So neither has a name
 in any file system: nothing is left behind by a killed rank, and the size of /dev/shm is no limit.
+
+Once a link is open, that socket is the only descriptor that it keeps.
 """
 
 import array
+import errno
 import mmap
 import os
 import socket
@@ -18,8 +21,10 @@ from nexus_trio import Config, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Link, close_on_fork
 
 from .._unix import UnixSockets
+from ._bell import Bell
 from ._link import ShmLink
-from ._pool import Pool, create_memory
+from ._memory import create_memory, map_memory
+from ._pool import Pool
 from ._rings import SEGMENT_SIZE
 
 
@@ -30,8 +35,8 @@ class ShmTransport(UnixSockets):
     traits = Traits(same_host=True, lifeline=True)
 
     def __init__(self, config: Config) -> None:
-        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
-            raise TransportUnavailable("it needs Linux, and a Python with os.memfd_create")
+        if sys.platform != "linux":
+            raise TransportUnavailable("it needs Linux")
         self._pool: Pool | None = None
         self._max_links = max(config.size or 0, 128)
 
@@ -39,28 +44,19 @@ class ShmTransport(UnixSockets):
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
         """As `Transport` describes it."""
         with ExitStack() as resources:
+            sock = resources.enter_context(socket.socket(fileno=stream.socket.detach()))
+            sock.setblocking(False)
+            close_on_fork(sock)
             pool = resources.enter_context(self._use_pool())
-            with ExitStack() as descriptors:
-                # The dialer makes the rings and the second bell. Each end sends its pool.
-                if dialed:
-                    rings = create_memory(SEGMENT_SIZE)
-                    descriptors.callback(os.close, rings)
-                    room_bell, their_bell = socket.socketpair()
-                    resources.enter_context(room_bell)
-                    descriptors.enter_context(their_bell)
-                    await _send(stream, pool.descriptor, rings, their_bell.fileno())
-                    (their_pool,) = await _receive(stream, 1, descriptors)
-                else:
-                    their_pool, rings, bell = await _receive(stream, 3, descriptors)
-                    room_bell = resources.enter_context(socket.socket(fileno=os.dup(bell)))
-                    await _send(stream, pool.descriptor)
-                ring_memory = mmap.mmap(rings, SEGMENT_SIZE)
-                pool_memory = mmap.mmap(their_pool, 0, access=mmap.ACCESS_READ)
-            data_bell = resources.enter_context(socket.socket(fileno=stream.socket.detach()))
-            for each in (data_bell, room_bell):
-                each.setblocking(False)
-                close_on_fork(each)
-            link = ShmLink(ring_memory, int(dialed), pool, pool_memory, data_bell, room_bell)
+            # The dialer makes the rings, and each end sends its pool. No descriptor of memory is
+            # held across a wait, so a rank that opens many links at once needs no more of them.
+            if dialed:
+                rings = _send_new_rings(sock, pool)
+                (their_pool,) = await _receive(sock, writable=[False])
+            else:
+                their_pool, rings = await _receive(sock, writable=[False, True])
+                _send(sock, pool.descriptor)
+            link = ShmLink(rings, int(dialed), pool, their_pool, Bell(sock))
             resources.callback(link.close)
             yield link
 
@@ -78,19 +74,36 @@ class ShmTransport(UnixSockets):
                 pool.close()
 
 
-async def _send(stream: trio.SocketStream, *descriptors: int) -> None:
+def _send_new_rings(sock: socket.socket, pool: Pool) -> mmap.mmap:
+    descriptor = create_memory(SEGMENT_SIZE)
+    try:
+        _send(sock, pool.descriptor, descriptor)
+        return map_memory(descriptor, writable=True)
+    finally:
+        os.close(descriptor)
+
+
+def _send(sock: socket.socket, *descriptors: int) -> None:
+    """It need not wait: nothing but the handshake has gone before."""
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
-    await stream.socket.sendmsg([b"m"], [rights])
+    sock.sendmsg([b"m"], [rights], socket.MSG_NOSIGNAL)
 
 
-async def _receive(stream: trio.SocketStream, count: int, closer: ExitStack) -> list[int]:
+async def _receive(sock: socket.socket, writable: list[bool]) -> list[mmap.mmap]:
+    """Map the files that the peer sends, one for each entry of `writable`."""
+    await trio.lowlevel.wait_readable(sock)
     descriptors = array.array("i")
-    space = socket.CMSG_LEN(count * descriptors.itemsize)
-    _, ancillary, *_ = await stream.socket.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
+    space = socket.CMSG_LEN(len(writable) * descriptors.itemsize)
+    _, ancillary, flags, _ = sock.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
     for *_, data in ancillary:
         descriptors.frombytes(data)
-    for descriptor in descriptors:
-        closer.callback(os.close, descriptor)
-    if len(descriptors) != count:
-        raise ConnectionError("the shared memory did not arrive: are too many files open?")
-    return list(descriptors)
+    try:
+        if len(descriptors) == len(writable):
+            pairs = zip(descriptors, writable, strict=True)
+            return [map_memory(descriptor, writable=each) for descriptor, each in pairs]
+        if flags & socket.MSG_CTRUNC:  # The kernel drops those for which there is no free number.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        raise ConnectionError("the peer did not send its shared memory")
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

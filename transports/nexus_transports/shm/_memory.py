@@ -1,0 +1,56 @@
+"""Memory that processes share by passing a descriptor. It calls libc where Python falls short."""
+
+import ctypes
+import mmap
+import os
+import platform
+
+import numpy as np
+
+_MFD_CLOEXEC = 1
+_MAP_FIXED = 0x10
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+
+
+def create_memory(size: int) -> int:
+    """Return the descriptor of a new file that lives in memory and has no name.
+
+    A Python that was built for an old libc, as conda-forge's is, has no `os.memfd_create`. Before
+    glibc 2.27 libc lacks the function too, though the kernel has the call.
+    """
+    if hasattr(_libc, "memfd_create"):
+        descriptor = _checked(_libc.memfd_create(b"nexus-trio", _MFD_CLOEXEC))
+    else:
+        call = _SYS_MEMFD_CREATE.get(platform.machine(), -1)  # With -1 it fails as not implemented.
+        descriptor = _checked(_libc.syscall(call, b"nexus-trio", _MFD_CLOEXEC))
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def map_memory(descriptor: int, *, writable: bool) -> mmap.mmap:
+    """Map a whole file, which stays mapped after its descriptor is closed.
+
+    Given a descriptor, `mmap.mmap` would keep a copy of it open. So it only reserves the addresses
+    here, and libc puts the file in their place. Closing the `mmap` unmaps whatever is there.
+    """
+    size = os.fstat(descriptor).st_size
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, protection)
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    _checked(_libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0))
+    return memory
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
