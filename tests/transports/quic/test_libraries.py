@@ -70,6 +70,9 @@ async def test_the_libraries_agree_on_the_binding_and_reach_the_largest_datagram
         await listener.accept() as far,
     ):
         assert near.channel_binding == far.channel_binding
+        for end in (near, far):
+            stream = await end.open_stream()
+            await stream.send_all(bytes(50_000))  # The congestion window must hold a probe.
         await until(lambda: near.datagram_size == far.datagram_size == 16_383)
 
 

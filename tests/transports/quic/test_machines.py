@@ -5,7 +5,6 @@ import random
 import pytest
 
 from nexus_transports.quic import _machine
-from nexus_transports.quic._sizing import Sizer
 from support.quic_libraries import PAIRS, client, machine, needs_qh3, server
 
 ADDRESS = ("127.0.0.1", 1)
@@ -16,21 +15,24 @@ SIZE = 1472
 class Pair:
     """`path` takes what one end sends at once, and returns what arrives."""
 
-    def __init__(self, libraries, **settings):
+    def __init__(self, libraries, size=SIZE, **settings):
         dialer, listener = libraries
         self.now, self.path = 1.0, list
         self.received, self.endings, self.frames = bytearray(), [], 0
         self.near = machine(dialer).dial(
-            client(dialer, **settings), Sizer(lambda: SIZE), 1, "localhost", ADDRESS, self.now
+            client(dialer, **settings), 1, "localhost", ADDRESS, self.now
         )
         first, *rest = self.near.outgoing(self.now)
         self.far = machine(listener).answer(
-            server(listener, **settings), Sizer(lambda: SIZE), 1, first, ADDRESS, self.now
+            server(listener, **settings), 1, first, ADDRESS, self.now
         )
         self.far.receive(rest, ADDRESS, self.now)
+        self.size = size
+        for end in (self.near, self.far):
+            end.find_datagram_size(lambda: size)
 
     def open_stream(self):
-        self.run(lambda: self.near.sizer.size == self.far.sizer.size == SIZE)
+        self.run(lambda: self.near.datagram_size == self.far.datagram_size == self.size)
         stream = self.near.open_stream()
         self.run(lambda: self.far.peer_streams)
         return stream
@@ -146,10 +148,23 @@ def test_the_peer_learns_of_new_keys_though_the_first_packet_with_them_is_lost(
     pair.run(lambda: pair.received == b"ab" and not pair.near.undelivered())
 
 
+def test_datagrams_are_large_again_soon_after_the_peer_has_computed(libraries):
+    pair = Pair(libraries, size=9000)
+    stream, near, queued = pair.open_stream(), pair.near, []
+    near.send_stream_data(stream, NOISE)
+    for _ in range(300):  # For 3 s, what is sent only waits in the peer's socket.
+        pair.now += 0.01
+        near.run_timers(pair.now)
+        queued += [*near.outgoing(pair.now), *near.pings(pair.now)]
+    pair.far.receive(queued, ADDRESS, pair.now)
+    pair.run(lambda: not near.undelivered())
+    assert near.datagram_size == 9000
+
+
 def test_a_window_moves_only_when_it_is_told_to(libraries):
     pair = Pair(libraries, max_stream_data=20_000)
     pair.near.send_stream_data(stream := pair.open_stream(), NOISE)
-    for limit in (20_000, 50_000):
+    for limit in (20_000, 50_000):  # The second comes when the sender has long been held up.
         pair.far.allow(stream, limit)
         for _ in range(100):
             pair.step()

@@ -1,4 +1,4 @@
-"""The search for a datagram size, and what the adapter assumes about each library's insides."""
+"""The search for a datagram size on qh3, and what the adapter assumes of each library."""
 
 import ast
 import importlib
@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nexus_transports import quic
-from nexus_transports.quic._sizing import LARGEST, SMALLEST, Sizer
+from nexus_transports.quic._qh3_sizing import Sizer
+from nexus_transports.quic._udp import LARGEST, SMALLEST
 from support.quic_libraries import LIBRARIES, client, machine
 
 FOLDER = Path(quic.__file__).parent
@@ -56,24 +57,26 @@ def private_names(path):
 
 OWN_NAMES = {
     "_machine.py": """
-        _secrets _size_probe _ping_due _key_since _stream_allowance _write_probe _write_bare_ping
-        _start_packet _start_own_packet _on_bare_ping_delivery _judge_probe _limit_round_trip
-        _configuration_class _imposed _one_rtt _data_event _reset_event _certify _read_header
-        _make_recovery _write_datagrams
+        _secrets _ping_due _key_since _stream_allowance _write_bare_ping _can_ping _start_packet
+        _start_own_packet _on_bare_ping_delivery _limit_round_trip _configuration_class _imposed
+        _one_rtt _data_event _reset_event _certify _read_header _make_recovery _write_datagrams
     """,
-    "_aioquic*.py": "_announce_window",
+    "_aioquic*.py": "_announce_window _ceiling",
     "_qh3*.py": """
         _application_space _adopt _write_windows _refuse_compressed_certificate _acknowledged
         _end_due _end_arrived _buffer_stop _runs _split _offsets _overhead _sender _credit
         _credit_at _backlogged _write_runs _write_run _read_run _decrypt _take_run _packet_number
+        _sizer _size_probe _write_probe _judge_probe _note_loss _ceiling _too_large _doubted _losses
+        _rest_until _search_from
     """,
 }
 OVERRIDDEN = {
-    "both": "on_ack_received _on_packets_lost _handle_stream_frame _update_traffic_key",
+    "both": "on_ack_received _handle_stream_frame _update_traffic_key",
     "aioquic": "_write_connection_limits _write_stream_frame _write_stream_limits",
     "qh3": """
-        _detect_loss _on_packets_rescheduled _queue_probe_data _get_or_create_stream _initialize
-        _handle_crypto_frame _handle_stream_data_blocked_frame _write_application
+        _detect_loss _on_packets_lost _on_packets_rescheduled _queue_probe_data _initialize
+        _get_or_create_stream _handle_crypto_frame _handle_stream_data_blocked_frame
+        _write_application _serialize_transport_parameters
     """,
 }
 
@@ -94,7 +97,7 @@ def test_the_methods_that_the_adapter_overrides_take_what_they_did(library):
     def parameters(function):
         return list(inspect.signature(function).parameters)
 
-    ours = machine(library)(client(library), Sizer(lambda: SMALLEST), 1)
+    ours = machine(library)(client(library), 1)
     overridden = set()
     for instance in (ours, ours._loss):
         kinds = type(instance).__mro__
@@ -119,4 +122,4 @@ def test_only_a_librarys_own_modules_import_it_when_they_run():
             for node in ast.parse(path.read_text()).body
             if isinstance(node, ast.Import | ast.ImportFrom) and f" {library}" in ast.unparse(node)
         }
-        assert importers == set(FOLDER.glob(f"_{library}*.py"))
+        assert importers and importers <= set(FOLDER.glob(f"_{library}*.py"))

@@ -15,7 +15,6 @@ import trio
 
 from nexus_collectives import all_reduce, barrier, broadcast
 from nexus_transports.quic import QuicTransport
-from nexus_transports.quic._machine import Machine
 from nexus_trio import (
     AuthError,
     CollectiveMismatch,
@@ -36,6 +35,7 @@ from nexus_trio.lowlevel import join_address, split_address
 from support import KEY, MiB, until
 from support.marks import exhaustive
 from support.processes import finish, peak_memory
+from support.quic_libraries import machine as machine_class
 from support.transports import config_for
 
 from .udp_relay import HOST, Path, open_relay
@@ -215,7 +215,7 @@ async def test_the_engine_keeps_its_promises_under_loss_and_reordering(size, top
 
 @pytest.mark.parametrize("transfer", ["on credit", "offered", "collective"])
 async def test_a_stalled_transfer_holds_up_no_barrier_and_no_small_message(monkeypatch, transfer):
-    allow, withheld, flowing = Machine.allow, {}, trio.Event()
+    allow, withheld, flowing = machine_class().allow, {}, trio.Event()
 
     def allow_all_but_bulk(machine, stream_id, offset):
         if stream_id == BULK_STREAM and not flowing.is_set():
@@ -249,7 +249,7 @@ async def test_a_stalled_transfer_holds_up_no_barrier_and_no_small_message(monke
                 allow(machine, BULK_STREAM, offset)
             await barrier(comm)
 
-    monkeypatch.setattr(Machine, "allow", allow_all_but_bulk)
+    monkeypatch.setattr(machine_class(), "allow", allow_all_but_bulk)
     max_unread = MiB if transfer == "offered" else 16 * MiB
     await run_local(2, main, config=Config(transports="quic", max_unread=max_unread))
 

@@ -1,25 +1,38 @@
 """The machine on aioquic."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from aioquic.buffer import Buffer  # type: ignore[attr-defined]
+from aioquic.buffer import Buffer
 from aioquic.quic.configuration import QuicConfiguration
 from aioquic.quic.connection import QuicConnection
 from aioquic.quic.events import StreamDataReceived, StreamReset
 from aioquic.quic.packet import QuicHeader, QuicPacketType, pull_quic_header
 from aioquic.quic.packet_builder import QuicPacketBuilder
+from aioquic.quic.path_mtu import QuicPathMtuDiscovery
 from aioquic.quic.recovery import QuicPacketRecovery, QuicPacketSpace
 from aioquic.quic.stream import QuicStream
 from aioquic.tls import Epoch
 
 from ._machine import MAX_PACKETS_IN_FLIGHT, Machine, NoRoomForGap, Recovery
+from ._udp import SMALLEST
 
 
 class AioquicRecovery(Recovery, QuicPacketRecovery):
-    def resize(self, size: int) -> None:
-        super().resize(size)
-        self._pacer._max_datagram_size = size
+    pass
+
+
+class Discovery(QuicPathMtuDiscovery):
+    """aioquic's search for a datagram size, without its rest after a black hole.
+
+    A peer that computes for a fraction of a second looks like a path that has stopped carrying
+    large datagrams. aioquic would then send the smallest for a minute, at a fraction of the speed.
+    """
+
+    def _on_black_hole(self, *, now: float) -> None:
+        super()._on_black_hole(now=now)
+        self._start_search(now=now)
 
 
 class AioquicMachine(Machine, QuicConnection):
@@ -28,6 +41,7 @@ class AioquicMachine(Machine, QuicConnection):
     _imposed: ClassVar = {"migrate_to_preferred_address": False}
     _one_rtt = Epoch.ONE_RTT
     _data_event, _reset_event = StreamDataReceived, StreamReset
+    _ceiling: Callable[[], int] | None = None
 
     @staticmethod
     def _certify(configuration: QuicConfiguration, certificate: Any, key: Any) -> None:
@@ -52,7 +66,22 @@ class AioquicMachine(Machine, QuicConnection):
                 self.receive_datagram(datagram, address, now)
 
     def _write_datagrams(self, now: float) -> list[bytes]:
+        if self._loss.path_mtu_discovery is None and self._ceiling and self._handshake_confirmed:
+            self._loss.path_mtu_discovery = Discovery(
+                max_size=min(self._ceiling(), self._remote_max_udp_payload_size),
+                now=now,
+                size_handler=self._set_max_datagram_size,
+            )
         return [datagram for datagram, _ in self.datagrams_to_send(now)]
+
+    def find_datagram_size(self, ceiling: Callable[[], int]) -> None:
+        self._ceiling = ceiling
+        self.enable_path_mtu_discovery()
+
+    def route_narrowed(self) -> None:
+        """aioquic hears nothing from the socket, so a new search starts under the new ceiling."""
+        self._loss.path_mtu_discovery = None
+        self._set_max_datagram_size(SMALLEST)
 
     def allow(self, stream_id: int, offset: int) -> None:
         super().allow(stream_id, offset)

@@ -10,9 +10,8 @@ import attrs
 import trio
 from attrs.validators import ge, gt, instance_of, le
 
-from ._sizing import LARGEST, SMALLEST
 from ._stream import QuicStream
-from ._udp import Udp
+from ._udp import LARGEST, SMALLEST, Borrowed, Udp
 
 if TYPE_CHECKING:
     from ._machine import Machine
@@ -26,7 +25,8 @@ class QuicOptions:
         max_datagram: The largest datagram to probe for.
         max_streams: How many streams the peer may have opened that this end has not closed.
         max_handshakes: How many connections a listener keeps that have not been accepted. Past
-            that it refuses the oldest whose handshake is unfinished, or else the newcomer.
+            that it refuses the oldest whose handshake is unfinished, or else the newcomer. They
+            take no descriptors.
         connect_timeout: How long `connect` waits for the handshake. A listener waits 10 s.
         keepalive: How long the peer may be silent before it is pinged.
         linger: How long closing waits for a peer that acknowledges nothing.
@@ -49,7 +49,9 @@ class QuicConnection(trio.abc.AsyncResource):
         socket: Its own UDP socket, which is connected to the peer.
     """
 
-    def __init__(self, udp: Udp, peer: Any, machine: "Machine", options: QuicOptions) -> None:
+    def __init__(
+        self, udp: Udp | Borrowed, peer: Any, machine: "Machine", options: QuicOptions
+    ) -> None:
         self.socket = udp.socket
         self._udp = udp
         self._peer = peer
@@ -66,6 +68,9 @@ class QuicConnection(trio.abc.AsyncResource):
         self._sleep = trio.CancelScope()
         self._heard_at = trio.current_time()
         self._ping_at = self._heard_at + options.keepalive
+        self._fed = 0  # Datagrams from the listener since the last step.
+        if isinstance(udp, Udp):
+            self._move_to(udp)
 
     @property
     def channel_binding(self) -> bytes:
@@ -75,7 +80,7 @@ class QuicConnection(trio.abc.AsyncResource):
     @property
     def datagram_size(self) -> int:
         """The size of the largest datagrams that it sends now."""
-        return self._machine.sizer.size
+        return self._machine.datagram_size
 
     async def open_stream(self) -> QuicStream:
         """Waits only while the peer allows no more streams."""
@@ -158,6 +163,13 @@ class QuicConnection(trio.abc.AsyncResource):
 
     # Moving datagrams
 
+    def _move_to(self, udp: Udp) -> None:
+        """Use a socket of its own from now on."""
+        self._udp, self.socket = udp, udp.socket
+        limit = self._options.max_datagram
+        self._machine.find_datagram_size(lambda: min(udp.route_limit(), limit))
+        self._sleep.cancel()
+
     @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:
         """Runs until the connection has ended. It is shielded, so that clean-up can still send."""
@@ -172,14 +184,19 @@ class QuicConnection(trio.abc.AsyncResource):
                 return
             self._sleep = trio.CancelScope(deadline=self._deadline(), shield=True)
             with self._sleep, suppress(trio.ClosedResourceError):
-                await trio.lowlevel.wait_readable(self._udp.raw)
+                if isinstance(self._udp, Borrowed):
+                    await trio.sleep_forever()  # Until the listener feeds it.
+                else:
+                    await trio.lowlevel.wait_readable(self._udp.raw)
 
     def _step(self) -> None:
         if self._ending is not None:
             return
         machine = self._machine
         # Reading comes before the timers, which would blame the peer if this loop was blocked.
-        count = self._receive()
+        count, self._fed = self._fed, 0
+        if isinstance(self._udp, Udp):
+            count += self._receive(self._udp)
         now = trio.current_time()
         if count:
             self._heard_at, self._ping_at = now, now + self._options.keepalive
@@ -198,11 +215,11 @@ class QuicConnection(trio.abc.AsyncResource):
             self._end(self._refusal)
         self._changes.unpark_all()
 
-    def _receive(self) -> int:
+    def _receive(self, udp: Udp) -> int:
         datagrams: list[bytes] = []
         for _ in range(self._machine.batch):
             try:
-                datagrams += self._udp.receive()
+                datagrams += udp.receive()
             except BlockingIOError:
                 break
             except OSError as error:
@@ -215,7 +232,7 @@ class QuicConnection(trio.abc.AsyncResource):
     def _feed(self, datagram: bytes) -> None:
         """Take a datagram that reached the listener before this connection had its socket."""
         self._machine.receive([datagram], self._peer, trio.current_time())
-        self._deliver()
+        self._fed += 1
         self._sleep.cancel()
 
     def _deliver(self) -> None:
@@ -246,7 +263,7 @@ class QuicConnection(trio.abc.AsyncResource):
     def _note(self, error: OSError) -> None:
         """Most errors only lose a datagram: a full queue, or a route that may return."""
         if error.errno == errno.EMSGSIZE:
-            self._machine.sizer.route_narrowed()
+            self._machine.route_narrowed()
         elif error.errno == errno.ECONNREFUSED or (
             error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH) and not self._machine.established
         ):
@@ -287,7 +304,8 @@ class QuicConnection(trio.abc.AsyncResource):
     def _end(self, ending: OSError) -> None:
         if self._ending is None:
             self._ending = ending
-            self.socket.close()
+            if isinstance(self._udp, Udp):
+                self.socket.close()
             for stream in self._streams.values():
                 stream._wake()
             self._changes.unpark_all()

@@ -14,8 +14,7 @@ import trio
 
 from ._connection import QuicConnection, QuicOptions
 from ._libraries import Configuration, machine_for
-from ._sizing import SMALLEST, Sizer
-from ._udp import Udp
+from ._udp import SMALLEST, Borrowed, Udp
 
 _DEFAULTS = QuicOptions()
 _HANDSHAKE_TIMEOUT = 10
@@ -62,9 +61,8 @@ async def _dial(
         udp.connect(address)
         if udp.raw.getsockname() == udp.raw.getpeername():  # The port was free, so it got that one.
             raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
-        sizer, now = _sizer(lambda: udp, options), trio.current_time()
         machine = machine_for(configuration).dial(
-            configuration, sizer, options.max_streams, host, address, now
+            configuration, options.max_streams, host, address, trio.current_time()
         )
         connection = QuicConnection(udp, address, machine, options)
         failure.callback(connection._abort)
@@ -152,14 +150,27 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
         self._shaking: dict[QuicConnection, None] = {}  # The oldest is first.
         self._ready: deque[QuicConnection] = deque()
         self._acceptors = trio.lowlevel.ParkingLot()
+        self._shortage: OSError | None = None  # For `accept` to raise.
         self._closed = False
 
     async def accept(self) -> QuicConnection:
+        """Raises `OSError` if there is no descriptor for a connection, which then stays waiting."""
         await trio.lowlevel.checkpoint()
         while not self._ready:
             if self._closed:
                 raise trio.ClosedResourceError("this QUIC listener has been closed")
+            if (error := self._shortage) is not None:
+                self._shortage = None
+                raise error
             await self._acceptors.park()
+        connection = self._ready[0]
+        if connection._ending is None and isinstance(borrowed := connection._udp, Borrowed):
+            with ExitStack() as failure:
+                udp = Udp(self.socket.family)
+                failure.enter_context(udp.socket)
+                udp.answer(borrowed.own, borrowed.peer)
+                failure.pop_all()
+            connection._move_to(udp)
         return self._ready.popleft()
 
     async def aclose(self) -> None:
@@ -168,9 +179,9 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
 
     def _close(self) -> None:
         self._closed = True
-        self.socket.close()
         for connection in (*self._shaking, *self._ready):
             connection._abort()
+        self.socket.close()  # Only now, since those have said their goodbyes through it.
         self._ready.clear()
         self._acceptors.unpark_all()
 
@@ -183,8 +194,11 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
                 except BlockingIOError:
                     await trio.lowlevel.wait_readable(self._udp.raw)
                     continue
-                except Exception:  # Out of descriptors, say. The client sends it again.
+                except Exception as error:  # The client sends it again.
                     logger.debug("dropped a QUIC datagram", exc_info=True)
+                    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                        self._shortage = error  # The first client has a library imported.
+                        self._acceptors.unpark_all()
                 await trio.lowlevel.checkpoint()
 
     def _route(self, datagram: bytes, peer: Any, own: Any) -> None:
@@ -197,18 +211,12 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
         if callable(self._configuration):
             self._configuration = self._configuration()
         options, now = self._options, trio.current_time()
-        sizer = _sizer(lambda: udp, options)
         machine = machine_for(self._configuration).answer(
-            self._configuration, sizer, options.max_streams, datagram, peer, now
+            self._configuration, options.max_streams, datagram, peer, now
         )
         if machine is None:
             return
-        with ExitStack() as failure:
-            udp = Udp(self.socket.family)
-            failure.enter_context(udp.socket)
-            udp.answer(own, peer)
-            connection = QuicConnection(udp, peer, machine, options)
-            failure.pop_all()
+        connection = QuicConnection(Borrowed(self._udp, own, peer), peer, machine, options)
         self._connections[own, peer] = connection
         self._shaking[connection] = None
         if len(self._shaking) + len(self._ready) > options.max_handshakes:
@@ -233,10 +241,6 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
         if waiting.cancelled_caught:
             connection._refuse(f"no QUIC handshake in {_HANDSHAKE_TIMEOUT} s")
         self._shaking.pop(connection, None)
-
-
-def _sizer(udp: Callable[[], Udp], options: QuicOptions) -> Sizer:
-    return Sizer(lambda: min(udp().route_limit(), options.max_datagram))
 
 
 @asynccontextmanager

@@ -11,20 +11,20 @@ import datetime
 import hmac
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ._sizing import SMALLEST, Sizer
+from ._udp import SMALLEST
 
 if TYPE_CHECKING:  # aioquic's classes stand for both libraries'.
     from aioquic.quic.configuration import QuicConfiguration
     from aioquic.quic.connection import QuicConnection as _Connection
     from aioquic.quic.events import StreamDataReceived, StreamReset
-    from aioquic.quic.packet_builder import QuicPacketBuilder, QuicSentPacket
+    from aioquic.quic.packet_builder import QuicPacketBuilder
     from aioquic.quic.recovery import QuicPacketRecovery as _Recovery
 else:
     _Connection, _Recovery = ABC, object
@@ -60,17 +60,12 @@ class Unpaced:
 
 
 class Recovery(_Recovery):
-    """Loss recovery that tells of acknowledgements and losses, and allows for busy processes."""
-
-    on_acknowledged: Callable[[Container[int]], None]
-    on_lost: Callable[[int], None]
+    """Loss recovery that allows for busy processes."""
 
     def on_ack_received(self, **arguments: Any) -> None:
         super().on_ack_received(**arguments)
         self._cc.congestion_window = min(self._cc.congestion_window, _MAX_CONGESTION_WINDOW)
         self._limit_round_trip()
-        if arguments["space"] is self.spaces[-1]:  # The others are the handshake's.
-            self.on_acknowledged(arguments["ack_rangeset"])
 
     def _limit_round_trip(self) -> float:
         """If either process computes for a minute, that looks like a round trip of a minute. Pacing
@@ -82,16 +77,6 @@ class Recovery(_Recovery):
             self._rtt_smoothed = longest
             self._pacer.update_rate(self._cc.congestion_window, longest)
         return longest
-
-    def _on_packets_lost(self, packets: "Iterable[QuicSentPacket]", **rest: Any) -> None:
-        packets = list(packets)
-        for packet in packets:
-            self.on_lost(packet.sent_bytes)
-        super()._on_packets_lost(packets=packets, **rest)
-
-    def resize(self, size: int) -> None:
-        self._cc._max_datagram_size = size  # type: ignore[attr-defined]
-        self._cc.congestion_window = max(self._cc.congestion_window, 4 * size)
 
 
 class Machine(_Connection):
@@ -112,7 +97,6 @@ class Machine(_Connection):
     def __init__(
         self,
         configuration: "QuicConfiguration",
-        sizer: Sizer,
         max_streams: int,
         original_id: bytes | None = None,
     ) -> None:
@@ -125,7 +109,6 @@ class Machine(_Connection):
         super().__init__(
             configuration=configuration, original_destination_connection_id=original_id
         )
-        self.sizer = sizer
         self._loss = self._make_recovery(
             initial_rtt=configuration.initial_rtt,
             max_datagram_size=SMALLEST,
@@ -134,13 +117,10 @@ class Machine(_Connection):
             send_probe=self._send_probe,
             logger=self._logger,
         )
-        self._loss.on_acknowledged = self._judge_probe
-        self._loss.on_lost = sizer.datagram_lost
         self._stream_allowance = max_streams
         self._local_max_streams_bidi.value = self._local_max_streams_bidi.sent = max_streams
         self._local_max_streams_uni.value = self._local_max_streams_uni.sent = 0
         self._secrets: dict[bool, bytes] = {}  # By whether the client sends with it.
-        self._size_probe: tuple[int, int] | None = None  # The packet's number, and its size.
         self._ping_due = False
         self._key_since = 0  # The number of the first packet after this end last changed keys.
 
@@ -162,14 +142,13 @@ class Machine(_Connection):
     def dial(
         cls,
         configuration: "QuicConfiguration",
-        sizer: Sizer,
         max_streams: int,
         host: str,
         address: Any,
         now: float,
     ) -> Self:
         name = configuration.server_name or host
-        machine = cls(dataclasses.replace(configuration, server_name=name), sizer, max_streams)
+        machine = cls(dataclasses.replace(configuration, server_name=name), max_streams)
         machine.connect(address, now)
         return machine
 
@@ -177,7 +156,6 @@ class Machine(_Connection):
     def answer(
         cls,
         configuration: "QuicConfiguration",
-        sizer: Sizer,
         max_streams: int,
         datagram: bytes,
         address: Any,
@@ -190,7 +168,7 @@ class Machine(_Connection):
             return None
         if header.packet_type.name != "INITIAL":
             return None
-        machine = cls(configuration, sizer, max_streams, header.destination_cid)
+        machine = cls(configuration, max_streams, header.destination_cid)
         machine.receive([datagram], address, now)
         return None if machine._state.name == "FIRSTFLIGHT" else machine
 
@@ -220,7 +198,20 @@ class Machine(_Connection):
     @abstractmethod
     def _write_datagrams(self, now: float) -> list[bytes]: ...
 
+    @abstractmethod
+    def find_datagram_size(self, ceiling: Callable[[], int]) -> None:
+        """Begin to look for the largest datagrams that the path carries, up to what `ceiling` gives
+        at the time. Until this is called, they have the smallest size."""
+
+    @abstractmethod
+    def route_narrowed(self) -> None:
+        """The kernel has refused a datagram for its size, or a router has."""
+
     # The connection
+
+    @property
+    def datagram_size(self) -> int:
+        return self._max_datagram_size
 
     @property
     def established(self) -> bool:
@@ -265,9 +256,6 @@ class Machine(_Connection):
 
     def outgoing(self, now: float) -> list[bytes]:
         """The datagrams to send now: at most those that pacing allows in a burst."""
-        if self._max_datagram_size != self.sizer.size:
-            self._max_datagram_size = self.sizer.size
-            self._loss.resize(self.sizer.size)
         space = self._spaces[self._one_rtt]
         worn = self._packet_number - self._key_since >= PACKETS_PER_KEY
         if worn and space.largest_acked_packet >= self._key_since:  # RFC 9001, section 6.1.
@@ -284,25 +272,13 @@ class Machine(_Connection):
         finally:
             self._loss._pacer = pacer
 
-    # Probes. Loss recovery does not know of them, so a lost one is not taken for congestion, and
-    # one that a busy peer has yet to read is not taken for lost. A small ping follows each, and the
-    # acknowledgement of that shows whether the probe has arrived.
-
     def pings(self, now: float) -> Iterator[bytes]:
-        """The probe and the bare ping to send now, if any."""
-        if self._handshake_confirmed and not self.is_closing():
-            if self._size_probe is None and (size := self.sizer.next_probe(now)):
-                yield self._write_probe(size)
-            if self._ping_due:
-                yield self._write_bare_ping(now)
+        """The datagrams to send now that hold only a ping. They are to be sent one by one."""
+        if self._ping_due and self._can_ping():
+            yield self._write_bare_ping(now)
 
-    def _write_probe(self, size: int) -> bytes:
-        self._size_probe = (self._packet_number, size)
-        self._ping_due = True
-        builder = self._start_own_packet(size)
-        builder.start_frame(_PING).push_bytes(bytes(builder.remaining_buffer_space))
-        (datagram,), _ = builder.flush()
-        return datagram
+    def _can_ping(self) -> bool:
+        return self._handshake_confirmed and not self.is_closing()
 
     def _write_bare_ping(self, now: float) -> bytes:
         """The library's ping waits for the congestion window, and shares a datagram with data."""
@@ -327,16 +303,7 @@ class Machine(_Connection):
         )
 
     def _on_bare_ping_delivery(self, delivery: Any) -> None:
-        if delivery.name == "LOST" and self._size_probe is not None:
-            self._ping_due = True
-
-    def _judge_probe(self, acknowledged: Container[int]) -> None:
-        if (
-            self._size_probe
-            and self._spaces[self._one_rtt].largest_acked_packet >= self._size_probe[0]
-        ):
-            (number, size), self._size_probe = self._size_probe, None
-            (self.sizer.probe_arrived if number in acknowledged else self.sizer.probe_lost)(size)
+        """A lost one need not be sent again: the next silence brings another."""
 
     # Streams
 

@@ -1,5 +1,6 @@
 """The machine on qh3 1.9, whose cryptography, parsing and send buffers are compiled."""
 
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -18,9 +19,11 @@ from ._machine import MAX_PACKETS_IN_FLIGHT, Machine, Recovery
 from ._qh3_recovery import Qh3Recovery
 from ._qh3_runs import Runs
 from ._qh3_sender import Sender
-from ._sizing import SMALLEST
+from ._qh3_sizing import Sizer
+from ._udp import SMALLEST
 
 _MAX_TLS_MESSAGE = 2**16  # As in aioquic.
+_MAX_UDP_PAYLOAD_SIZE = 3  # A transport parameter: RFC 9000, section 18.2.
 
 
 def _refuse_compressed_certificate(message: Any) -> None:
@@ -33,6 +36,10 @@ class Qh3Machine(Machine, Runs):
     _imposed: ClassVar = {"probe_datagram_size": False}
     _one_rtt = Epoch.ONE_RTT
     _data_event, _reset_event = StreamDataReceived, StreamReset
+    _loss: Qh3Recovery
+    _streams_queue: Any  # A list here, and a dict in aioquic.
+    _sizer: Sizer | None = None
+    _size_probe: tuple[int, int] | None = None  # The packet's number, and its size.
 
     @staticmethod
     def _certify(
@@ -50,6 +57,7 @@ class Qh3Machine(Machine, Runs):
     def _make_recovery(self, **arguments: Any) -> Recovery:
         recovery = Qh3Recovery(**arguments)
         recovery.max_ack_delay = self._loss.max_ack_delay
+        recovery.on_acknowledged, recovery.on_lost = self._judge_probe, self._note_loss
         return recovery
 
     def _start_packet(self, **arguments: Any) -> Any:
@@ -68,6 +76,64 @@ class Qh3Machine(Machine, Runs):
 
     def _write_datagrams(self, now: float) -> list[bytes]:
         return self.datagrams_with_runs(now)
+
+    # Probes. Loss recovery does not know of them, so a lost one is not taken for congestion, and
+    # one that a busy peer has yet to read is not taken for lost. A small ping follows each, and the
+    # acknowledgement of that shows whether the probe has arrived.
+
+    def find_datagram_size(self, ceiling: Callable[[], int]) -> None:
+        self._sizer = Sizer(ceiling)
+
+    def route_narrowed(self) -> None:
+        if self._sizer is not None:
+            self._sizer.route_narrowed()
+
+    def outgoing(self, now: float) -> list[bytes]:
+        if self._sizer is not None and self._max_datagram_size != self._sizer.size:
+            self._max_datagram_size = self._sizer.size
+            self._loss.resize(self._sizer.size)
+        return super().outgoing(now)
+
+    def pings(self, now: float) -> Iterator[bytes]:
+        may_probe = self._size_probe is None and self._can_ping()
+        if may_probe and self._sizer is not None and (size := self._sizer.next_probe(now)):
+            yield self._write_probe(size)
+        yield from super().pings(now)
+
+    def _write_probe(self, size: int) -> bytes:
+        self._size_probe = (self._packet_number, size)
+        self._ping_due = True
+        builder = self._start_own_packet(size)
+        builder.start_frame(QuicFrameType.PING).push_bytes(bytes(builder.remaining_buffer_space))
+        (datagram,), _ = builder.flush()
+        return datagram
+
+    def _on_bare_ping_delivery(self, delivery: Any) -> None:
+        if delivery.name == "LOST" and self._size_probe is not None:
+            self._ping_due = True
+
+    def _judge_probe(self, acknowledged: Container[int]) -> None:
+        if (sizer := self._sizer) is not None and self._size_probe is not None:
+            number, size = self._size_probe
+            if self._application_space.largest_acked_packet >= number:
+                self._size_probe = None
+                (sizer.probe_arrived if number in acknowledged else sizer.probe_lost)(size)
+
+    def _note_loss(self, size: int) -> None:
+        if self._sizer is not None:
+            self._sizer.datagram_lost(size)
+
+    def _serialize_transport_parameters(self) -> bytes:
+        """qh3's client asks for datagrams of at most 1,472 bytes, and aioquic would comply. Our
+        sockets take any size, which is what leaving that parameter out says."""
+        whole, kept = super()._serialize_transport_parameters(), b""
+        reader = Buffer(data=whole)
+        while not reader.eof():
+            start, parameter = reader.tell(), reader.pull_uint_var()
+            reader.pull_bytes(reader.pull_uint_var())
+            if parameter != _MAX_UDP_PAYLOAD_SIZE:
+                kept += whole[start : reader.tell()]
+        return kept
 
     # Before anyone is authenticated, qh3 would hold a TLS message of 16 MiB. Where Brotli is
     # installed, it would also expand a compressed certificate to any size.

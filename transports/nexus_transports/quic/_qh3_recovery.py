@@ -1,7 +1,7 @@
 """Loss recovery on qh3, in which a run of packets counts as one for as long as all goes well."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from qh3._hazmat import QuicPacketPacer
@@ -35,6 +35,10 @@ class Run(QuicSentPacket):  # type: ignore[misc]
 
 
 class Qh3Recovery(Recovery, QuicPacketRecovery):  # type: ignore[misc]
+    """It also tells the search for a datagram size what has arrived, and what is lost."""
+
+    on_acknowledged: Callable[[Container[int]], None]
+    on_lost: Callable[[int], None]
     _rtt_latest_raw: float
 
     def __init__(self, **arguments: Any) -> None:
@@ -56,6 +60,8 @@ class Qh3Recovery(Recovery, QuicPacketRecovery):  # type: ignore[misc]
                         doubtful.append(run)
             self._split(doubtful)
         super().on_ack_received(**arguments)
+        if arguments["space"] is self.spaces[-1]:  # The others are the handshake's.
+            self.on_acknowledged(arguments["ack_rangeset"])
 
     def _queue_probe_data(self, probe_count: int, now: float) -> None:
         """After a timeout, qh3 sends the oldest few packets again."""
@@ -73,13 +79,20 @@ class Qh3Recovery(Recovery, QuicPacketRecovery):  # type: ignore[misc]
         space.sent_packets = dict(sorted(space.sent_packets.items()))  # qh3 relies on the order.
 
     def resize(self, size: int) -> None:
-        super().resize(size)
+        self._cc._max_datagram_size = size
+        self._cc.congestion_window = max(self._cc.congestion_window, 4 * size)
         self._pacer = QuicPacketPacer(size)
         self._pacer.update_rate(self._cc.congestion_window, self._rtt_smoothed)
 
     def _detect_loss(self, space: Any, now: float) -> None:
         self._rtt_latest_raw = min(self._rtt_latest_raw, self._limit_round_trip())
         QuicPacketRecovery._detect_loss(self, space, now)
+
+    def _on_packets_lost(self, packets: Iterable[Any], **rest: Any) -> None:
+        packets = list(packets)
+        for packet in packets:
+            self.on_lost(packet.sent_bytes)
+        super()._on_packets_lost(packets=packets, **rest)
 
     def _on_packets_rescheduled(self, packets: Any, space: Any, now: float) -> None:
         """After a timeout, qh3 forgets packets without ever calling them lost."""

@@ -20,8 +20,7 @@ from qh3.tls import Epoch
 
 from ._machine import MAX_PACKETS_IN_FLIGHT, NoRoomForGap
 from ._qh3_recovery import Run
-from ._sizing import SMALLEST
-from ._udp import MAX_RUN_BYTES
+from ._udp import MAX_RUN_BYTES, SMALLEST
 
 _SHORT_HEADER = 0x41  # With a packet number of two bytes: RFC 9000, section 17.3.1.
 _NOT_SHORT_HEADER = 0x98  # The bit of a long header, and the reserved bits.

@@ -14,8 +14,8 @@ from nexus_trio.lowlevel import LaneLink, Link, join_address, split_address
 from ._connection import QuicConnection, QuicOptions
 from ._endpoints import QuicListener, connect, listen
 from ._libraries import LIBRARIES, Configuration, machine_on, obstacle
-from ._sizing import LARGEST, SMALLEST
 from ._stream import QuicStream
+from ._udp import LARGEST, SMALLEST
 
 _LIBRARY = "NEXUS_TRIO_QUIC_LIBRARY"
 _MAX_DATAGRAM = "NEXUS_TRIO_QUIC_MAX_DATAGRAM"
@@ -65,13 +65,17 @@ class QuicTransport:
     @asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
         host, port = split_address(address)
-        async with connect(
-            host, port, self._configure(is_client=True), self._options
-        ) as connection:
+        connecting = connect(host, port, self._configure(is_client=True), self._options)
+        async with AsyncExitStack() as stack:
             try:
+                connection = await stack.enter_async_context(connecting)
                 first = await connection.open_stream()
             except trio.BrokenResourceError as error:
                 raise ConnectionResetError(str(error)) from error
+            except ConnectionRefusedError as error:
+                if error.errno is None:  # By a crowded listener, which is worth another call.
+                    raise ConnectionResetError(str(error)) from error
+                raise
             yield _Stream(connection, first)
 
     @asynccontextmanager

@@ -2,7 +2,8 @@
 
 Every connection has a connected socket of its own, at the server too, where it shares the
 listener's port. The kernel then sorts the datagrams, queues each peer's apart, knows each route's
-MTU, and reports a peer whose port has closed.
+MTU, and reports a peer whose port has closed. Only a connection that the server has yet to accept
+uses the listener's socket, so that callers take no descriptors by calling.
 
 A system call costs more than qh3 spends on a datagram. So a run of datagrams of one size goes to
 the kernel in one call, and may come from it in one.
@@ -19,7 +20,8 @@ import trio
 
 from nexus_trio.lowlevel import close_on_fork
 
-from ._sizing import SMALLEST
+SMALLEST = 1200  # Every path that QUIC runs on carries this: RFC 9000, section 14.
+LARGEST = 16_383  # Both libraries write a frame's length in 14 bits.
 
 _MAX_DATAGRAM = 65_535
 _MAX_RUN, MAX_RUN_BYTES = 64, 65_000  # What the kernel takes in one call.
@@ -114,3 +116,27 @@ class Udp:
         except OSError:  # There is no route at the moment.
             return SMALLEST
         return max(size, SMALLEST)
+
+
+class Borrowed:
+    """Sends to one peer through a listener's socket, from the address that the peer has called."""
+
+    def __init__(self, listener: Udp, own: Any, peer: Any) -> None:
+        self.socket = listener.socket
+        self.own, self.peer = own, peer
+        self._raw = listener.raw
+        host = socket.inet_pton(self._raw.family, own[0])
+        # An in6_pktinfo or an in_pktinfo that names the source address, and no device.
+        if self._raw.family == socket.AF_INET6:
+            self._source = (socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, host + bytes(4))
+        else:
+            self._source = (socket.IPPROTO_IP, _IP_PKTINFO, bytes(4) + host + bytes(4))
+
+    def send_apart(self, datagrams: Iterable[bytes], on_error: Callable[[OSError], None]) -> None:
+        for datagram in datagrams:
+            try:
+                self._raw.sendmsg([datagram], [self._source], 0, self.peer)
+            except OSError as error:
+                on_error(error)
+
+    send_together = send_apart

@@ -1,5 +1,7 @@
 """Finds the largest datagram that a path carries, after RFC 8899. No I/O.
 
+It is for qh3, whose own search is made only by a client, and ends at 1,452 bytes.
+
 The cost is per datagram, so the size sets the speed. A size is used only once a probe of that
 size has been acknowledged. The first probe is as large as the route allows, and if that fails the
 search halves the range. Whenever a large datagram is lost, the size in use is probed again: a path
@@ -9,8 +11,7 @@ that has narrowed in silence fails that, and the search starts over from the sma
 import math
 from collections.abc import Callable
 
-SMALLEST = 1200  # Every path that QUIC runs on carries this: RFC 9000, section 14.
-LARGEST = 16_383  # Both libraries write a frame's length in 14 bits.
+from ._udp import SMALLEST
 
 _TRIES = 3  # Fewer losses in a row say nothing about the size.
 _PRECISION = 16
@@ -63,7 +64,6 @@ class Sizer:
             self._doubted = True
 
     def route_narrowed(self) -> None:
-        """The kernel has refused a datagram for its size, or a router has."""
         self._search_from(min(self.size, self._ceiling()))
 
     def _search_from(self, size: int) -> None:
