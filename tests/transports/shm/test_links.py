@@ -1,14 +1,21 @@
-"""What the links of shm and tcp promise beyond `TransportTests`."""
+"""What the links of shm promise beyond `TransportTests`."""
 
-import socket
+import gc
+import itertools
+import os
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
+import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
-from nexus_transports.shm import ShmTransport
-from nexus_transports.tcp import TcpTransport
-from nexus_trio import Config
+from nexus_transports.shm import ShmTransport, _memory
+from nexus_trio import Config, run_local
 from nexus_trio.lowlevel import MAX_PAYLOAD
+from support import until
 
 
 @asynccontextmanager
@@ -80,14 +87,49 @@ async def test_a_shuttle_is_written_again_only_by_who_has_released_it():
                 assert await receive(link) == (b"h", other)
 
 
-async def test_only_tcp_lifelines_have_a_user_timeout():
-    def options(sock):
-        timeout = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
-        return timeout, sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+async def test_a_reader_and_a_writer_that_sleep_on_one_bell_both_wake():
+    frame = b"h", memoryview(bytes(MAX_PAYLOAD))
 
-    transport = TcpTransport(Config(unreachable_timeout=4))
-    async with open_streams(transport, transport) as streams:
-        assert [options(stream.socket) for stream in streams] == [(4000, 1)] * 2
-        with streams[0].socket.dup() as same:
-            async with transport.open_link(streams[0], dialed=True):
-                assert options(same) == (0, 0)
+    async def write_one_more(link):
+        while not link.send(*frame):
+            await link.wait_writable()
+
+    async with open_links(ShmTransport(Config()), ShmTransport(Config())) as (near, far, _):
+        for sleepers in itertools.permutations([receive, write_one_more]):
+            while near.send(*frame):
+                pass
+            async with trio.open_nursery() as nursery:
+                for sleeper in sleepers:
+                    nursery.start_soon(sleeper, near)
+                    await wait_all_tasks_blocked()
+                assert far.send(b"h", memoryview(b"data"))
+                await until(lambda: len(nursery.child_tasks) == 1)
+                for _ in range(3):  # The first to be read may be shuttles, which free no slot.
+                    await receive(far)
+
+
+async def test_a_shm_link_keeps_one_descriptor_and_leaves_nothing_mapped():
+    me, hub, spoke = psutil.Process(), ShmTransport(Config()), ShmTransport(Config())
+
+    def count():
+        gc.collect()
+        return me.num_fds(), Path("/proc/self/maps").read_text().count("memfd:nexus-trio")
+
+    async with open_links(hub, spoke):  # It makes the pools, which all links share.
+        descriptors, mappings = count()
+        async with open_links(hub, spoke):
+            assert count() == (descriptors + 3, mappings + 4)  # With the listener, for both ends.
+        assert count() == (descriptors, mappings)
+
+
+@pytest.mark.parametrize("lacking", ["Python", "libc too"])
+async def test_shm_needs_no_memfd_create(monkeypatch, lacking):
+    async def main(comm):
+        assert await comm.sendrecv(bytes(MAX_PAYLOAD), 1 - comm.rank, 1 - comm.rank)
+        return comm.stats()[1 - comm.rank].transport
+
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if lacking == "libc too":
+        libc = SimpleNamespace(mmap=_memory._libc.mmap, syscall=_memory._libc.syscall)
+        monkeypatch.setattr(_memory, "_libc", libc)
+    assert await run_local(2, main) == ["shm", "shm"]
