@@ -60,7 +60,11 @@ class Transport(Protocol):
         """Raises `TransportUnavailable`, with the reason, where the transport cannot run."""
 
     def listen(self, host: str) -> AbstractAsyncContextManager[tuple[str, trio.abc.Listener[Any]]]:
-        """Listen on `host`, if that means anything here. Gives the address for peers too."""
+        """Listen on `host`, if that means anything here. Gives the address for peers too.
+
+        On a network that is `join_address(host, port)`, with the port in ``config.listen`` if there
+        is one. The core moves a `trio.SocketListener` on TCP to that port by itself.
+        """
 
     def connect(self, address: str) -> AbstractAsyncContextManager[trio.abc.Stream]:
         """Open a stream to an address that `listen` gave. Raises `OSError`."""

@@ -32,7 +32,7 @@ class UnixTransport:
         ):
             address = os.path.join(folder, "socket")
             await sock.bind(address)
-            sock.listen()
+            sock.listen(socket.SOMAXCONN)
             yield address, trio.SocketListener(sock)
 
     @asynccontextmanager

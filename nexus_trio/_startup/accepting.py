@@ -1,4 +1,11 @@
-"""Serves a listener so that no stranger can keep a rank out, or fill its log."""
+"""Serves a listener so that no stranger can keep a rank out, take its descriptors or fill its log.
+
+A caller holds a descriptor before it has proved anything. So only a few handshakes run at once, and
+later callers wait in the listener's backlog, which costs this process nothing. Among many ranks
+some handshake soon succeeds and makes room. If none does for a second, the callers are taken for
+strangers, and the oldest are dropped at a rate that works off the backlog. A rank that is dropped
+among them calls again.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -11,15 +18,20 @@ from .._awake import sleep_awake
 from .._channel import Channel
 from .._errors import AuthError, ProtocolError, summarize
 from .._fork import close_on_fork
+from .._site import is_simulated
 from .._sockets import ends_of
 from .._transport import Traits
 from .._ungrouped import ungrouped
 from .auth import Credentials
+from .descriptors import count_free, describe_shortage, is_shortage
 
 HANDSHAKE_TIME = 30
-MAX_HANDSHAKES = 512
+MAX_HANDSHAKES = 64
 MAX_WARNINGS = 20
 
+_MIN_HANDSHAKES = 2
+_FREE_PER_HANDSHAKE = 32  # Handshakes take one in so many of the descriptors that are free.
+_DROPS_PER_SECOND = 512
 _PATIENCE = 1.0  # How long a full door waits for some handshake to succeed.
 _RETRY = 0.1
 
@@ -32,13 +44,15 @@ async def serve_authenticated(
     credentials: Credentials,
     handler: Callable[[Channel], Awaitable[None]],
     is_open: Callable[[], bool] = lambda: True,
+    on_shortage: Callable[[], None] = lambda: None,
 ) -> None:
     """Call `handler` for everyone who connects and holds the key. The rest harm nothing.
 
-    Unless it `is_open`, it hangs up before the handshake, as if nothing listened.
+    Unless it `is_open`, it hangs up before the handshake, as if nothing listened. It calls
+    `on_shortage` whenever the process has no descriptor left for a caller.
     """
     close_on_fork(listener)
-    await _Door(traits, credentials, handler).serve(listener, is_open)
+    await _Door(traits, credentials, handler, on_shortage).serve(listener, is_open)
 
 
 class _Door:
@@ -47,12 +61,15 @@ class _Door:
         traits: Traits,
         credentials: Credentials,
         handler: Callable[[Channel], Awaitable[None]],
+        on_shortage: Callable[[], None],
     ) -> None:
         self._traits = traits
         self._credentials = credentials
         self._handler = handler
+        self._on_shortage = on_shortage
         self._handshakes: dict[trio.CancelScope, float] = {}  # When each began, the oldest first.
-        self._last_success = -inf
+        self._capacity = MAX_HANDSHAKES
+        self._last_success = self._last_drop = -inf
         self._vacancy = trio.lowlevel.ParkingLot()
         self._warnings: set[str] = set()
 
@@ -61,29 +78,38 @@ class _Door:
             while True:
                 try:
                     stream = await listener.accept()
-                except Exception as error:  # Out of descriptors, say. Those we have must go on.
-                    self._warn(f"cannot accept a connection: {summarize(error)}")
-                    if self._handshakes:
-                        await self._make_room()
+                except Exception as error:  # The connections that we have must go on.
+                    if is_shortage(error):
+                        self._report_shortage()
                     else:
-                        await trio.sleep(_RETRY)
+                        self._warn(f"cannot accept a connection: {summarize(error)}")
+                    await trio.sleep(_RETRY)
                     continue
                 if not is_open():
                     await trio.aclose_forcefully(stream)
                     continue
                 self._handshakes[scope := trio.CancelScope()] = trio.current_time()
                 nursery.start_soon(self._attend, stream, scope)
-                if len(self._handshakes) > MAX_HANDSHAKES:
+                if len(self._handshakes) == _MIN_HANDSHAKES + 1 and not is_simulated():
+                    # A crowd may be gathering. To count for every caller would take too long.
+                    share = count_free() // _FREE_PER_HANDSHAKE
+                    self._capacity = max(_MIN_HANDSHAKES, min(share, MAX_HANDSHAKES))
+                if len(self._handshakes) > self._capacity:
                     await self._make_room()
 
     async def _make_room(self) -> None:
-        """Wait for a handshake to end. Among many ranks one soon does; among strangers none may."""
+        """Wait for a handshake to end, or else drop the oldest."""
         oldest, began = next(iter(self._handshakes.items()))
-        with trio.move_on_at(max(began, self._last_success) + _PATIENCE):
+        if trio.current_time() < self._last_drop + _PATIENCE:
+            deadline = began + self._capacity / _DROPS_PER_SECOND
+        else:
+            deadline = max(began, self._last_success) + _PATIENCE
+        with trio.move_on_at(deadline):
             await self._vacancy.park()
             return
         if oldest in self._handshakes:
             self._warn("too many handshakes are in progress: dropping the oldest")
+            self._last_drop = trio.current_time()
             oldest.cancel()
             self._handshake_ended(oldest)
 
@@ -108,10 +134,11 @@ class _Door:
                         timer.cancel_scope.cancel()
                     await self._handler(channel)
         except Exception as error:
-            # Junk before the proof is routine: a port scan, or a rank that tries several addresses.
-            if isinstance(error, AuthError if channel is None else ProtocolError):
+            if is_shortage(error):
+                self._report_shortage()
+            elif isinstance(error, AuthError if channel is None else ProtocolError):
                 self._warn(f"refused {who}: {error}")
-            else:
+            else:  # Junk is routine: a port scan, or a rank that tries several addresses.
                 logger.debug("dropped %s", who, exc_info=True)
         finally:
             self._handshake_ended(scope)
@@ -120,6 +147,10 @@ class _Door:
         await sleep_awake(HANDSHAKE_TIME, steps=30)
         self._warn(f"refused {who}: no handshake within {HANDSHAKE_TIME} s")
         scope.cancel()
+
+    def _report_shortage(self) -> None:
+        self._warn(f"cannot accept a connection: {describe_shortage('this process')}")
+        self._on_shortage()
 
     def _warn(self, text: str) -> None:
         if text in self._warnings or len(self._warnings) == MAX_WARNINGS:

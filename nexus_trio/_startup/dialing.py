@@ -15,6 +15,7 @@ import trio
 from .._addresses import join_address, split_address
 from .._errors import AuthError, summarize
 from .._ungrouped import ungrouped
+from .descriptors import is_shortage
 
 T = TypeVar("T")
 
@@ -43,7 +44,9 @@ async def look_up(host: str) -> list[str]:
         return [host]
     try:
         found = await trio.socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return []
     return list(dict.fromkeys(str(each[4][0]) for each in found))
 
@@ -64,7 +67,8 @@ async def expand(addresses: Iterable[str]) -> list[str]:
 async def first_to_open(
     addresses: Sequence[str], opener: Callable[[str], AbstractAsyncContextManager[T]]
 ) -> AsyncIterator[T]:
-    """Raises `AuthError` if that is why one failed, and otherwise `ConnectionError`."""
+    """Raises `AuthError` if that is why one failed, and otherwise `ConnectionError`. Running out of
+    descriptors ends the race at once, with that error."""
     winners: list[T] = []
     errors: dict[str, Exception] = {}
     scopes = {address: trio.CancelScope() for address in addresses}
@@ -82,6 +86,8 @@ async def first_to_open(
                             loser.cancel()
                         await finished.wait()
         except Exception as error:
+            if not winners and is_shortage(error):
+                raise
             errors[address] = error
             progress.unpark()
 

@@ -21,6 +21,7 @@ from .._site import SITE
 from .._topology import build_graph
 from .._ungrouped import ungrouped
 from .auth import Credentials
+from .descriptors import can_open, describe_shortage, is_shortage, raise_limit
 from .key import cluster_key
 from .mesh import Mesh
 from .messages import Blame, Card, Connected, Formed, Go, Heard, Over, Refusal, Roster, Waiting
@@ -62,12 +63,18 @@ async def join_world(config: Config, *, elastic: bool = False) -> AsyncIterator[
         me = msgspec.structs.replace(_card(config, b"", {}, elastic), id=0)
         yield Place(me, [me], [])
         return
+    raise_limit()
+    # With fewer, transports might look uninstalled, and rank 0 could not call its own rendezvous.
+    if not can_open(3):
+        raise TransportUnavailable(describe_shortage("this process"))
     credentials = Credentials(cluster_key(config), config.job, config.encrypt)
     async with trio.open_nursery() as nursery:
         mesh = Mesh(nursery, config, credentials)
         if alone:
             host = LOOPBACK if config.listen is None else split_address(config.listen)[0]
             addresses = await mesh.listen(host, SITE.get().host)
+            if mesh.ran_out.is_set():
+                raise TransportUnavailable(describe_shortage("this process"))
             me = msgspec.structs.replace(_card(config, credentials.token, addresses, elastic), id=0)
             mesh.introduce(me)
             yield Place(me, [me], [], mesh, address=await mesh.open_door(me))
@@ -147,26 +154,43 @@ class _Meeting:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._warn_while_waiting)
                     with self._progress:
-                        place = await self._converse(await self.visit.arrive())
+                        place = await self._converse(await self._arrive())
                         nursery.cancel_scope.cancel()
                     if self._progress.cancelled_caught:
                         text = f"no progress for {self._config.timeout:g} s: {self._status()}"
                         raise _Refused(Refusal("timeout", text, self._missing))
         except _Refused as refused:
+            # A peer that could not connect may have said so before this rank could say why.
+            refusal = self._shortage() if self._mesh.ran_out.is_set() else refused.refusal
             if self.visit.hosted is not None:
-                self.visit.hosted.refuse_all(refused.refusal)
+                self.visit.hosted.refuse_all(refusal)
             self.visit.hang_up()  # Or its own rendezvous would wait to hear from this rank.
             await self.visit.stop_hosting()
-            raise refused.refusal.as_error(self._name) from None
+            raise refusal.as_error(self._name) from None
         if not self._elastic:
             await self.visit.stop_hosting()
         return place
+
+    async def _arrive(self) -> Channel:
+        try:
+            return await self.visit.arrive()
+        except Exception as error:
+            if not is_shortage(error):
+                raise
+            if self.visit.hosted is not None:
+                self.visit.hosted.run_out()
+            raise _Refused(self._shortage()) from error
+
+    def _shortage(self) -> Refusal:
+        return Refusal("transport", describe_shortage(self._name))
 
     async def _converse(self, channel: Channel) -> Place:
         card = _card(self._config, self._token, await self._listen(channel), self._elastic)
         await self._say(channel, card)
         roster = await self._hear(channel, Roster | Formed)
         if isinstance(roster, Formed):
+            if self._mesh.ran_out.is_set():
+                raise _Refused(self._shortage())
             hosts = self._mesh.hosts = hosts_of(roster.cards)
             me = complete_card(card, SITE.get().new_member_id(), hosts.get(card.machine, LOOPBACK))
             self._mesh.introduce(me)
@@ -174,17 +198,28 @@ class _Meeting:
         connections: list[Connection] = []
 
         async def connect() -> None:
+            outcome: Connected | Refusal = Connected()
             try:
-                connections.extend(await self._connect(roster))
+                with connecting:
+                    connections.extend(await self._connect(roster))
             except TransportUnavailable as error:
-                await trio.sleep(0.1)  # If the peer has died, the rendezvous is about to say so.
-                await self._say(channel, Refusal("transport", str(error)))
-            else:
-                await self._say(channel, Connected())
+                if not is_shortage(error):
+                    await trio.sleep(0.1)  # If the peer has died, the rendezvous will say so.
+                outcome = Refusal("transport", str(error))
+            await self._say(channel, self._shortage() if self._mesh.ran_out.is_set() else outcome)
 
+        async def give_up_if_short() -> None:
+            """Only now that every rank has a seat, so that all of them hear why."""
+            await self._mesh.ran_out.wait()
+            connecting.cancel()
+
+        connecting = trio.CancelScope()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(connect)
-            await self._hear(channel, Go)
+            nursery.start_soon(give_up_if_short)
+            async with trio.open_nursery() as talking:
+                talking.start_soon(connect)
+                await self._hear(channel, Go)
+            nursery.cancel_scope.cancel()
         await self._say(channel, Heard())
         return Place(roster.cards[roster.rank], roster.cards, connections, self._mesh, channel)
 

@@ -14,6 +14,7 @@ from .._engine.frames import Kind
 from .._engine.overlay import Overlay
 from .._errors import PeerFailed, TransportUnavailable
 from .._topology import build_graph
+from .descriptors import is_shortage
 from .join import Place
 from .mesh import Declined
 from .messages import Card
@@ -37,6 +38,7 @@ class Linker:
         self._applied: set[int] = set()
         self._dialing: set[int] = set()
         self._troubles: dict[int, str] = {}  # Why the last call to each has failed.
+        self._shortage: Exception | None = None  # Of descriptors, at a joiner or whom it calls.
         self._changed = trio.Event()
 
     def review(self) -> None:
@@ -99,6 +101,8 @@ class Linker:
         engine = self._engine
         if self._applying:
             self._troubles[id_] = str(error)
+            if is_shortage(error):
+                self._shortage = error
             self.review()
         elif hopeless and (peer := engine.peers.get(id_)) in engine.unlinked() and peer:
             if isinstance(error, Declined):
@@ -116,7 +120,7 @@ class Linker:
         engine = self._engine
 
         def is_over() -> bool:
-            return engine.is_member or not self._candidates()
+            return engine.is_member or self._shortage is not None or not self._candidates()
 
         if self._applying:
             with trio.move_on_after(engine.config.timeout) as linking:
@@ -125,6 +129,8 @@ class Linker:
                 raise TransportUnavailable(f"{engine.me.name} gave up {self._describe()}")
             await engine.wait(is_over, self._describe)
         if self._applying and not engine.is_member:
+            if self._shortage is not None:
+                raise self._shortage
             why = f" ({'; '.join(self._troubles.values())})" if self._troubles else ""
             raise PeerFailed(
                 f"{engine.me.name} cannot join: the world has ended, or none of its members can "

@@ -1,7 +1,15 @@
 """Connects a rank to other ranks, each by a lifeline and a link. `messages` shows what they say."""
 
+import errno
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -17,12 +25,15 @@ from .._engine.links import StreamLink
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
 from .._registry import load_transports, skip_transport
-from .._sockets import ends_of
+from .._sockets import ends_of, limit_silence
 from .._transport import Link, Traits
+from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
 from .auth import Credentials
+from .descriptors import can_open, describe_shortage, is_shortage
 from .dialing import as_ip, expand, explain, first_to_open, network_address
 from .keeper import keep
+from .listening import open_listener
 from .messages import Answer, Card, Chosen, Hello
 from .tally import Tally
 from .tls import TlsLink, TlsStream
@@ -31,6 +42,16 @@ from .whereabouts import is_loopback, locate
 
 T = TypeVar("T")
 
+# Before each further call to a listener that has hung up in the handshake, as a crowded one does.
+_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_HUNG_UP = (EOFError, ConnectionResetError, BlockingIOError, trio.BrokenResourceError)
+
+# The descriptors that must be free for a new neighbour whose lifeline is open: its link, and two
+# that opening the link may take for a moment. Those two are then left to turn later callers away.
+_ROOM_FOR_A_LINK = 3
+
+logger = logging.getLogger("nexus_trio")
+
 
 class Declined(Exception):
     """The other rank will not take the call: it is making the same one, or has given us up."""
@@ -38,6 +59,10 @@ class Declined(Exception):
     def __init__(self, *, crossed: bool) -> None:
         super().__init__("it has given this rank up")
         self.crossed = crossed
+
+
+class _PeerIsFull(OSError):
+    """The other rank has run out of descriptors."""
 
 
 @attrs.define
@@ -57,6 +82,7 @@ class Mesh:
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
         self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
         self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
+        self.ran_out = trio.Event()  # Of descriptors, in listening or in accepting.
         self._completed, self.connections = trio.open_memory_channel[Connection](inf)
         self._nursery = nursery
         self._config = config
@@ -66,6 +92,7 @@ class Mesh:
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
         self._answered: set[str] = set()  # Addresses that have won a race.
+        self._passed_over: set[str] = set()  # Transports whose failure has had its warning.
         self._held = Tally()
         self._closing = trio.Event()
 
@@ -76,7 +103,10 @@ class Mesh:
             try:
                 address = await keep(self._nursery, self._listening(name, host), self._closing)
             except Exception as error:
-                skip_transport(self._config, name, error)
+                if is_shortage(error):
+                    self.ran_out.set()
+                else:
+                    skip_transport(self._config, name, error)
                 del self._transports[name]
             else:
                 local = transport.traits.same_host
@@ -124,11 +154,11 @@ class Mesh:
     @asynccontextmanager
     async def _listening(self, name: str, host: str) -> AsyncIterator[str]:
         transport = self._transports[name]
-        async with transport.listen(host) as (address, listener):
-            if not isinstance(address, str):
-                raise TransportUnavailable(f"its address is {address!r}, which is not a str")
-            async with self._serving(name, listener, transport.traits):
-                yield address
+        async with (
+            open_listener(name, transport, host, self._config) as (address, listener),
+            self._serving(name, listener, transport.traits),
+        ):
+            yield address
 
     @asynccontextmanager
     async def _serving(
@@ -136,12 +166,14 @@ class Mesh:
     ) -> AsyncIterator[None]:
         async with trio.open_nursery() as nursery:
             accept = partial(self._accept, name)
-            nursery.start_soon(serve_authenticated, listener, traits, self._credentials, accept)
+            serve = partial(serve_authenticated, on_shortage=self.ran_out.set)
+            nursery.start_soon(serve, listener, traits, self._credentials, accept)
             yield
             nursery.cancel_scope.cancel()
 
     async def _accept(self, name: str, channel: Channel) -> None:
         """If this raises, the dialer finds the stream closed and tries its next transport."""
+        limit_silence(channel.stream, self._config.unreachable_timeout)
         hello: Hello | Card = await channel.receive(Hello | Card)
         if isinstance(hello, Card):
             if self.on_arrival is not None:
@@ -155,7 +187,12 @@ class Mesh:
         with pair.opening:
             await channel.send(Answer("welcome"))
             link = self._open_link(name, channel, dialed=False)
-            pair.links[name] = await self._keep(link, pair)
+            try:
+                pair.links[name] = await self._keep(link, pair)
+            except Exception as error:
+                if is_shortage(error):  # Or the dialer would go on to a slower transport.
+                    self._forget(hello.dialer, pair)
+                raise
         await pair.released.wait()
 
     async def _accept_lifeline(self, channel: Channel, card: Card) -> None:
@@ -167,6 +204,9 @@ class Mesh:
         if ours is not None and not (ours.dialed and self._me.id < card.id and not ours.links):
             await channel.send(Answer("crossed"))
             return
+        if not can_open(_ROOM_FOR_A_LINK):
+            await channel.send(Answer("full"))
+            raise OSError(errno.EMFILE, "no room for a link")
         pair = self._pairs[card.id] = _Pair(dialed=False)
         with self._held:
             try:
@@ -201,13 +241,31 @@ class Mesh:
             chosen = Chosen(name, await self._dial_device_link(card, pair))
             await lifeline.send(chosen)
             self._complete(card, pair, chosen, lifeline)
-        except (OSError, trio.BrokenResourceError, trio.ClosedResourceError) as error:
+        except BaseException as error:
             self._forget(card, pair)
-            raise self._unavailable(card, [explain(error)]) from error
-        except BaseException:
-            self._forget(card, pair)
+            if isinstance(error, _PeerIsFull):
+                who = name_member(card.profile.member)
+                raise TransportUnavailable(describe_shortage(who, here=False)) from error
+            if isinstance(error, Exception) and is_shortage(error):
+                raise TransportUnavailable(describe_shortage(self._name)) from error
+            if isinstance(error, OSError | trio.BrokenResourceError | trio.ClosedResourceError):
+                raise self._unavailable(card, [explain(error)]) from error
             raise
+        self._warn_of_fallback(usable[: usable.index(name)], name, reasons)
         self._nursery.start_soon(self._forget_later, card, pair)
+
+    def _warn_of_fallback(self, failed: list[str], chosen: str, reasons: list[str]) -> None:
+        """No firewall stands between the ranks of a host, so there a failure is never routine."""
+        for name in failed:
+            if self._transports[name].traits.same_host and name not in self._passed_over:
+                self._passed_over.add(name)
+                why = "; ".join(each for each in reasons if each.startswith(f"{name}: "))
+                logger.warning("%s uses %s on its own host. %s", self._name, chosen, why)
+
+    @property
+    def _name(self) -> str:
+        assert self._me is not None
+        return name_member(self._me.profile.member)
 
     async def _dial_device_link(self, card: Card, pair: _Pair) -> str | None:
         """Without one, GPU arrays pass through host memory."""
@@ -246,16 +304,17 @@ class Mesh:
             except Declined:
                 raise
             except Exception as error:
+                if is_shortage(error):
+                    raise
                 reasons.append(
                     f"{name}: {error if type(error) is ConnectionError else explain(error)}"
                 )
         raise self._unavailable(card, reasons)
 
     def _unavailable(self, card: Card, reasons: list[str]) -> TransportUnavailable:
-        assert self._me is not None
-        ours, theirs = (name_member(each.profile.member) for each in (self._me, card))
+        theirs = name_member(card.profile.member)
         return TransportUnavailable(
-            f"no transport connects {ours} to {theirs}. " + "; ".join(reasons)
+            f"no transport connects {self._name} to {theirs}. " + "; ".join(reasons)
         )
 
     @asynccontextmanager
@@ -280,17 +339,34 @@ class Mesh:
         async with first_to_open(addresses, partial(self._reach, name, card)) as channel:
             await channel.send(Hello(self._me, lifeline))
             answer: Answer = await channel.receive(Answer)
+            if answer.verdict == "full":
+                raise _PeerIsFull(errno.EMFILE, "the other rank has no room for a link")
             if answer.verdict != "welcome":
                 raise Declined(crossed=answer.verdict == "crossed")
             yield channel
 
     @asynccontextmanager
     async def _reach(self, name: str, card: Card, address: str) -> AsyncIterator[Channel]:
+        async with AsyncExitStack() as stack:
+            for pause in (*_PAUSES, None):
+                try:
+                    with ungrouped():
+                        channel = await stack.enter_async_context(self._greet(name, card, address))
+                    break
+                except _HUNG_UP:
+                    if pause is None:
+                        raise
+                await trio.sleep(pause)
+            yield channel
+
+    @asynccontextmanager
+    async def _greet(self, name: str, card: Card, address: str) -> AsyncIterator[Channel]:
         transport = self._transports[name]
         seconds = self._config.unreachable_timeout
         with trio.move_on_after(seconds) as connecting:
             async with transport.connect(address) as stream:
                 connecting.deadline = inf  # From here on a slow answer is a busy rank.
+                limit_silence(stream, seconds)
                 channel = await self._credentials.authenticate(
                     stream, transport.traits, dialed=True, wanted=card.token
                 )
@@ -305,6 +381,7 @@ class Mesh:
     async def _open_link(self, name: str, channel: Channel, *, dialed: bool) -> AsyncIterator[Link]:
         transport, stream = self._transports[name], channel.stream
         bare = stream.transport_stream if isinstance(stream, TlsStream) else stream
+        limit_silence(bare, inf)  # From here on, the lifeline tells whether the peer is there.
         opening: AbstractAsyncContextManager[Link]
         if hasattr(transport, "open_link"):
             opening = transport.open_link(bare, dialed=dialed)

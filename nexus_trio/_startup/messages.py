@@ -134,7 +134,8 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
 
 class Answer(msgspec.Struct, frozen=True):
     # "crossed": both ends have dialed, and the acceptor's call goes ahead.
-    verdict: Literal["welcome", "crossed", "unwanted"]
+    # "full": the acceptor has too few descriptors for another neighbour.
+    verdict: Literal["welcome", "crossed", "unwanted", "full"]
 
 
 class Chosen(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from math import inf
 
 import attrs
 import msgspec
@@ -14,6 +15,7 @@ from .._member import name_rank, name_ranks
 from .._site import SITE
 from .accepting import serve_authenticated
 from .auth import Credentials
+from .descriptors import describe_shortage, raise_limit
 from .dialing import as_ip, network_address
 from .messages import Blame, Card, Connected, Formed, Go, Heard, Over, Refusal, Roster, Waiting
 from .tally import Tally
@@ -146,6 +148,7 @@ class Rendezvous:
         self._round = _Round(size)
         self._forming = [self._round]
         self._refusal: Refusal | None = None
+        self._short_until = -inf  # Until then, callers hear that the descriptors have run out.
         self._own_address = LOOPBACK
         self._members: dict[Channel, Card] = {}  # Of the elastic world, if they are in touch.
         self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
@@ -163,10 +166,22 @@ class Rendezvous:
         for round_ in self._forming:
             round_.end(refusal)
 
+    def run_out(self) -> None:
+        """This process has no descriptor left. If a world is forming, it cannot seat every rank.
+
+        Those that are seated hang up when they are refused, and so make room to tell the others.
+        """
+        if forming := [round_ for round_ in self._forming if round_.outcome is None]:
+            self._short_until = trio.current_time() + _LAST_WORDS
+            for round_ in forming:
+                round_.end(_shortage())
+
     async def wait_until_heard(self) -> None:
         """Call this before closing. It is not enough to have sent the outcome: with no kernel to go
         on sending for it, a transport such as QUIC drops what has yet to arrive."""
         with trio.move_on_after(_LAST_WORDS):
+            if trio.current_time() < self._short_until:
+                await trio.sleep_until(self._short_until)
             await self._uninformed.wait_for_none()
 
     @property
@@ -206,6 +221,9 @@ class Rendezvous:
         self.is_over = True
 
     async def _seat(self, channel: Channel, card: Card) -> None:
+        if trio.current_time() < self._short_until:
+            await channel.send(_shortage())
+            return
         if self._round.cards is not None or self._round.outcome is not None:
             self._round = _Round(self._round.size)
             self._forming = [each for each in self._forming if not each.outcome] + [self._round]
@@ -265,6 +283,12 @@ async def refer(channel: Channel, card: Card, members: list[Card]) -> None:
     await channel.send(Formed(members) if disagreement is None else Refusal("config", disagreement))
 
 
+def _shortage() -> Refusal:
+    site = SITE.get()
+    who = f"the rendezvous (host {site.host}, pid {site.pid})"
+    return Refusal("transport", describe_shortage(who))
+
+
 def _name(card: Card) -> str:
     return f"pid {card.pid} on host {card.host}"
 
@@ -281,6 +305,7 @@ async def open_rendezvous(
 ) -> AsyncIterator[Rendezvous]:
     """With `once`, it is to close when a fixed world has formed. It then seats nobody for the next,
     so that the ranks keep calling until that world's own rendezvous answers."""
+    raise_limit()
     rendezvous = Rendezvous(size, venue.address)
     credentials = Credentials(key, job, encrypt)
 
@@ -290,7 +315,13 @@ async def open_rendezvous(
     async with trio.open_nursery() as nursery:
         for listener in venue.listeners:
             nursery.start_soon(
-                serve_authenticated, listener, venue.traits, credentials, rendezvous.attend, is_open
+                serve_authenticated,
+                listener,
+                venue.traits,
+                credentials,
+                rendezvous.attend,
+                is_open,
+                rendezvous.run_out,
             )
         yield rendezvous
         nursery.cancel_scope.cancel()

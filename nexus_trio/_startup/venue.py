@@ -21,9 +21,10 @@ from .._config import Config
 from .._errors import ConfigError, NexusError
 from .._registry import load_transports, transport_name
 from .._site import SITE
-from .._sockets import ends_of, expect_answers
+from .._sockets import ends_of, limit_silence
 from .._transport import Traits, Transport
 from .dialing import as_ip, look_up
+from .listening import open_listener
 
 EVERYWHERE = "0.0.0.0"
 
@@ -90,17 +91,19 @@ async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
 
 @asynccontextmanager
 async def _listen(scheme: str | None, host: str, port: int, config: Config) -> AsyncIterator[Venue]:
+    seconds = config.unreachable_timeout  # Or a rank whose host has died would keep its seat.
     async with AsyncExitStack() as stack:
         if scheme is None:
-            # Or else a rank whose host has died would keep its seat for ever.
-            seconds = config.unreachable_timeout
             yield await stack.enter_async_context(listen_on_tcp(host, port, host, seconds))
             return
-        transport = find_transport(scheme, attrs.evolve(config, listen=join_address(host, port)))
+        config = attrs.evolve(config, listen=join_address(host, port))
+        transport = find_transport(scheme, config)
         try:
-            address, listener = await stack.enter_async_context(transport.listen(host))
+            listening = open_listener(scheme, transport, host, config)
+            address, listener = await stack.enter_async_context(listening)
         except NexusError as error:
             raise OSError(getattr(error.__cause__, "errno", None), str(error)) from error
+        limit_silence(listener, seconds)
         yield Venue(address, [listener], transport.traits)
 
 
@@ -113,7 +116,7 @@ async def listen_on_tcp(
         for listener in listeners:
             sockets.enter_context(listener.socket)
         for listener in listeners:
-            expect_answers(listener.socket, unreachable_timeout)
+            limit_silence(listener, unreachable_timeout)
         yield Venue(join_address(known_as, listeners[0].socket.getsockname()[1]), [*listeners])
 
 
@@ -152,11 +155,12 @@ async def connect_to(address: str, config: Config) -> AsyncIterator[tuple[trio.a
     scheme, rest = split_scheme(address)
     if scheme is None:
         async with await trio.open_tcp_stream(*split_address(rest)) as stream:
-            expect_answers(stream.socket, config.unreachable_timeout)
+            limit_silence(stream, config.unreachable_timeout)
             yield stream, Traits()
     else:
         transport = find_transport(scheme, config)
         async with transport.connect(rest) as other:
+            limit_silence(other, config.unreachable_timeout)
             yield other, transport.traits
 
 

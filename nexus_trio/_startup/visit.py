@@ -12,6 +12,7 @@ from .._config import Config
 from .._errors import AuthError, ConfigError
 from .._ungrouped import ungrouped
 from .auth import Credentials
+from .descriptors import is_shortage
 from .dialing import explain, first_to_open
 from .keeper import keep
 from .rendezvous import Rendezvous, open_rendezvous
@@ -72,6 +73,8 @@ class Visit:
                 self.hosted = await keep(self._nursery, self._hosting(address), self._stop_hosting)
                 return None
             except OSError as error:
+                if is_shortage(error):
+                    raise
                 reasons.append(f"{address} ({error.strerror or error})")
             try:
                 if (channel := await self._try(GRACE, again=False)) is not None:
@@ -117,7 +120,7 @@ class Visit:
                         raise
                     except CHANNEL_ERRORS as error:
                         self.troubles[address] = explain(error)
-                        if not again:
+                        if not again or is_shortage(error):
                             raise
                     await trio.sleep(pause := min(2 * pause, 0.5))
                 yield channel

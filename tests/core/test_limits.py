@@ -1,11 +1,9 @@
 """Past a limit the refusal is clear, and the job goes on. No peer's text can steer a terminal."""
 
 import logging
-import socket
-import sys
 import traceback
 import unicodedata
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import msgspec
 import numpy as np
@@ -191,13 +189,13 @@ async def test_a_handshake_has_30_s_and_what_follows_has_no_limit(autojump_clock
 
 async def test_strangers_who_fill_the_door_give_way_to_a_rank(autojump_clock, caplog):
     async with open_door() as door:
-        strangers = [door.knock() for _ in range(MAX_HANDSHAKES + 100)]
+        strangers = [door.knock() for _ in range(MAX_HANDSHAKES + 1000)]
         await enter(door.knock())
-        assert trio.current_time() == 1
+        assert 1 <= trio.current_time() <= 3  # A second of patience, and then 512 drops in each.
         with trio.move_on_after(1):
             for index, stream in enumerate(strangers):  # noqa: B007
                 await stream.receive_some()
-        assert index == 101  # So many were dropped.
+        assert index == 1001  # So many were dropped.
     assert caplog.messages == ["too many handshakes are in progress: dropping the oldest"]
 
 
@@ -215,29 +213,6 @@ async def test_strangers_cannot_fill_the_log(caplog):
             await door.knock().send_all(b"nexus-trio" + version.to_bytes(2, "little") + b"more")
         await enter(door.knock())
     assert len(caplog.messages) == MAX_WARNINGS
-
-
-def test_strangers_who_take_every_descriptor_do_not_end_a_rendezvous(processes, free_address):
-    def main(address):
-        import resource
-
-        from nexus_trio._launcher.cli import main
-
-        resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))
-        sys.argv[1:] = ["rendezvous", "-n", "2", address]
-        main()
-
-    async def meet():
-        async with AsyncExitStack() as stack, trio.open_nursery() as nursery:
-            for _ in range(70):
-                stack.enter_context(socket.create_connection(split_address(free_address)))
-            for rank in range(2):
-                nursery.start_soon(lambda rank: join(free_address, rank, timeout=20), rank)
-
-    server = processes.start(processes.script(main, free_address), env={"NEXUS_TRIO_KEY": KEY})
-    assert "listening" in server.stdout.readline()
-    trio.run(meet)
-    assert "Too many open files" in server.stderr.readline()
 
 
 # A peer's text

@@ -1,6 +1,5 @@
 """The ``tcp`` transport."""
 
-import math
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,14 +8,7 @@ from typing import Any
 import trio
 
 from nexus_trio import Config, ConfigError, Traits, TransportUnavailable
-from nexus_trio.lowlevel import (
-    Framer,
-    Link,
-    close_on_fork,
-    expect_answers,
-    join_address,
-    split_address,
-)
+from nexus_trio.lowlevel import Framer, Link, close_on_fork, join_address, split_address
 
 __all__ = ["TcpTransport"]
 
@@ -43,20 +35,16 @@ class TcpTransport:
         for other in others:
             other.socket.close()
         with listener.socket as sock:
-            expect_answers(sock, config.unreachable_timeout)  # Accepted sockets inherit this.
             yield join_address(*sock.getsockname()[:2]), listener
 
     @asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[trio.abc.Stream]:
         async with await trio.open_tcp_stream(*split_address(address)) as stream:
-            expect_answers(stream.socket, self._config.unreachable_timeout)
             yield stream
 
     @asynccontextmanager
     async def open_link(self, stream: trio.SocketStream, *, dialed: bool) -> AsyncIterator[Link]:
         """As `Transport` describes it."""
-        # A peer that computes leaves its window full, and a user timeout would take that for death.
-        expect_answers(stream.socket, math.inf)
         # trio keeps the send buffer short for latency's sake, which here only costs wake-ups.
         if hasattr(socket, "TCP_NOTSENT_LOWAT"):
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)
