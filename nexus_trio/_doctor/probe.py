@@ -1,7 +1,6 @@
 """Tries one transport, in a process of its own: a plugin may crash, hang or print."""
 
 import os
-import random
 import subprocess
 import sys
 from typing import Literal
@@ -9,6 +8,7 @@ from typing import Literal
 import msgspec
 import trio
 
+from .._addresses import LOOPBACK
 from .._communicator import Communicator
 from .._config import PREFIX, Config
 from .._engine.group import as_group
@@ -16,8 +16,7 @@ from .._errors import ConfigError, TransportUnavailable
 from .._launcher.processes import describe_exit
 from .._local import run_local
 from .._registry import explain, installed_transports, load_transport
-
-_SIZES = (0, 1, 2**20)
+from .trials import TRIALS
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -33,7 +32,7 @@ async def probe(name: str, seconds: float) -> Finding:
 
     with trio.move_on_after(seconds):
         result = await trio.run_process(
-            [sys.executable, "-P", "-m", __name__, name],
+            [sys.executable, "-P", "-m", __name__, name, str(seconds)],
             env={key: value for key, value in os.environ.items() if key != f"{PREFIX}KEY"},
             stdin=subprocess.DEVNULL,
             capture_stdout=True,
@@ -49,8 +48,8 @@ async def probe(name: str, seconds: float) -> Finding:
     return Finding("broken", f"its self-test had not ended after {seconds:g} s")
 
 
-async def _examine(name: str) -> Finding:
-    config = Config(transports=(name,), size=1, rank=0)
+async def _examine(name: str, seconds: float) -> Finding:
+    config = Config(transports=(name,), size=2, rank=0, listen=LOOPBACK)
     try:
         transport = load_transport(config, name, installed_transports())
     except TransportUnavailable as error:
@@ -62,17 +61,20 @@ async def _examine(name: str) -> Finding:
     try:
         if transport.traits.device:
             return (await run_local(2, _share_slots, config=Config(transports=(name, "tcp"))))[0]
-        intact = await run_local(2, _exchange, config=config)
+        return await run_trials(config, seconds)
     except Exception as error:
         return Finding("broken", f"its self-test failed: {explain(error)}")
-    return Finding("works") if all(intact) else Finding("broken", "it delivered wrong bytes")
 
 
-async def _exchange(comm: Communicator) -> bool:
-    peer = 1 - comm.rank
-    mine, theirs = random.Random(comm.rank), random.Random(peer)
-    received = [await comm.sendrecv(mine.randbytes(size), peer, peer) for size in _SIZES]
-    return received == [theirs.randbytes(size) for size in _SIZES]
+async def run_trials(config: Config, seconds: float) -> Finding:
+    seconds /= 3  # So that a trial which hangs can be named before this process is ended.
+    for situation, trial in TRIALS.items():
+        with trio.move_on_after(seconds) as waiting:
+            if not await trial(config):
+                return Finding("broken", f"it delivers wrong bytes when {situation}")
+        if waiting.cancelled_caught:
+            return Finding("broken", f"data had not arrived after {seconds:.3g} s when {situation}")
+    return Finding("works")
 
 
 async def _share_slots(comm: Communicator) -> Finding:
@@ -95,4 +97,4 @@ async def _share_slots(comm: Communicator) -> Finding:
 if __name__ == "__main__":
     with open(os.dup(1), "wb") as report:
         os.dup2(2, 1)
-        report.write(msgspec.json.encode(trio.run(_examine, sys.argv[1])))
+        report.write(msgspec.json.encode(trio.run(_examine, sys.argv[1], float(sys.argv[2]))))

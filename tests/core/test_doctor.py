@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-from support import KEY
+from nexus_trio import Config
+from nexus_trio._doctor.probe import Finding, run_trials
+from support import KEY, one_sided
 from support.processes import PYTHONPATH
 
 PLUGINS = """
@@ -65,7 +67,7 @@ def install(tmp_path):
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
         lines = [f"{name} = {target}" for name, target in entries.items()]
         (info / "entry_points.txt").write_text("\n".join(["[nexus_trio.transports]", *lines]))
-        return {"PYTHONPATH": f"{tmp_path}:{PYTHONPATH}"}
+        return {"PYTHONPATH": f"{PYTHONPATH}:{tmp_path}"}
 
     return install
 
@@ -161,6 +163,21 @@ def test_a_self_test_that_hangs_is_ended(processes, install):
     result = processes.command("doctor", "--transports=hangs", "--seconds=1", env=env)
     assert result.returncode == 1
     assert "had not ended after 1 s" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("plugin", "situation"),
+    [
+        ("AcceptorWaitsItsTurn", "only rank 0 sends"),
+        ("DialerWaitsItsTurn", "only rank 1 sends"),
+        ("LateAcceptorStarves", "rank 0 reads late"),
+        ("LateDialerStarves", "rank 1 reads late"),
+    ],
+)
+async def test_a_fault_that_traffic_both_ways_hides_is_found(mock_clock, plugin, situation):
+    mock_clock.rate, mock_clock.autojump_threshold = 0, 0.01
+    finding = await run_trials(Config(transports=[getattr(one_sided, plugin)]), 3)
+    assert finding == Finding("broken", f"data had not arrived after 1 s when {situation}")
 
 
 def test_a_bad_setting_is_named_but_a_bad_key_is_not_shown(processes):

@@ -3,6 +3,7 @@
 import pytest
 
 from nexus_trio.testing import TransportTests
+from support.forked_peers import forked_peers  # noqa: F401
 
 
 class TestBuiltIn(TransportTests):

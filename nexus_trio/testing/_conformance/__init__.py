@@ -6,13 +6,14 @@ from contextlib import closing
 import pytest
 
 from .links import LinkTests
+from .listeners import ListenerTests
 from .streams import StreamTests
 from .subject import Subject
 from .traits import TraitTests
 from .worlds import WorldTests
 
 
-class TransportTests(StreamTests, LinkTests, TraitTests, WorldTests):
+class TransportTests(StreamTests, LinkTests, ListenerTests, TraitTests, WorldTests):
     """Inherit this, and give a fixture `transport`: the class, or its entry point's name. ::
 
         class TestUnix(TransportTests):

@@ -27,13 +27,14 @@ class NewDescriptors:
                 names.append(f"descriptor {number}")
         return names
 
-    def sockets(self) -> list[tuple[socket.AddressFamily, Any]]:
-        """The family and the local address of each that is a socket."""
+    def sockets(self, *, listening: bool = False) -> list[tuple[socket.AddressFamily, Any]]:
+        """The family and the local address of each socket, or of each that awaits connections."""
         found = []
         for number in self.numbers():
             if stat.S_ISSOCK(os.fstat(number).st_mode):
                 with socket.socket(fileno=os.dup(number)) as sock:
-                    found.append((sock.family, sock.getsockname()))
+                    if not listening or sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                        found.append((sock.family, sock.getsockname()))
         return found
 
 

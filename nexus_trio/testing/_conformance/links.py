@@ -4,38 +4,17 @@ import itertools
 import random
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import pytest
 import trio
 import trio.testing
 
+from ..._doctor.frames import Frame, attend, next_frame, numbered, send
 from ..._transport import MAX_HEAD, MAX_PAYLOAD, Link
-from .sides import open_pair
-from .streams import each_end
-from .subject import MAX_BUFFERED, QUIET, Subject, require_same, timed, until_full
-
-Frame = tuple[bytes, memoryview]
+from .streams import BROKEN, each_end
+from .subject import LATE, MAX_BUFFERED, QUIET, Subject, require_same, timed, until_full
 
 _NO_KIND = b"\xff"  # A `LaneLink` lets frames of some kinds overtake others.
-
-
-async def send(link: Link, frames: Iterable[Frame]) -> None:
-    """Send as the engine's writer does, and leave no backlog."""
-    for frame in frames:
-        while not link.send(*frame):
-            await link.wait_writable()
-            link.writable()
-    link.writable()
-    while link.backlog:
-        await link.wait_writable()
-        link.writable()
-
-
-async def next_frame(link: Link) -> Frame:
-    while (frame := link.peek()) is None:
-        await link.wait_readable()
-    return frame
 
 
 async def expect(link: Link, frames: Iterable[Frame]) -> None:
@@ -48,20 +27,9 @@ async def expect(link: Link, frames: Iterable[Frame]) -> None:
         link.release()
 
 
-async def attend(link: Link) -> None:
-    """Be the reader of an end that gets no frames. The engine has one, and a link may need it."""
-    with suppress(EOFError):
-        await next_frame(link)
-        raise AssertionError("a frame came that nobody sent")
-
-
 def _copy(frame: Frame) -> tuple[bytes, bytes]:
     assert type(frame[0]) is bytes, f"a head is bytes, not {type(frame[0]).__name__}"
     return frame[0], bytes(frame[1])
-
-
-def _numbered(number: int, size: int = MAX_PAYLOAD) -> Frame:
-    return b"head", memoryview(number.to_bytes(4) * (size // 4))
 
 
 class _Flood:
@@ -74,7 +42,7 @@ class _Flood:
     def __iter__(self) -> Iterator[Frame]:
         buffer = bytearray(MAX_PAYLOAD)
         while not self.stopped and self.begun * MAX_PAYLOAD < MAX_BUFFERED:
-            head, buffer[:] = _numbered(self.begun)
+            head, buffer[:] = numbered(self.begun)
             self.begun += 1
             yield head, memoryview(buffer)
 
@@ -96,7 +64,7 @@ class LinkTests:
             await expect(link, frames)
             idle.start_soon(attend, link)
 
-        async with open_pair(subject) as pair, trio.open_nursery() as idle:
+        async with subject.open_pair() as pair, trio.open_nursery() as idle:
             async with trio.open_nursery() as nursery:
                 for near, far in itertools.permutations(await pair.links()):
                     dice.shuffle(shapes)
@@ -108,22 +76,62 @@ class LinkTests:
                     nursery.start_soon(receive, far, frames)
             idle.cancel_scope.cancel()
 
+    @each_end
+    @timed
+    async def test_frames_arrive_though_only_one_end_sends(
+        self, subject: Subject, end: int
+    ) -> None:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
+            links = await pair.links()
+            nursery.start_soon(attend, links[end])
+            for frame in (
+                numbered(1, 4),
+                numbered(2),
+            ):  # The second must not be what frees the first.
+                async with trio.open_nursery() as sending:
+                    sending.start_soon(send, links[end], [frame])
+                    await expect(links[1 - end], [frame])
+            nursery.cancel_scope.cancel()
+
+    @timed
+    async def test_a_full_link_waits_for_a_late_reader_at_either_end(
+        self, subject: Subject
+    ) -> None:
+        async def read_late(near: Link, far: Link) -> None:
+            flood = _Flood()
+            try:
+                async with trio.open_nursery() as nursery:
+                    await flood.fill(nursery, near)
+                    flood.stopped = True
+                    await trio.sleep(LATE)
+                    await expect(far, map(numbered, range(flood.begun)))
+                    nursery.cancel_scope.cancel()
+            except* (*BROKEN, EOFError) as broken:
+                raise AssertionError(
+                    "the link broke while its reader was busy. It must have no time limit."
+                ) from broken
+
+        async with subject.open_pair(unreachable_timeout=1) as pair, trio.open_nursery() as ends:
+            first, second = await pair.links(), await pair.links()
+            ends.start_soon(read_late, first[0], first[1])
+            ends.start_soon(read_late, second[1], second[0])
+
     @timed
     async def test_a_link_fills_up_and_keeps_no_hold_on_what_it_took(
         self, subject: Subject
     ) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             near, far = await pair.links()
             flood = _Flood()
             await flood.fill(nursery, near)
             flood.stopped = True
-            await expect(far, map(_numbered, range(flood.begun)))
+            await expect(far, map(numbered, range(flood.begun)))
             nursery.cancel_scope.cancel()
 
     @timed
     async def test_a_frame_is_lent_until_it_is_released(self, subject: Subject) -> None:
-        frames = [_numbered(number, 20_000) for number in range(1, 40)]
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        frames = [numbered(number, 20_000) for number in range(1, 40)]
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             near, far = await pair.links()
             nursery.start_soon(attend, near)
             nursery.start_soon(send, near, frames)
@@ -140,8 +148,8 @@ class LinkTests:
     async def test_a_reader_wakes_for_a_frame_that_another_task_has_peeked_at(
         self, subject: Subject
     ) -> None:
-        frame = _numbered(1, 4)
-        async with open_pair(subject) as pair, trio.open_nursery() as idle:
+        frame = numbered(1, 4)
+        async with subject.open_pair() as pair, trio.open_nursery() as idle:
             near, far = await pair.links()
             idle.start_soon(attend, near)
             async with trio.open_nursery() as nursery:
@@ -157,10 +165,10 @@ class LinkTests:
 
     @timed
     async def test_a_polled_link_needs_no_event_loop(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             near, far = await pair.links()
             if polled := far.polled:
-                assert near.send(*_numbered(1, 4)), "an idle link refused a frame"
+                assert near.send(*numbered(1, 4)), "an idle link refused a frame"
                 deadline = time.monotonic() + subject.time_limit / 2
                 while far.peek() is None:
                     near.writable()
@@ -172,12 +180,12 @@ class LinkTests:
     async def test_a_links_waits_are_checkpoints_when_there_is_no_need_to_wait(
         self, subject: Subject
     ) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             near, far = await pair.links()
             with trio.testing.assert_checkpoints():
                 await near.wait_writable()
             nursery.start_soon(attend, near)
-            nursery.start_soon(send, near, [_numbered(1, 4)])
+            nursery.start_soon(send, near, [numbered(1, 4)])
             await next_frame(far)
             with trio.testing.assert_checkpoints():
                 await far.wait_readable()
@@ -185,7 +193,7 @@ class LinkTests:
 
     @timed
     async def test_a_full_link_can_be_cancelled_and_closed(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             near, _ = await pair.links()
             await _Flood().fill(nursery, near)
             nursery.cancel_scope.cancel()
@@ -193,7 +201,7 @@ class LinkTests:
     @each_end
     @timed
     async def test_the_last_frames_come_before_the_end(self, subject: Subject, end: int) -> None:
-        frames = [_numbered(1, 20_000), _numbered(2, 4)]
+        frames = [numbered(1, 20_000), numbered(2, 4)]
 
         async def send_and_leave() -> None:
             async with trio.open_nursery() as idle:
@@ -202,7 +210,7 @@ class LinkTests:
                 idle.cancel_scope.cancel()
             pair.sides[end].leave()
 
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             links = await pair.links()
             nursery.start_soon(send_and_leave)
             with trio.move_on_after(QUIET):  # It may also stay until its frames have been read.

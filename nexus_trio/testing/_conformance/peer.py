@@ -41,8 +41,8 @@ async def fork_and_echo(config: Config, report: TextIO) -> None:
 
 async def rank(config: Config, report: TextIO) -> None:
     async with open_world(config) as comm:
-        await comm.send(await comm.recv(0), 0)
-        await trio.sleep_forever()
+        while True:
+            await comm.send(await comm.recv(0), 0)
 
 
 _ROLES: dict[str, Callable[[Config, TextIO], Awaitable[None]]] = {

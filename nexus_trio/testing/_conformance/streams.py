@@ -6,7 +6,7 @@ import random
 import pytest
 import trio
 
-from .sides import open_pair, open_side
+from ..._doctor.sides import open_side
 from .subject import MAX_BUFFERED, QUIET, MiB, Subject, require_same, timed, until_full
 
 BROKEN = (trio.BrokenResourceError, OSError)
@@ -62,36 +62,38 @@ class StreamTests:
     @timed
     async def test_bytes_arrive_in_order_both_ways_at_once(self, subject: Subject) -> None:
         dice = random.Random(0)
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             for near, far in itertools.permutations(await pair.streams()):
                 sizes = dice.choices([1, 2, 100, 1500, 70_000], k=200)
                 nursery.start_soon(carry, near, far, *map(dice.randbytes, sizes))
 
     @timed
     async def test_a_large_send_arrives_whole(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             near, far = await pair.streams()
             await carry(near, far, random.Random(0).randbytes(8 * MiB + 1))
 
     @timed
     async def test_an_empty_send_does_not_end_the_stream(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             near, far = await pair.streams()
             await carry(near, far, b"", b"before", b"", b"after")
 
     @timed
     async def test_a_receive_gives_no_more_than_was_asked_for(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             near, far = await pair.streams()
             nursery.start_soon(near.send_all, b"abc")
             first = await far.receive_some(1)
             assert first == b"a", f"receive_some(1) gave {first!r} of b'abc'"
             await expect(far, b"bc")
 
+    @each_end
     @timed
-    async def test_a_sender_waits_for_a_slow_reader(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
-            near, far = await pair.streams()
+    async def test_a_sender_waits_for_a_slow_reader(self, subject: Subject, end: int) -> None:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
+            streams = await pair.streams()
+            near, far = streams[end], streams[1 - end]
             flood = _Flood(near)
             await flood.fill(nursery)
             flood.stopped = True
@@ -100,7 +102,7 @@ class StreamTests:
 
     @timed
     async def test_a_full_stream_holds_up_no_other(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             (full, _), (near, far) = await pair.streams(), await pair.streams()
             await _Flood(full).fill(nursery)
             await carry(near, far, b"farewell")
@@ -113,7 +115,7 @@ class StreamTests:
                 await trio.lowlevel.checkpoint()
             scope.cancel()
 
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             near, far = await pair.streams()
             for turns in [*range(12)] * 4:
                 received = bytearray()
@@ -129,7 +131,7 @@ class StreamTests:
 
     @timed
     async def test_every_wait_can_be_cancelled(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             near, _ = await pair.streams()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(pair.listener.accept)
@@ -148,7 +150,7 @@ class StreamTests:
             await streams[end].send_all(last)
             pair.sides[end].leave()
 
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             streams = await pair.streams()
             nursery.start_soon(send_and_leave)
             with trio.move_on_after(QUIET):  # It may also stay until its bytes have been read.
@@ -160,7 +162,7 @@ class StreamTests:
     @each_end
     @timed
     async def test_a_send_to_a_closed_stream_raises(self, subject: Subject, end: int) -> None:
-        async with open_pair(subject) as pair, trio.open_nursery() as nursery:
+        async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             streams = await pair.streams()
             nursery.start_soon(streams[end].aclose)
             with pytest.raises(BROKEN):
@@ -168,7 +170,7 @@ class StreamTests:
 
     @timed
     async def test_closing_one_stream_leaves_the_others(self, subject: Subject) -> None:
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             closed, (near, far) = await pair.streams(), await pair.streams()
             async with trio.open_nursery() as nursery:
                 for stream in closed:

@@ -8,18 +8,21 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
 import pytest
 import trio
 
+from ..._addresses import LOOPBACK
 from ..._config import Config
+from ..._doctor.sides import Pair, open_pair
 from ..._registry import load_transports, transport_name
 from ..._startup.key import new_key
 from ..._transport import Transport
 
-HOST = "127.0.0.1"
+HOST = LOOPBACK
 MiB = 2**20
 
 MAX_BUFFERED = 128 * MiB
@@ -28,6 +31,9 @@ MAX_BUFFERED = 128 * MiB
 QUIET = 0.3
 """The seconds after which a thing that has not happened is taken to be waiting. On a slow machine
 that can make a test miss a fault, but never fail a sound transport."""
+
+LATE = 2.0
+"""The seconds for which a peer reads nothing, where `unreachable_timeout` is 1."""
 
 _CANCELLING_TIME = 5.0
 
@@ -61,6 +67,9 @@ class Subject:
     def create(self, rank: int, **settings: Any) -> Transport:
         """The transport as one rank has it."""
         return load_transports(self.config(rank, **settings))[self.name]
+
+    def open_pair(self, **settings: Any) -> AbstractAsyncContextManager[Pair]:
+        return open_pair(self.create(0, **settings), self.create(1, **settings))
 
     def start_peer(self, role: str, rank: int, **settings: Any) -> "subprocess.Popen[bytes]":
         """Start a process that plays one of the roles in `peer.py`, until the test is over."""

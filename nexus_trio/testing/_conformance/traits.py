@@ -1,4 +1,4 @@
-"""Whether a transport is what its `Traits` say, and keeps to what it is given."""
+"""Whether a transport is what its `Traits` say."""
 
 import signal
 import socket
@@ -8,10 +8,10 @@ from contextlib import suppress
 import pytest
 import trio
 
+from ..._doctor.sides import open_side
 from .descriptors import NewDescriptors
-from .sides import open_pair, open_side
 from .streams import BROKEN, expect
-from .subject import HOST, Subject, timed
+from .subject import Subject, timed
 
 
 async def _address_of(peer: "subprocess.Popen[bytes]") -> str:
@@ -67,7 +67,7 @@ class TraitTests:
     async def test_encrypted_streams_have_a_channel_binding(self, subject: Subject) -> None:
         if not subject.traits.encrypted:
             pytest.skip("it does not claim `encrypted`")
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             near, far = (getattr(each, "channel_binding", None) for each in await pair.streams())
             assert all(isinstance(each, bytes) and each for each in (near, far)), (
                 "it claims `encrypted`, so its streams need a `channel_binding` of some bytes"
@@ -79,18 +79,8 @@ class TraitTests:
         if subject.traits.same_host or subject.in_process:
             pytest.skip("it does not claim to reach other hosts")
         opened = NewDescriptors()
-        async with open_pair(subject) as pair:
+        async with subject.open_pair() as pair:
             await pair.streams()
             assert {family for family, _ in opened.sockets()} != {socket.AF_UNIX}, (
                 "it has only Unix sockets, so its traits need `same_host=True`"
             )
-
-    @timed
-    async def test_it_listens_only_on_the_host_that_it_is_given(self, subject: Subject) -> None:
-        opened = NewDescriptors()
-        async with open_pair(subject):
-            for family, address in opened.sockets():
-                if family in (socket.AF_INET, socket.AF_INET6) and address[1]:
-                    assert address[0].removeprefix("::ffff:") == HOST, (
-                        f"it was to listen on {HOST}, but is bound to {address[0]}"
-                    )

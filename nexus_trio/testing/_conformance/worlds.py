@@ -1,6 +1,7 @@
 """The transport under the real engine."""
 
 import random
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ import pytest
 import trio
 
 from ..._communicator import Communicator
+from ..._doctor.trials import one_way
 from ..._errors import PeerFailed, RemoteError
 from ..._local import run_local
 from ..._transport import MAX_PAYLOAD
 from ..._world import open_world
 from .descriptors import NewDescriptors
-from .sides import open_pair
-from .subject import HOST, QUIET, MiB, Subject, require_same, timed
+from .subject import HOST, LATE, QUIET, MiB, Subject, require_same, timed
 
 
 async def _pass_round(comm: Communicator, sizes: list[int]) -> None:
@@ -47,6 +48,41 @@ class WorldTests:
     async def test_messages_of_any_size_arrive_in_order(self, subject: Subject) -> None:
         sizes = [0, 1, 1000, 0] * 20 + [MAX_PAYLOAD, MAX_PAYLOAD + 1, 3 * MiB, 0, 1]
         await run_local(3, _pass_round, sizes, config=subject.config(max_unread=MiB))
+
+    @pytest.mark.parametrize("sender", [1, 0], ids=["dialer", "acceptor"])
+    @timed
+    async def test_messages_arrive_though_only_one_rank_sends(
+        self, subject: Subject, sender: int
+    ) -> None:
+        assert await one_way(subject.config(), sender), "the messages are not what was sent"
+
+    @timed
+    async def test_messages_arrive_when_the_core_encrypts_them(self, subject: Subject) -> None:
+        """As it does between hosts. The link then carries frames that have no head."""
+        if subject.traits.same_host or subject.traits.encrypted:
+            pytest.skip("the core never encrypts its links")
+        await run_local(2, _pass_round, [1, MiB, 0], config=subject.config(encrypt=True))
+
+    @timed
+    async def test_a_rank_that_stands_still_has_not_failed(self, subject: Subject) -> None:
+        message = random.Random(0).randbytes(4 * MiB)
+        with _reserve_address() as address:
+            peer = subject.start_peer("rank", 1, rendezvous=address)
+            config = subject.config(0, rendezvous=address, unreachable_timeout=1)
+            async with open_world(config, on_failure="manual") as comm:
+                peer.send_signal(signal.SIGSTOP)
+                try:
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(comm.send, message, 1)
+                        await trio.sleep(LATE)
+                        peer.send_signal(signal.SIGCONT)
+                    require_same(await comm.recv(1), message, "the echo is wrong")
+                except* PeerFailed as failed:
+                    raise AssertionError(
+                        f"a rank that only computed was given up: {failed.exceptions[0]}"
+                    ) from failed
+                finally:
+                    peer.kill()
 
     @timed
     async def test_a_send_that_waits_can_be_cancelled_and_the_link_goes_on(
@@ -106,7 +142,7 @@ class WorldTests:
     async def test_no_descriptor_is_left_open(self, subject: Subject) -> None:
         async def use() -> None:
             await run_local(2, _pass_round, [1, MAX_PAYLOAD], config=subject.config())
-            async with open_pair(subject) as pair:
+            async with subject.open_pair() as pair:
                 await pair.links()
                 for side in pair.sides:
                     side.scope.cancel()

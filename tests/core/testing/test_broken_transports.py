@@ -4,16 +4,24 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 
 import pytest
 import trio
 
 from nexus_transports.tcp import TcpTransport
 from nexus_trio import Traits
+from nexus_trio.lowlevel import expect_answers, join_address, split_address
 from nexus_trio.testing import TransportTests
 from nexus_trio.testing._conformance import subject as subject_module
 from nexus_trio.testing._conformance.subject import Subject
+from support.forked_peers import forked_peers  # noqa: F401
+from support.one_sided import (
+    AcceptorWaitsItsTurn,
+    DialerWaitsItsTurn,
+    LateAcceptorStarves,
+    LateDialerStarves,
+)
 from support.transports import UnixTransport
 
 
@@ -142,6 +150,86 @@ class IgnoresItsHost(TcpTransport):
         return super().listen("127.0.0.2")
 
 
+class HiddenTcp(Wrapped):
+    """TCP whose sockets the core cannot see, so that it cannot put anything right."""
+
+    traits = Traits()
+
+    def __init__(self, config):
+        self.config = config
+
+    def prepare(self, sock):
+        pass
+
+    def address(self, host, port):
+        return join_address(host, port)
+
+    @asynccontextmanager
+    async def listen(self, host):
+        [listener] = await trio.open_tcp_listeners(0, host=host)
+        with listener.socket as sock:
+            self.prepare(sock)
+            yield self.address(host, sock.getsockname()[1]), self.Stream(listener)
+
+    @asynccontextmanager
+    async def connect(self, address):
+        async with await trio.open_tcp_stream(*split_address(address)) as stream:
+            self.prepare(stream.socket)
+            yield self.Stream(stream)
+
+
+class ExpectsAnswers(HiddenTcp):
+    def prepare(self, sock):
+        expect_answers(sock, self.config.unreachable_timeout)
+
+
+class GivesUpAFullWindow(HiddenTcp):
+    def prepare(self, sock):
+        limit = int(1000 * self.config.unreachable_timeout) // 4
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+
+
+class HasAUrl(HiddenTcp):
+    def address(self, host, port):
+        return f"tcp://{host}:{port}"
+
+
+class ListensOnce(UnixTransport):
+    listening = None
+
+    @asynccontextmanager
+    async def listen(self, host):
+        if self.listening is not None:
+            yield self.listening
+            return
+        async with super().listen(host) as self.listening:
+            yield self.listening
+
+
+class AcceptsAhead(UnixTransport):
+    @asynccontextmanager
+    async def listen(self, host):
+        async def accept_all():
+            while True:
+                accepted.enter_context((await listener.accept()).socket)
+
+        with ExitStack() as accepted:
+            async with super().listen(host) as (address, listener), trio.open_nursery() as nursery:
+                nursery.start_soon(accept_all)
+                yield address, listener
+                nursery.cancel_scope.cancel()
+
+
+class GreetsInAccept(Wrapped):
+    class Stream(Plain):
+        async def accept(self):
+            stream = await super().accept()
+            with ExitStack() as cancelled:
+                await trio.lowlevel.wait_readable(cancelled.enter_context(stream.inner.socket))
+                cancelled.pop_all()
+            return stream
+
+
 leaked = []
 
 
@@ -217,6 +305,12 @@ class SkipsEmptyFrames(WrappedLinks):
             return not payload or self.inner.send(head, payload)
 
 
+class NeedsAHead(WrappedLinks):
+    class Link(PlainLink):
+        def send(self, head, payload):
+            return not head or self.inner.send(head, payload)
+
+
 class NeverRaisesEof(WrappedLinks):
     class Link(PlainLink):
         def peek(self):
@@ -232,10 +326,15 @@ def run(plugin, test, time_limit=30, **parameters):
 
 
 def case(plugin, test, text, **options):
-    return pytest.param(plugin, test, text, options, id=plugin.__name__)
+    return pytest.param(plugin, test, text, options, id=f"{plugin.__name__}-{test}")
 
 
 KILLED = "a_lifeline_ends_when_its_peer_is_killed"
+ONE_END = "frames_arrive_though_only_one_end_sends"
+ONE_RANK = "messages_arrive_though_only_one_rank_sends"
+LATE = "a_full_link_waits_for_a_late_reader_at_either_end"
+SILENT = "silent_callers_take_few_descriptors_and_keep_nobody_out"
+PORT = "it_listens_on_the_port_that_the_user_has_fixed"
 HANG = "still waits after"
 
 
@@ -246,7 +345,7 @@ HANG = "still waits after"
         case(Truncates, "a_large_send_arrives_whole", HANG, time_limit=0.5),
         case(EndsOnEmpty, "an_empty_send_does_not_end_the_stream", "ended after 0"),
         case(Overshoots, "a_receive_gives_no_more_than_was_asked_for", "gave b'abc'"),
-        case(Bottomless, "a_sender_waits_for_a_slow_reader", "took 128 MiB"),
+        case(Bottomless, "a_sender_waits_for_a_slow_reader", "took 128 MiB", end=0),
         case(LosesOnCancel, "a_cancelled_receive_loses_nothing", "lost a byte"),
         case(DropsOnClose, "the_last_bytes_come_before_the_end", "ended after 16384", end=0),
         case(NeverEnds, KILLED, "outlives a killed peer", role="echo", time_limit=12),
@@ -256,6 +355,26 @@ HANG = "still waits after"
         case(BoundApart, "encrypted_streams_have_a_channel_binding", "ends of a stream differ"),
         case(ClaimsOtherHosts, "only_same_host_transports_rest_on_unix_sockets", "same_host"),
         case(IgnoresItsHost, "it_listens_only_on_the_host_that_it_is_given", "127.0.0.2"),
+        case(HiddenTcp, PORT, "must bind to the port in `config.listen`"),
+        case(HasAUrl, PORT, "was to listen on port"),
+        case(
+            HasAUrl,
+            "the_core_can_put_another_host_in_its_address",
+            "join_address",
+            host="127.0.0.1",
+        ),
+        case(ListensOnce, "it_can_listen_twice", "one address"),
+        case(AcceptsAhead, SILENT, "have taken 100 descriptors"),
+        case(GreetsInAccept, SILENT, HANG, time_limit=1),
+        case(DialerWaitsItsTurn, ONE_END, HANG, end=0, time_limit=0.5),
+        case(AcceptorWaitsItsTurn, ONE_END, HANG, end=1, time_limit=0.5),
+        case(DialerWaitsItsTurn, ONE_RANK, HANG, sender=1, time_limit=0.5),
+        case(AcceptorWaitsItsTurn, ONE_RANK, HANG, sender=0, time_limit=0.5),
+        case(LateDialerStarves, LATE, HANG, time_limit=4),
+        case(LateAcceptorStarves, LATE, HANG, time_limit=4),
+        case(GivesUpAFullWindow, LATE, "broke while its reader was busy"),
+        case(GivesUpAFullWindow, "a_rank_that_stands_still_has_not_failed", "only computed"),
+        case(NeedsAHead, "messages_arrive_when_the_core_encrypts_them", HANG, time_limit=1),
         case(Leaks, "no_descriptor_is_left_open", "still open: socket"),
         case(LeaksWhenCancelled, "no_descriptor_is_left_open", "still open: socket"),
         case(KeepsThePayload, "a_link_fills_up_and_keeps_no_hold_on_what_it_took", "frame 0"),
@@ -286,6 +405,10 @@ def test_the_wrappers_alone_do_not_hang(plugin):
     run(plugin, "a_large_send_arrives_whole")
     run(plugin, "the_last_frames_come_before_the_end", end=1)
     run(plugin, "a_reader_wakes_for_a_frame_that_another_task_has_peeked_at")
+
+
+def test_expect_answers_spares_a_busy_reader_even_where_the_core_cannot_see_the_socket():
+    run(ExpectsAnswers, LATE)
 
 
 def test_the_time_limit_holds_for_a_transport_that_blocks_the_event_loop(monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 from nexus_transports.fabric import EmulatedFabric, FabricTransport
 from nexus_trio.testing import TransportTests
+from support.forked_peers import forked_peers  # noqa: F401
 
 
 class TestEmulated(TransportTests):

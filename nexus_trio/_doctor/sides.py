@@ -1,19 +1,24 @@
-"""Opens a transport's streams and links as the core does, but with no engine above them."""
+"""Opens a transport's streams and links as the core does, but with no engine above them.
+
+The self-test and `TransportTests` share this.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from math import inf
 from typing import Any, TypeVar
 
 import trio
 
-from ..._engine.links import StreamLink
-from ..._rank import CLOSING_TIME
-from ..._transport import Link, Transport
-from .subject import HOST, Subject
+from .._addresses import LOOPBACK
+from .._engine.links import StreamLink
+from .._rank import CLOSING_TIME
+from .._sockets import limit_silence
+from .._transport import Link, Transport
 
 T = TypeVar("T")
 
-_GREETING = b"?"
+GREETING = b"?"
 
 
 class Side:
@@ -41,7 +46,7 @@ class Side:
         self._leaving.set()
 
     async def listen(self) -> tuple[str, trio.abc.Listener[Any]]:
-        return await _hold(self._listeners, self._transport.listen(HOST), self._streams_closed)
+        return await _hold(self._listeners, self._transport.listen(LOOPBACK), self._streams_closed)
 
     async def dial(self, address: str) -> trio.abc.Stream:
         return await _hold(self._streams, self._dial(address), self._leaving)
@@ -60,15 +65,15 @@ class Side:
     @asynccontextmanager
     async def _dial(self, address: str) -> AsyncIterator[trio.abc.Stream]:
         async with self._transport.connect(address) as stream, stream:
-            await stream.send_all(_GREETING)
-            assert await stream.receive_some(1) == _GREETING, "the first byte back was lost"
+            await stream.send_all(GREETING)
+            assert await stream.receive_some(1) == GREETING, "the first byte back was lost"
             yield stream
 
     @asynccontextmanager
     async def _accept(self, listener: trio.abc.Listener[Any]) -> AsyncIterator[trio.abc.Stream]:
         async with await listener.accept() as stream:
-            assert await stream.receive_some(1) == _GREETING, "the first byte was lost"
-            await stream.send_all(_GREETING)
+            assert await stream.receive_some(1) == GREETING, "the first byte was lost"
+            await stream.send_all(GREETING)
             yield stream
 
     @asynccontextmanager
@@ -76,6 +81,7 @@ class Side:
         self, opening: AbstractAsyncContextManager[trio.abc.Stream], dialed: bool
     ) -> AsyncIterator[Link]:
         async with opening as stream:
+            limit_silence(stream, inf)
             if hasattr(self._transport, "open_link"):
                 async with self._transport.open_link(stream, dialed=dialed) as link:
                     yield link
@@ -142,7 +148,7 @@ class Pair:
 
 
 @asynccontextmanager
-async def open_pair(subject: Subject) -> AsyncIterator[Pair]:
-    async with open_side(subject.create(0)) as acceptor, open_side(subject.create(1)) as dialer:
+async def open_pair(listening: Transport, dialing: Transport) -> AsyncIterator[Pair]:
+    async with open_side(listening) as acceptor, open_side(dialing) as dialer:
         yield Pair(dialer, acceptor, *await acceptor.listen())
         acceptor.leave()  # Along with the dialer, whose clean-up may wait for it.
