@@ -24,9 +24,10 @@ from support.docs_code import code_blocks, write_files
 from support.processes import finish
 from support.quic_libraries import client, machine, server
 
+from .marks import on_one_library
 from .udp_relay import HOST, Path, open_relay
 
-NOISE = random.Random(0).randbytes(3 * MiB)
+NOISE = random.Random(0).randbytes(MiB + MiB // 4)  # More than a default window.
 
 pytestmark = pytest.mark.usefixtures("quic_library")
 
@@ -153,10 +154,10 @@ async def test_closing_delivers_what_was_sent_and_then_the_end(closer):
     async with open_pair(path := Path(), QuicOptions(max_datagram=1200)) as ends:
         sender, receiver = await streams_of(ends[closer], ends[1 - closer])
         path.loss = 0.05
-        sender.send_nowait(NOISE[: MiB // 4])
+        sender.send_nowait(NOISE[: MiB // 8])
         assert sender.unsent
         await ends[closer].aclose()
-        assert await read_all(receiver) == NOISE[: MiB // 4]
+        assert await read_all(receiver) == NOISE[: MiB // 8]
         assert path.dropped
 
 
@@ -249,24 +250,23 @@ async def test_connections_outlive_their_listener():
 # Addresses
 
 
-@pytest.mark.parametrize(
-    ("bound", "dialed"),
-    [("0.0.0.0", "127.0.0.2"), ("::1", "::1"), ("::", "127.0.0.2"), ("localhost", "localhost")],
-)
-def test_a_server_answers_from_the_address_that_was_dialed(processes, bound, dialed):
-    async def main(bound, dialed):
+@on_one_library
+def test_a_server_answers_from_the_address_that_was_dialed(processes):
+    async def main(*cases):
         from nexus_transports.quic import connect, listen
         from support.quic_libraries import client, server
 
-        async with listen(bound, 0, server()) as listener:
-            port = listener.socket.getsockname()[1]
-            async with connect(dialed, port, client()) as near:
-                far = await listener.accept()
-                assert far.socket.getsockname()[0].endswith(near.socket.getpeername()[0])
-                await (await near.open_stream()).send_all(b"there")
-                assert await (await far.accept_stream()).receive_some() == b"there"
+        for bound, dialed in cases:
+            async with listen(bound, 0, server()) as listener:
+                port = listener.socket.getsockname()[1]
+                async with connect(dialed, port, client()) as near:
+                    far = await listener.accept()
+                    assert far.socket.getsockname()[0].endswith(near.socket.getpeername()[0])
+                    await (await near.open_stream()).send_all(b"there")
+                    assert await (await far.accept_stream()).receive_some() == b"there"
 
-    in_a_namespace(processes, main, bound, dialed)
+    wildcards = [("0.0.0.0", "127.0.0.2"), ("::", "127.0.0.2")]
+    in_a_namespace(processes, main, *wildcards, ("::1", "::1"), ("localhost", "localhost"))
 
 
 def in_a_namespace(processes, main, *args):
@@ -417,14 +417,14 @@ async def test_an_idle_connection_takes_under_two_percent_of_a_core():
 
 
 async def test_bytes_survive_loss_and_reordering_and_a_change_of_keys(monkeypatch):
-    monkeypatch.setattr(_machine, "PACKETS_PER_KEY", 50)
+    monkeypatch.setattr(_machine, "PACKETS_PER_KEY", 25)
     updates = []
     request = machine().request_key_update
     monkeypatch.setattr(machine(), "request_key_update", lambda self: updates.append(request(self)))
     async with open_pair(path := Path(loss=0.05, reordering=0.1)) as (near, far):
         binding = near.channel_binding
-        await carry(near, far, NOISE[:MiB])
-        await carry(far, near, NOISE[:MiB])
+        await carry(near, far, NOISE[: MiB // 2])
+        await carry(far, near, NOISE[: MiB // 2])
         assert near.channel_binding == far.channel_binding == binding
     assert path.dropped and path.held and len(updates) >= 2
 

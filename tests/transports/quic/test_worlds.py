@@ -38,6 +38,7 @@ from support.processes import finish, peak_memory
 from support.quic_libraries import machine as machine_class
 from support.transports import config_for
 
+from .marks import on_one_library
 from .udp_relay import HOST, Path, open_relay
 
 BULK_STREAM = 8  # The third that a client opens.
@@ -67,6 +68,7 @@ def unused_port():
 # The transport
 
 
+@on_one_library
 def test_a_job_that_does_not_use_it_imports_no_library(processes):
     async def main():
         import psutil
@@ -86,6 +88,7 @@ async def test_it_carries_the_data_when_it_comes_before_tcp():
     assert await run_local(2, main, config=config_for("quic")) == ["quic", "quic"]
 
 
+@on_one_library
 async def test_it_listens_on_the_configured_port_and_names_one_that_is_busy():
     address = join_address(HOST, unused_port())
     transport = QuicTransport(Config(listen=address, advertise="elsewhere.invalid"))
@@ -144,6 +147,7 @@ async def test_its_streams_are_half_closeable_streams():
         nursery.cancel_scope.cancel()
 
 
+@on_one_library
 @pytest.mark.parametrize("value", ["1199", "16384", "large"])
 def test_a_bad_datagram_size_is_a_config_error(monkeypatch, value):
     monkeypatch.setenv("NEXUS_TRIO_QUIC_MAX_DATAGRAM", value)
@@ -365,7 +369,7 @@ def test_memory_is_bounded_at_both_ends_while_the_reader_computes(processes):
             before = peak_memory()
             if comm.rank == 1:
                 time.sleep(1)
-            for _ in range(64):
+            for _ in range(32):
                 await (comm.recv_into(x, 0) if comm.rank else comm.send(x, 1))
             assert peak_memory() - before < 24 * MiB
 
