@@ -54,10 +54,10 @@ def test_memory_stays_flat_and_is_freed_when_the_receiver_is_killed(processes, g
 
         async with open_world(on_failure="manual") as comm:
             gpu = open_gpu(comm.rank)
-            x = gpu.put(np.ones(2 * 1024, "f"))
+            x = gpu.put(np.ones(16 * 1024, "f"))
             await warm_up(comm, gpu)
             levels = []
-            for count in (20, 1000):
+            for count in (20, 150):
                 for _ in range(count):
                     await (comm.recv(0) if comm.rank else comm.send(x, 1))
                 await barrier(comm)

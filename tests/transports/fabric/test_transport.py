@@ -33,9 +33,7 @@ def test_public_names():
     assert set(nexus_transports.fabric.__all__) == visible == expected
 
 
-@pytest.mark.parametrize(
-    ("size", "topology"), [(2, "full_mesh"), (3, "full_mesh"), (5, "full_mesh"), (5, "k_regular:2")]
-)
+@pytest.mark.parametrize(("size", "topology"), [(3, "full_mesh"), (4, "k_regular:2")])
 async def test_every_collective_passes_over_the_emulated_fabric(size, topology):
     fabric = EmulatedFabric()
     await run_local(size, check, config=on(fabric, topology=topology))

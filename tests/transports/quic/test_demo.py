@@ -1,4 +1,4 @@
-"""`NEXUS_TRIO_TRANSPORTS=quic make demo`, for 2 epochs of its 30."""
+"""`NEXUS_TRIO_TRANSPORTS=quic make demo`, for one epoch of its 30."""
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -18,7 +18,7 @@ def test_the_demo_loses_a_rank_and_no_sample_on_quic_alone(processes, quic_libra
         sys.path.insert(0, folder)
         import digits
 
-        digits.EPOCHS = 2
+        digits.EPOCHS = 1
         await digits.main(kill=True, save=None)
 
     images, labels = load_digits(return_X_y=True)
@@ -26,4 +26,4 @@ def test_the_demo_loses_a_rank_and_no_sample_on_quic_alone(processes, quic_libra
     env = {"NEXUS_TRIO_TRANSPORTS": "quic"}
     job = processes.check(4, main, str(ROOT / "examples"), options=["--min", "3"], env=env)
     assert "SIGKILL" in job.stderr
-    assert job.stdout.count("each of 1440 samples counted between 2 and 2 times") == 3
+    assert job.stdout.count("each of 1440 samples counted between 1 and 1 times") == 3

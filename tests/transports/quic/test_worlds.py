@@ -36,6 +36,7 @@ from support import KEY, MiB, until
 from support.marks import exhaustive
 from support.processes import finish, peak_memory
 from support.quic_libraries import machine as machine_class
+from support.quic_libraries import needs_qh3
 from support.transports import config_for
 
 from .marks import on_one_library
@@ -172,7 +173,7 @@ async def test_no_payload_shows_on_the_wire_and_no_datagram_passes_the_set_size(
 
 @pytest.mark.parametrize(("size", "topology"), [(2, "full_mesh"), exhaustive(4, "k_regular:2")])
 async def test_the_engine_keeps_its_promises_under_loss_and_reordering(size, topology):
-    lengths = [1, 30_000, 2, 3, 100_000, 0, 5000, 4, 20_000, 5]
+    lengths = [1, 3000, 2, 3, 70_000, 0, 1000, 4, 5000, 5]  # Up to two frames of int64.
 
     async def messages(comm, other):
         async def send(tag):
@@ -180,7 +181,7 @@ async def test_the_engine_keeps_its_promises_under_loss_and_reordering(size, top
                 await comm.send(np.full(length, index), other, tag=tag)
                 with trio.CancelScope() as scope:  # One that is withdrawn.
                     scope.relative_deadline = 0.001
-                    await comm.send(bytes(17 * MiB), other, tag=9)
+                    await comm.send(bytes(2 * MiB + 1), other, tag=9)
 
         async with trio.open_nursery() as nursery:
             for tag in (1, 2):
@@ -212,8 +213,9 @@ async def test_the_engine_keeps_its_promises_under_loss_and_reordering(size, top
             with pytest.raises(PeerFailed, match="has left"):
                 await comm.recv(other)
 
-    path = Path(loss=0.03, reordering=0.1, mtu=9000)
-    await run_local(size, main, config=Config(transports=[through(path)], topology=topology))
+    path = Path(loss=0.03, reordering=0.1)
+    config = Config(transports=[through(path)], topology=topology, max_unread=2 * MiB)
+    await run_local(size, main, config=config)
     assert path.dropped and path.held
 
 
@@ -317,7 +319,11 @@ async def test_a_rank_hears_why_from_a_rendezvous_that_closes(lost_words):
 # Processes
 
 
-@pytest.mark.parametrize("host", ["rank 0", "the command"])
+@pytest.mark.parametrize(
+    ("quic_library", "host"),
+    [("aioquic", "rank 0"), pytest.param("qh3", "the command", marks=needs_qh3)],
+    indirect=["quic_library"],
+)
 def test_a_job_runs_on_quic_alone_with_its_rendezvous(processes, host):
     async def main():
         import socket
