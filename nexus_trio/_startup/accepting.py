@@ -44,15 +44,18 @@ async def serve_authenticated(
     credentials: Credentials,
     handler: Callable[[Channel], Awaitable[None]],
     is_open: Callable[[], bool] = lambda: True,
+    *,
+    ranks: int = 0,
     on_shortage: Callable[[], None] = lambda: None,
 ) -> None:
     """Call `handler` for everyone who connects and holds the key. The rest harm nothing.
 
-    Unless it `is_open`, it hangs up before the handshake, as if nothing listened. It calls
-    `on_shortage` whenever the process has no descriptor left for a caller.
+    Unless it `is_open`, it hangs up before the handshake, as if nothing listened. `ranks` is how
+    many may call at once, if that is known. It calls `on_shortage` whenever the process has no
+    descriptor left for a caller.
     """
     close_on_fork(listener)
-    await _Door(traits, credentials, handler, on_shortage).serve(listener, is_open)
+    await _Door(traits, credentials, handler, ranks, on_shortage).serve(listener, is_open)
 
 
 class _Door:
@@ -61,6 +64,7 @@ class _Door:
         traits: Traits,
         credentials: Credentials,
         handler: Callable[[Channel], Awaitable[None]],
+        ranks: int,
         on_shortage: Callable[[], None],
     ) -> None:
         self._traits = traits
@@ -68,7 +72,8 @@ class _Door:
         self._handler = handler
         self._on_shortage = on_shortage
         self._handshakes: dict[trio.CancelScope, float] = {}  # When each began, the oldest first.
-        self._capacity = MAX_HANDSHAKES
+        # On an overloaded host ranks are as slow as strangers, so there is room for all of them.
+        self._capacity = self._most = max(MAX_HANDSHAKES, ranks)
         self._last_success = self._last_drop = -inf
         self._vacancy = trio.lowlevel.ParkingLot()
         self._warnings: set[str] = set()
@@ -93,7 +98,7 @@ class _Door:
                 if len(self._handshakes) == _MIN_HANDSHAKES + 1 and not is_simulated():
                     # A crowd may be gathering. To count for every caller would take too long.
                     share = count_free() // _FREE_PER_HANDSHAKE
-                    self._capacity = max(_MIN_HANDSHAKES, min(share, MAX_HANDSHAKES))
+                    self._capacity = max(_MIN_HANDSHAKES, min(share, self._most))
                 if len(self._handshakes) > self._capacity:
                     await self._make_room()
 

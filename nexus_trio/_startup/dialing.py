@@ -7,7 +7,7 @@ reaches some other process loses too.
 import ipaddress
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TypeVar
 
 import trio
@@ -20,6 +20,10 @@ from .descriptors import is_shortage
 T = TypeVar("T")
 
 _HEAD_START = 0.25
+
+# Before each further call to a listener that has hung up in the handshake, as a crowded one does.
+_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_HUNG_UP = (EOFError, ConnectionResetError, BlockingIOError, trio.BrokenResourceError)
 
 
 def network_address(address: str) -> tuple[str, int] | None:
@@ -107,6 +111,24 @@ async def first_to_open(
     text = "; ".join(f"at {address}, {explain(error)}" for address, error in errors.items())
     refused = any(isinstance(error, AuthError) for error in errors.values())
     raise (AuthError if refused else ConnectionError)(text)
+
+
+@asynccontextmanager
+async def keep_trying(
+    opener: Callable[[str], AbstractAsyncContextManager[T]], address: str
+) -> AsyncIterator[T]:
+    """`opener(address)`, and a few more tries if the other end hangs up before it has opened."""
+    async with AsyncExitStack() as stack:
+        for pause in (*_PAUSES, None):
+            try:
+                with ungrouped():
+                    value = await stack.enter_async_context(opener(address))
+                break
+            except _HUNG_UP:
+                if pause is None:
+                    raise
+                await trio.sleep(pause)
+        yield value
 
 
 def explain(error: BaseException) -> str:

@@ -3,13 +3,7 @@
 import errno
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    nullcontext,
-    suppress,
-)
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -27,11 +21,10 @@ from .._member import name_member
 from .._registry import load_transports, skip_transport
 from .._sockets import ends_of, limit_silence
 from .._transport import Link, Traits
-from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
 from .auth import Credentials
 from .descriptors import can_open, describe_shortage, is_shortage
-from .dialing import as_ip, expand, explain, first_to_open, network_address
+from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network_address
 from .keeper import keep
 from .listening import open_listener
 from .messages import Answer, Card, Chosen, Hello
@@ -41,10 +34,6 @@ from .venue import listen_on_tcp
 from .whereabouts import is_loopback, locate
 
 T = TypeVar("T")
-
-# Before each further call to a listener that has hung up in the handshake, as a crowded one does.
-_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
-_HUNG_UP = (EOFError, ConnectionResetError, BlockingIOError, trio.BrokenResourceError)
 
 # The descriptors that must be free for a new neighbour whose lifeline is open: its link, and two
 # that opening the link may take for a moment. Those two are then left to turn later callers away.
@@ -166,7 +155,9 @@ class Mesh:
     ) -> AsyncIterator[None]:
         async with trio.open_nursery() as nursery:
             accept = partial(self._accept, name)
-            serve = partial(serve_authenticated, on_shortage=self.ran_out.set)
+            serve = partial(
+                serve_authenticated, ranks=self._config.size or 0, on_shortage=self.ran_out.set
+            )
             nursery.start_soon(serve, listener, traits, self._credentials, accept)
             yield
             nursery.cancel_scope.cancel()
@@ -336,7 +327,8 @@ class Mesh:
         addresses = self.locate(card).addresses[name]
         if not self._transports[name].traits.same_host:
             addresses = sorted(await expand(addresses), key=lambda each: each not in self._answered)
-        async with first_to_open(addresses, partial(self._reach, name, card)) as channel:
+        reach = partial(keep_trying, partial(self._reach, name, card))
+        async with first_to_open(addresses, reach) as channel:
             await channel.send(Hello(self._me, lifeline))
             answer: Answer = await channel.receive(Answer)
             if answer.verdict == "full":
@@ -347,20 +339,6 @@ class Mesh:
 
     @asynccontextmanager
     async def _reach(self, name: str, card: Card, address: str) -> AsyncIterator[Channel]:
-        async with AsyncExitStack() as stack:
-            for pause in (*_PAUSES, None):
-                try:
-                    with ungrouped():
-                        channel = await stack.enter_async_context(self._greet(name, card, address))
-                    break
-                except _HUNG_UP:
-                    if pause is None:
-                        raise
-                await trio.sleep(pause)
-            yield channel
-
-    @asynccontextmanager
-    async def _greet(self, name: str, card: Card, address: str) -> AsyncIterator[Channel]:
         transport = self._transports[name]
         seconds = self._config.unreachable_timeout
         with trio.move_on_after(seconds) as connecting:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from math import inf
 
 import attrs
@@ -313,15 +314,10 @@ async def open_rendezvous(
         return not (once and rendezvous.has_formed_fixed)
 
     async with trio.open_nursery() as nursery:
+        serve = partial(serve_authenticated, ranks=size, on_shortage=rendezvous.run_out)
         for listener in venue.listeners:
             nursery.start_soon(
-                serve_authenticated,
-                listener,
-                venue.traits,
-                credentials,
-                rendezvous.attend,
-                is_open,
-                rendezvous.run_out,
+                serve, listener, venue.traits, credentials, rendezvous.attend, is_open
             )
         yield rendezvous
         nursery.cancel_scope.cancel()

@@ -4,6 +4,7 @@ import logging
 import traceback
 import unicodedata
 from contextlib import asynccontextmanager
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -27,6 +28,7 @@ from nexus_trio._channel import MAX_CONTROL_MESSAGE, Channel
 from nexus_trio._engine import exchange
 from nexus_trio._errors import ProtocolError
 from nexus_trio._site import SITE, Site
+from nexus_trio._startup import accepting
 from nexus_trio._startup.accepting import (
     HANDSHAKE_TIME,
     MAX_HANDSHAKES,
@@ -137,6 +139,12 @@ def test_a_million_levels_do_not_exhaust_the_stack():
 # Handshakes
 
 
+@pytest.fixture(autouse=True)
+def _plenty_of_descriptors(monkeypatch):
+    """So that the limit on handshakes does not depend on this host's `ulimit -n`."""
+    monkeypatch.setattr(accepting, "count_free", lambda: 65_000)
+
+
 class Door(trio.abc.Listener):
     """A listener on memory streams, so that a test can hold many and keep the time."""
 
@@ -156,13 +164,15 @@ class Door(trio.abc.Listener):
 
 
 @asynccontextmanager
-async def open_door():
+async def open_door(ranks=0):
     async def echo(channel):
         await channel.send(await channel.receive(Chosen))
 
     door = Door()
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(serve_authenticated, door, Traits(), CREDENTIALS, echo)
+        nursery.start_soon(
+            partial(serve_authenticated, ranks=ranks), door, Traits(), CREDENTIALS, echo
+        )
         yield door
         nursery.cancel_scope.cancel()
 
@@ -204,6 +214,13 @@ async def test_more_ranks_than_the_limit_may_call_at_once(autojump_clock, caplog
         for index in range(MAX_HANDSHAKES + 100):  # The first to call are the last to speak.
             stream, delay = door.knock(), max(MAX_HANDSHAKES - index, 0) / 100
             nursery.start_soon(lambda s, d: enter(s, before=d), stream, delay)
+    assert not caplog.messages
+
+
+async def test_no_rank_is_dropped_however_slow_they_all_are(autojump_clock, caplog):
+    async with open_door(ranks := 2 * MAX_HANDSHAKES) as door, trio.open_nursery() as nursery:
+        for _ in range(ranks):
+            nursery.start_soon(partial(enter, before=10), door.knock())
     assert not caplog.messages
 
 

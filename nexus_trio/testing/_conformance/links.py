@@ -84,10 +84,8 @@ class LinkTests:
         async with subject.open_pair() as pair, trio.open_nursery() as nursery:
             links = await pair.links()
             nursery.start_soon(attend, links[end])
-            for frame in (
-                numbered(1, 4),
-                numbered(2),
-            ):  # The second must not be what frees the first.
+            # One at a time, or the second might be what frees the first.
+            for frame in (numbered(1, 4), numbered(2)):
                 async with trio.open_nursery() as sending:
                     sending.start_soon(send, links[end], [frame])
                     await expect(links[1 - end], [frame])
