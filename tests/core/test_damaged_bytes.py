@@ -16,6 +16,7 @@ from trio.testing import MockClock, memory_stream_pair
 
 from nexus_collectives import all_gather, all_gather_values, all_reduce, broadcast
 from nexus_collectives._layout import Layout
+from nexus_transports.shm._bell import Bell
 from nexus_transports.shm._link import ShmLink
 from nexus_transports.shm._pool import Pool
 from nexus_transports.shm._rings import SEGMENT_SIZE
@@ -232,11 +233,11 @@ async def test_an_encrypted_link():
 def test_a_ring_in_shared_memory():
     dice, refused = random.Random(0), 0
     with ExitStack() as stack:
-        bells = [stack.enter_context(each) for each in socket.socketpair()]
+        bells = [Bell(stack.enter_context(each)) for each in socket.socketpair()]
         stack.callback((pool := Pool(2)).close)
         for _ in range(500):
             rings, slots = mmap.mmap(-1, SEGMENT_SIZE), mmap.mmap(-1, 2 * MAX_PAYLOAD)
-            writer, reader = (ShmLink(rings, side, pool, slots, *bells) for side in (0, 1))
+            writer, reader = (ShmLink(rings, side, pool, slots, bells[side]) for side in (0, 1))
             for head, payload in FRAMES:
                 writer.send(head, memoryview(payload))
             rings[512:1024] = (damage(rings[512:1024], dice) + bytes(512))[:512]
