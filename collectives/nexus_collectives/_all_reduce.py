@@ -106,7 +106,7 @@ def make_plan(
         reducer = ALGORITHMS[algorithm]
     elif len(network.hosts) == 2 and reduction.reproducible and (nbytes <= _FEW or not widened):
         # Both compute, so both use numpy: only one may have the C module, and keep another NaN.
-        reducer, reduction = _reducers.swap, attrs.evolve(reduction, kind=None)
+        reducer, reduction = _reducers.swap, attrs.evolve(reduction, in_c=False)
     else:
         reducer = _choose(nbytes, network, widened)
     signature = f"all_reduce({dtype.name}{shape}, op={reduction.name}, algorithm={algorithm})"

@@ -14,9 +14,9 @@ from ._blocks import native
 try:
     from ._sums import add as _add
 except ImportError:  # It is built only where there is a compiler.
-    _KINDS: dict[str, int] = {}
+    _ADDED_IN_C: tuple[str, ...] = ()
 else:
-    _KINDS = {"float32": 0, "float16": 1, "bfloat16": 2}
+    _ADDED_IN_C = ("float32", "float16", "bfloat16")
 
 _OPERATORS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -48,12 +48,12 @@ class Reduction:
     # Whether two ranks that compute the same thing are sure to get the same bytes. That is not so
     # where numpy's code differs by processor, or where the dtype has padding.
     reproducible: bool
-    kind: int | None  # If the C module can do it: the number by which that knows the dtype.
+    in_c: bool  # Whether the C module can do it.
 
     def combine(self, operands: list[Array], result: Array) -> None:
-        """`fold` and `finish`, where all have the caller's dtype. `result` may be any operand."""
-        if self.kind is not None and type(result) is np.ndarray:
-            _add(self.kind, operands, result, self.divisor or 1)
+        """`fold` and `finish`, where all have one dtype. `result` may be any operand."""
+        if self.in_c and type(result) is np.ndarray:
+            _add(operands, result, self.divisor or 1)
         elif result.dtype == self.accumulator and (
             len(operands) <= 2 or not any(np.may_share_memory(x, result) for x in operands[2:])
         ):
@@ -128,5 +128,5 @@ def _resolve(name: str, op: str | np.ufunc, dtype: np.dtype[Any], count: int) ->
         raise TypeError(f"op {name!r} does not turn two {dtype} values into one") from None
     divisor = count if name == "mean" and count > 1 else None
     plain = dtype.char not in "gG" and (dtype.kind != "c" or name == "sum")
-    kind = _KINDS.get(dtype.name) if ufunc is np.add else None
-    return Reduction(name, ufunc, accumulator, divisor, standard, standard and plain, kind)
+    in_c = ufunc is np.add and dtype.name in _ADDED_IN_C
+    return Reduction(name, ufunc, accumulator, divisor, standard, standard and plain, in_c)

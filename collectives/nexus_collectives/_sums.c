@@ -202,13 +202,43 @@ static void add_all(Kind kind, Sum sum, int portable) {
 
 /* The module */
 
+/* Returns the `Kind` of a numpy dtype, or -1 with an exception set. The buffer protocol cannot
+ * tell it, since that has no format for bfloat16. */
+static int kind_of(PyObject *dtype) {
+    static const char *const codes[] = {[FLOAT32] = "f", [FLOAT16] = "e", [BFLOAT16] = "E"};
+    int found = -1;
+    PyObject *code = PyObject_GetAttrString(dtype, "char");
+    PyObject *is_native = code ? PyObject_GetAttrString(dtype, "isnative") : NULL;
+    for (int kind = FLOAT32; is_native == Py_True && kind <= BFLOAT16; kind++) {
+        if (PyUnicode_Check(code) && !PyUnicode_CompareWithASCIIString(code, codes[kind]))
+            found = kind;
+    }
+    if (found < 0 && !PyErr_Occurred()) PyErr_Format(PyExc_TypeError, "cannot add %S", dtype);
+    Py_XDECREF(code);
+    Py_XDECREF(is_native);
+    return found;
+}
+
+/* Returns -1 with an exception set, unless `term` has this dtype. */
+static int check_dtype(PyObject *term, PyObject *dtype) {
+    PyObject *found = PyObject_GetAttrString(term, "dtype");
+    int same = found ? PyObject_RichCompareBool(found, dtype, Py_EQ) : -1;
+    if (same == 0) PyErr_Format(PyExc_TypeError, "a term is %S, and the total %S", found, dtype);
+    Py_XDECREF(found);
+    return same > 0 ? 0 : -1;
+}
+
 static PyObject *add(PyObject *module, PyObject *args) {
-    int kind, portable = 0;
-    PyObject *terms, *result = NULL;
+    int portable = 0;
+    PyObject *terms, *array, *result = NULL;
     Py_buffer total;
     Sum sum;
-    if (!PyArg_ParseTuple(args, "iO!w*f|p", &kind, &PyList_Type, &terms, &total, &sum.divisor,
-                          &portable)) {
+    if (!PyArg_ParseTuple(args, "O!Of|p", &PyList_Type, &terms, &array, &sum.divisor, &portable))
+        return NULL;
+    PyObject *dtype = PyObject_GetAttrString(array, "dtype");
+    int kind = dtype ? kind_of(dtype) : -1;
+    if (kind < 0 || PyObject_GetBuffer(array, &total, PyBUF_WRITABLE) < 0) {
+        Py_XDECREF(dtype);
         return NULL;
     }
     Py_ssize_t itemsize = kind == FLOAT32 ? 4 : 2, held = 0;
@@ -221,13 +251,14 @@ static PyObject *add(PyObject *module, PyObject *args) {
         PyErr_NoMemory();
         goto end;
     }
-    if (kind < FLOAT32 || kind > BFLOAT16 || sum.count == 0 || total.len % itemsize) {
-        PyErr_SetString(PyExc_ValueError, "a sum needs a known kind, whole elements and a term");
+    if (sum.count == 0) {
+        PyErr_SetString(PyExc_ValueError, "a sum needs a term");
         goto end;
     }
     while (held < sum.count) {
         PyObject *term = PyList_GetItem(terms, held);
-        if (term == NULL || PyObject_GetBuffer(term, &views[held], PyBUF_SIMPLE) < 0) goto end;
+        if (term == NULL || check_dtype(term, dtype) < 0) goto end;
+        if (PyObject_GetBuffer(term, &views[held], PyBUF_SIMPLE) < 0) goto end;
         sum.terms[held] = views[held].buf;
         if (views[held++].len != total.len) {
             PyErr_SetString(PyExc_ValueError, "a term and the total differ in length");
@@ -241,6 +272,7 @@ static PyObject *add(PyObject *module, PyObject *args) {
 end:
     while (held--) PyBuffer_Release(&views[held]);
     PyBuffer_Release(&total);
+    Py_DECREF(dtype);
     PyMem_Free(views);
     PyMem_Free(sum.terms);
     return result;

@@ -7,7 +7,7 @@ import pytest
 
 from nexus_collectives._reduction import resolve_reduction
 
-KINDS = {np.float32: 0, np.float16: 1, ml_dtypes.bfloat16: 2}
+DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 
 
 @pytest.fixture
@@ -43,12 +43,12 @@ def test_every_16_bit_pattern_beside_many_others(add, dtype, portable):
     cases = [[every], *([every, other] for other in others), [every, *others[-3:]]]
     for terms in cases:
         for divisor in (1, 2, 3):
-            add(KINDS[dtype], terms, total, divisor, portable)
+            add(terms, total, divisor, portable)
             assert_same_bits(total, by_numpy(terms, divisor))
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["vector", "portable"])
-@pytest.mark.parametrize("dtype", KINDS)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_any_length_and_alignment_in_place_and_nothing_beyond(add, dtype, portable):
     rng, itemsize = np.random.default_rng(0), np.dtype(dtype).itemsize
     for length in [*range(70), 255, 256, 257, 20_001]:
@@ -57,7 +57,7 @@ def test_any_length_and_alignment_in_place_and_nothing_beyond(add, dtype, portab
         memory = np.full(length * itemsize + 65, 0xAB, np.uint8)
         (total := memory[1:-64].view(dtype))[...] = terms[place]
         terms[place] = total
-        add(KINDS[dtype], terms, total, 3, portable)
+        add(terms, total, 3, portable)
         assert_same_bits(total, expected)
         assert memory[0] == 0xAB and (memory[-64:] == 0xAB).all()
 
@@ -65,23 +65,26 @@ def test_any_length_and_alignment_in_place_and_nothing_beyond(add, dtype, portab
 def test_arrays_that_do_not_fit_are_refused(add):
     x = np.zeros(4, np.float32)
     read_only = np.frombuffer(bytes(16), np.float32)
-    for kind, terms, total in [
-        (0, [x, x[:3]], x),
-        (0, [], x),
-        (3, [x], x),
-        (0, [x[::2]], x[:2]),
-        (0, [None], x),
-        (0, [x], read_only),
-    ]:
-        with pytest.raises((TypeError, ValueError)):
-            add(kind, terms, total, 1)
+    for terms, total in [([x, x[:3]], x), ([], x), ([x[::2]], x[:2]), ([x], read_only)]:
+        with pytest.raises(ValueError):
+            add(terms, total, 1)
 
 
-@pytest.mark.parametrize("dtype", KINDS)
+@pytest.mark.parametrize(
+    ("term", "total"),
+    [("f2", "f4"), ("f4", "f2"), ("f2", ml_dtypes.bfloat16), (">f4", ">f4"), ("i4", "i4")],
+)
+def test_no_bytes_are_taken_for_another_dtype(add, term, total):
+    memory = np.zeros(16, np.uint8)
+    with pytest.raises(TypeError):
+        add([memory.view(term)], memory.view(total), 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("place", range(4))
 def test_a_rank_without_the_module_gets_the_same_bits(dtype, place):
     reduction = resolve_reduction("mean", np.dtype(dtype), 4)
-    for each in (reduction, attrs.evolve(reduction, kind=None)):
+    for each in (reduction, attrs.evolve(reduction, in_c=False)):
         terms = list(np.random.default_rng(0).normal(0, 100, (4, 999)).astype(dtype))
         expected = by_numpy(terms, 4)
         each.combine(terms, terms[place][:])
