@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ._gpu.array import GpuArray
 from ._gpu.libraries import is_on_gpu, view_gpu_array
+from ._subclasses import check_array
 
 Array: TypeAlias = NDArray[Any]
 """The type of a numpy array of any dtype, and of a `GpuArray` in its place."""
@@ -33,8 +34,9 @@ def as_array(value: Any, *, writable: bool = False) -> Array:
 
     For GPU memory it is a `GpuArray`, which takes a numpy array's place in all of `lowlevel`.
 
-    Raises `TypeError` for anything else and for dtypes that are not numbers or bool, and
-    `ValueError` if the array has to be `writable` and is not.
+    Raises `TypeError` for anything else, for dtypes that are not numbers or bool, and for
+    subclasses other than memory maps and `nn.Parameter`. Raises `ValueError` if the array has to be
+    `writable` and is not.
     """
     array = value if type(value) is np.ndarray else _view(value)
     dtype = array.dtype
@@ -70,14 +72,13 @@ def to_tensor(array: Array) -> Any:
 
 
 def _view(value: Any) -> Any:
+    check_array(value)
     if is_tensor(value):
         return view_gpu_array(value) if value.is_cuda else _view_tensor(value)
     if isinstance(value, GpuArray):
         return value
     if is_on_gpu(value):
         return view_gpu_array(value)
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask: pass .filled() or .data")
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):

@@ -66,3 +66,8 @@ SITE = ContextVar("nexus_trio_site", default=Site())  # noqa: B039 (It has no st
 def is_simulated() -> bool:
     """Whether this task is part of a simulated rank, which should start no thread."""
     return SITE.get().is_simulated
+
+
+def new_token() -> bytes:
+    """16 bytes that no other call gives. In a simulation they follow from the seed."""
+    return SITE.get().new_token()

@@ -8,7 +8,6 @@ travel, and its reference names its library.
 
 import functools
 import hashlib
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, NamedTuple
@@ -27,23 +26,26 @@ from ._arrays import (
     read_elements,
     to_tensor,
 )
+from ._containers import CONTAINERS, Builder, contents, take_apart
 from ._errors import NexusError, ProtocolError
 from ._gpu.array import GpuArray
 from ._gpu.libraries import empty_on_gpu
+from ._subclasses import check_scalar, refusal
 from ._transport import MAX_PAYLOAD
 
-MAX_NESTING = 100  # Lists, tuples and dicts inside the outermost, which may be one of ours.
+MAX_NESTING = 100  # Containers inside the outermost, which may be one of ours.
 NO_FIT = bytes(16)
 ON_GPU = b"\xff" * 16  # The fit of whatever holds a GPU array.
 
 _ALIGNMENT = 16
 _SMALL = 32 * 1024  # Pieces below this size are cheaper to copy together than to send one by one.
 _ARRAY, _TENSOR, _SCALAR, _TUPLE, _COMPLEX, _BIG_INT, _DICT, _CUDA_TENSOR, _CUPY = range(9)
+_CONTAINER, _BYTEARRAY, _NUMPY_TEXT = range(9, 12)
 _LIBRARIES = {_CUDA_TENSOR: "torch", _CUPY: "cupy"}
 _CODES = {library: code for code, library in _LIBRARIES.items()}
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
 _NATIVE_INTS = range(-(2**63), 2**64)
-_CONTAINERS = frozenset({list, tuple, dict})
+_NOT_ARRAYS = (type(None), int, float, complex, str, bytes, bytearray, np.generic, *CONTAINERS)
 _TOO_DEEP = f"a message nests at most {MAX_NESTING} deep"
 
 _encode = msgspec.msgpack.encode
@@ -101,7 +103,7 @@ def _cut(array: Array) -> Iterator[memoryview | GpuArray]:
 def pack(value: Any) -> Packed:
     """Raises `TypeError` if `value` is not an array, bytes or plain data."""
     packer = _Packer()
-    if isinstance(value, bytes | bytearray):
+    if type(value) is bytes:
         packer.place(np.frombuffer(value, np.uint8))
         return packer.finish(b"", listed=False)
     skeleton = packer.flatten(value, 0)
@@ -150,8 +152,7 @@ def _describe(value: Any) -> str:
 
 def _is_array(value: object) -> bool:
     """Whether a value can only be an array. `as_array` has the last word."""
-    plain = (type(None), int, float, complex, str, bytes, bytearray, list, tuple, dict, np.generic)
-    return not isinstance(value, plain)
+    return type(value) is np.ndarray or not isinstance(value, _NOT_ARRAYS)
 
 
 class _Packer:
@@ -179,46 +180,51 @@ class _Packer:
         """`value` in the types that MessagePack has."""
         if type(value) in _NATIVE or (type(value) is int and value in _NATIVE_INTS):
             return value
-        if depth > MAX_NESTING and isinstance(value, list | tuple | dict):
-            raise ValueError(f"{_TOO_DEEP}, and cannot hold itself")
         if _is_array(value):
             return self._reference(_TENSOR if is_tensor(value) else _ARRAY, value)
-        if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+        if isinstance(value, CONTAINERS):
+            if depth > MAX_NESTING:
+                raise ValueError(f"{_TOO_DEEP}, and cannot hold itself")
+            return self._flatten_container(value, depth + 1)
+        if type(value) is bytearray:
+            return self._reference(_BYTEARRAY, value)
+        if type(value) in (np.str_, np.bytes_):
+            return Ext(_NUMPY_TEXT, _encode(value[:]))
+        if isinstance(value, str | bytes | bytearray):
+            raise refusal(value)
+        check_scalar(value)
+        if isinstance(value, np.generic):
             return self._reference(_SCALAR, np.asarray(value))
-        if isinstance(value, list | tuple):
-            items = [self.flatten(item, depth + 1) for item in value]
-            return items if isinstance(value, list) else Ext(_TUPLE, _encode(items))
-        if isinstance(value, dict):
-            if any(map(_is_array, value)):
-                raise TypeError("the keys of a dict in a message must be plain data")
-            pairs = [[self.flatten(each, depth + 1) for each in pair] for pair in value.items()]
+        if isinstance(value, complex):
+            return Ext(_COMPLEX, _encode((value.real, value.imag)))
+        return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+
+    def _flatten_container(self, value: Any, depth: int) -> Any:
+        if type(value) in (list, tuple):
+            items = [self.flatten(item, depth) for item in value]
+            return items if type(value) is list else Ext(_TUPLE, _encode(items))
+        if isinstance(value, dict | set | frozenset) and any(map(_is_array, value)):
+            raise TypeError("the keys of a dict or the items of a set must be plain data")
+        if type(value) is dict:
+            pairs = [[self.flatten(each, depth) for each in pair] for pair in value.items()]
             if any(isinstance(key, Ext) for key, _ in pairs):
                 return Ext(_DICT, _encode(pairs))
             return dict(pairs)
-        return _flatten_scalar(value)
+        name, head, inside = take_apart(value)
+        parts = [self.flatten(head, depth - 1), *(self.flatten(item, depth) for item in inside)]
+        return Ext(_CONTAINER, _encode([name, *parts]))
 
     def _reference(self, code: int, value: Any) -> Ext:
         try:
             array = as_array(value)
         except TypeError as error:
             raise TypeError(
-                "a message is an array, bytes or plain data (None, numbers, str, lists, tuples, "
-                f"dicts), and nothing is pickled: {error}"
+                "a message is an array, bytes or plain data (None, numbers, str, and the standard "
+                f"containers), and nothing is pickled: {error}"
             ) from None
         if isinstance(array, GpuArray):
             code = _CODES[array.library]
         return Ext(code, _encode((self.place(array), _wire_name(array.dtype), array.shape)))
-
-
-def _flatten_scalar(value: Any) -> Any:
-    """Scalars that MessagePack lacks, and subclasses, which arrive as their base class."""
-    if isinstance(value, complex):
-        return Ext(_COMPLEX, _encode((value.real, value.imag)))
-    if isinstance(value, int):
-        return Ext(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
-    if isinstance(value, str):
-        return str.__str__(value)
-    return float(value) if isinstance(value, float) else bytes(value)
 
 
 @functools.cache
@@ -262,6 +268,8 @@ def unpack(
 ) -> Any:
     """The value in `envelope`. Its arrays are views of `data`, or what `for_gpu` makes of one."""
 
+    builder = Builder()
+
     def decode(encoded: Any) -> Any:
         return msgspec.msgpack.decode(encoded, ext_hook=expand)
 
@@ -274,12 +282,20 @@ def unpack(
             return complex(*_decode_complex(encoded))
         if code == _BIG_INT:
             return int.from_bytes(encoded, "little", signed=True)
-        if code not in (_ARRAY, _TENSOR, _SCALAR, *_LIBRARIES):
+        if code == _CONTAINER:
+            name, head, *items = decode(encoded)
+            return builder.build(name, head, items)
+        if code == _NUMPY_TEXT:
+            text = decode(encoded)
+            return np.str_(text) if isinstance(text, str) else np.bytes_(text)
+        if code not in (_ARRAY, _TENSOR, _SCALAR, _BYTEARRAY, *_LIBRARIES):
             raise ValueError(f"it holds an extension of the unknown type {code}")
         offset, name, shape = _decode_reference(encoded)
         array = np.frombuffer(data, _wire_dtype(name), math.prod(shape), offset).reshape(shape)
         if code in _LIBRARIES:
             return for_gpu(_LIBRARIES[code], array)
+        if code == _BYTEARRAY:
+            return bytearray(array.data)
         return array if code == _ARRAY else to_tensor(array) if code == _TENSOR else array[()]
 
     try:
@@ -294,12 +310,12 @@ def unpack(
 
 
 def _check_nesting(value: Any) -> None:
-    level = [value] if type(value) in _CONTAINERS else []
+    level = [value] if isinstance(value, CONTAINERS) else []
     for _ in range(MAX_NESTING + 1):
         if not level:
             break
-        inside = itertools.chain(*level, *(each.values() for each in level if type(each) is dict))
-        level = [each for each in inside if type(each) in _CONTAINERS]
+        inside = (each for container in level for each in contents(container))
+        level = [each for each in inside if isinstance(each, CONTAINERS)]
     if level:
         raise ProtocolError(_TOO_DEEP)
 

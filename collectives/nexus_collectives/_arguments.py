@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio.lowlevel import (
-    Array,
-    GpuArray,
-    as_array,
-    is_tensor,
-    to_tensor,
-)
+from nexus_trio._internal import check_scalar
+from nexus_trio.lowlevel import Array, GpuArray, as_array, is_tensor, to_tensor
 
 from ._blocks import native
 
@@ -46,8 +41,9 @@ class Form(enum.IntEnum):
 def input_array(x: Any, *, writable: bool = False) -> Array:
     """As `as_array`, but a scalar is put in a new array."""
     if isinstance(x, SCALARS):
+        check_scalar(x)
         if isinstance(x, int) and not -(2**63) <= x < 2**63:
-            raise ValueError(f"a Python int is taken as an int64, and {x} does not fit one")
+            raise ValueError(f"this call takes a Python int as an int64, and {x} does not fit one")
         x = np.array(x)
     return as_array(x, writable=writable)
 

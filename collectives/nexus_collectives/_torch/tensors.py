@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 from nexus_trio import CollectiveMismatch, Communicator
 
 from .._values import all_gather_values
-from .work import Work
+from .work import Work, without_subclass
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ def scaled(tensor: torch.Tensor, factor: Any) -> torch.Tensor:
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """An input's elements in one dimension."""
-    return tensor.detach().reshape(-1)
+    return without_subclass(tensor).detach().reshape(-1)
 
 
 def flat_output(tensor: torch.Tensor, work: Work) -> torch.Tensor:

@@ -59,6 +59,8 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def add(self, function: Callable[..., Awaitable[object]], *args: Any, **options: Any) -> None:
         """Add the step ``await function(comm, *args, **options)``."""
+        args = tuple(map(without_subclass, args))
+        options = {name: without_subclass(each) for name, each in options.items()}
         self.steps.append(lambda comm: function(comm, *args, **options))
 
     # For the world's thread
@@ -184,3 +186,21 @@ class Work(dist.Work):  # type: ignore[misc]
         return self.source
 
     _source_rank = source_rank
+
+
+def without_subclass(value: Any) -> Any:
+    """A tensor, or each in a list, as a plain one on the same memory.
+
+    The collectives refuse subclasses. But PyTorch's calls work on the bare elements, on any
+    backend, and the caller keeps its own object.
+    """
+    if isinstance(value, list | tuple):
+        return list(map(without_subclass, value))
+    if type(value) is torch.Tensor or not isinstance(value, torch.Tensor):
+        return value
+    if type(value).__name__ == "AsyncCollectiveTensor":
+        return value.wait()
+    has_memory = (
+        type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )  # No DTensor has.
+    return value.detach().as_subclass(torch.Tensor) if has_memory else value

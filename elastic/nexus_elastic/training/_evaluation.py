@@ -10,6 +10,7 @@ from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import check_value, ungrouped
 
+from ._format import check_storable
 from ._nested import map_leaves
 from ._run import Run
 from ._threads import in_thread
@@ -54,6 +55,7 @@ def _plain(result: Any) -> Any:
     result = map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, result)
     try:
         check_value(result)
+        check_storable({"result": result})
     except TypeError as error:
         raise TypeError(f"what evaluate returns goes to all ranks, but {error}") from None
     return result

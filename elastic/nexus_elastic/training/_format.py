@@ -37,6 +37,11 @@ def write(path: Path, state: Any) -> None:
         raise OSError(str(error)) from None
 
 
+def check_storable(state: Any) -> None:
+    """Raise `TypeError` now for what `write` would refuse, such as a set."""
+    _flatten(state, "", {})
+
+
 def read(path: Path) -> Any:
     """Raises `Damaged`, or `ConfigError` if a later release has written the file."""
     try:
@@ -84,7 +89,10 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
         return items if isinstance(value, list) else {"tuple": items}
     if is_tensor(value):
         return {"tensor": _flatten(as_array(value), path, arrays)}
-    array = as_array(value)
+    try:
+        array = as_array(value)
+    except TypeError as error:
+        raise TypeError(f"a checkpoint cannot hold {path.removeprefix('/')}: {error}") from None
     if array.dtype.kind == "c":
         return {"parts": _flatten(np.stack([array.real, array.imag], -1), path, arrays)}
     name = path.removeprefix("/")

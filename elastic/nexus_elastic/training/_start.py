@@ -8,6 +8,7 @@ from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator, ConfigError
 
 from ._checkpoints import Checkpoints, Found
+from ._format import check_storable
 from ._options import check_equal
 from ._progress import Report
 from ._run import Run
@@ -50,3 +51,5 @@ async def start(world: ElasticWorld, run: Run, checkpoints: Checkpoints | None) 
     run.replica.write_unsaved(unsaved)
     pairs = zip(world.comm.members, offers, strict=True)
     run.resume(state, path or "rank 0", [Report(m.id, offer["batch_size"]) for m, offer in pairs])
+    if checkpoints is not None:
+        check_storable(run.checkpoint())

@@ -212,3 +212,24 @@ def compare_with_gloo():
 @pytest.mark.parametrize("size", [2, exhaustive(3)])
 def test_every_call_gives_gloos_result(processes, size):
     check_ranks(processes, size, compare_with_gloo)
+
+
+def test_a_subclass_is_reduced_in_place_and_a_dtensor_is_refused(processes):
+    def main():
+        import torch
+        from torch.distributed.tensor import Replicate, distribute_tensor, init_device_mesh
+
+        from nexus_trio.lowlevel import as_array
+        from support import cuda_on_cpu
+
+        init()
+        image = torch.ones(2).as_subclass(type("Image", (torch.Tensor,), {}))
+        dist.all_reduce(image)
+        dist.all_gather_into_tensor(both := image.repeat(2), image)
+        assert (type(both).__name__, both.tolist()) == ("Image", [2] * 4)
+        sharded = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (2,)), [Replicate()])
+        dist.destroy_process_group()
+        cuda_on_cpu.install()
+        assert "to_local" in str(raised(as_array, sharded))
+
+    check_ranks(processes, 2, main)

@@ -1,4 +1,3 @@
-import enum
 import itertools
 import logging
 import math
@@ -111,21 +110,12 @@ async def test_a_tensor_can_be_received_into():
     assert np.array_equal(buffer, values)
 
 
-async def test_subclasses_arrive_as_their_base():
-    class Color(enum.StrEnum):
-        RED = "red"
-
-    assert repr(await round_trip([Color.RED, enum.IntEnum("E", "A").A, bytearray(1)])) == repr(
-        ["red", 1, b"\0"]
-    )
-
-
 async def test_bad_arguments_are_refused_and_send_nothing():
     endless = []
     endless.append(endless)
 
     async def main(comm):
-        for value in (object(), {1}, [print], np.array(["a"]), {"a": range(3)}):
+        for value in (object(), [print], np.array(["a"]), {"a": slice(3)}):
             with pytest.raises(TypeError, match="plain data"):
                 await comm.send(value, 0)
         for error, call in [

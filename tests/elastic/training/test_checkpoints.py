@@ -415,3 +415,13 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(processes):
     again = finish(processes.start(processes.script(saving_job, str(kept), 1)))
     assert "step 1\n" in again.stdout and "step 0\n" not in again.stdout
     assert ends(again.stdout) == ends(job.stdout)
+
+
+@pytest.mark.parametrize("holder", ["optimizer", "evaluate"])
+async def test_what_can_be_sent_but_not_saved_is_refused_by_name(tmp_path, holder):
+    model = linear()
+    optimizer, options = SGD(model), {"evaluate": lambda model: {"seen": {1}}}
+    if holder == "optimizer":
+        optimizer.lr, options = {0.1}, {}
+    with pytest.raises(TypeError, match=r"a checkpoint cannot hold (optimizer/lr|result/seen)"):
+        await fit(model, optimizer, points(4), squared_error, save_path=tmp_path, **options)
