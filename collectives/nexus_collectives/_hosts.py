@@ -27,11 +27,14 @@ class Among:
     def __init__(self, call: Call, ranks: Sequence[int]) -> None:
         self.rank = ranks.index(call.rank)
         self.size = len(ranks)
-        self.number = call.number
         self.network = _network_among(call.network, tuple(ranks))
         self.begin = call.begin
         self._call = call
         self._ranks = ranks
+
+    @property
+    def number(self) -> int:
+        return self._call.number
 
     async def send(self, chunk: Array, *dests: int) -> None:
         await self._call.send(chunk, *[self._ranks[dest] for dest in dests])

@@ -12,10 +12,10 @@ from numpy.lib.array_utils import byte_bounds
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array, Network, as_array, footprint
 
-from ._all_reduce import Plan, make_plan, reduce_blocks
 from ._arguments import check_together
 from ._barrier import hear_from_all
 from ._blocks import native
+from ._plans import Plan, make_plan, reduce_blocks
 from ._reduction import operator_name
 
 _BUCKET = 2**20  # An array of this size gains nothing from company.

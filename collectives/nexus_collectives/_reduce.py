@@ -10,6 +10,7 @@ from nexus_trio.lowlevel import Array, Call, describe_array
 
 from ._arguments import Form, apart_from, check_root, input_array, result_array
 from ._blocks import chunks
+from ._integers import is_exact, reduce_exactly
 from ._reduction import Reduction, resolve_reduction
 from ._trees import Node, reduce_up, stream_down, tree_for
 
@@ -32,6 +33,9 @@ async def reduce(
     """
     async with comm.open_call(tag) as call:
         root = check_root(root, call.size)
+        if is_exact(x, op):
+            count = call.size if call.rank == root else None
+            return await reduce_exactly(call, "reduce", x, op, out, count, details=f", root={root}")
         source = input_array(x)
         reduction = resolve_reduction(op, source.dtype, call.size)
         result = None

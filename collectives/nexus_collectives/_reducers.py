@@ -1,14 +1,19 @@
 """The all-reduce algorithms.
 
 Each takes flat, contiguous arrays, and `result` may be `source`. Each gives every rank the same
-bytes. The costs are per rank, for p ranks and n bytes.
+bytes. In most, one rank computes each element for all. Those in which several do use numpy on every
+rank, since a GPU may differ from it in subnormal numbers, the sign of zero and the bits of a NaN.
+
+The costs are per rank, for p ranks and n bytes.
 """
 
 import functools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 
-from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call
+import numpy as np
+
+from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, GpuArray
 
 from ._hosts import Among, spans_hosts
 from ._nans import unify_nans
@@ -24,6 +29,9 @@ async def swap(call: Call, source: Array, result: Array, op: Reduction) -> None:
     1 step, n bytes. No partial result travels, so half-precision values go as they are. `op` must
     be `reproducible`.
     """
+    if isinstance(source, GpuArray):
+        await _in_host_memory(swap, call, source, result, op)
+        return
     other = 1 - call.rank
     for chunk in _slices(len(source), source.itemsize):
         mine = source[chunk]
@@ -32,6 +40,14 @@ async def swap(call: Call, source: Array, result: Array, op: Reduction) -> None:
         op.combine([mine, theirs] if other else [theirs, mine], result[chunk])
         if spans_hosts(call.network):
             unify_nans(result[chunk])
+
+
+async def swap_unless_on_gpu(call: Call, source: Array, result: Array, op: Reduction) -> None:
+    """`swap`, or `direct` if either rank's array is on a GPU. Finding out takes 1 more step."""
+    other, on_gpu = 1 - call.rank, np.array([isinstance(source, GpuArray)])
+    await call.send(on_gpu, other)
+    on_gpu |= await call.recv(other, on_gpu)
+    await (direct if on_gpu[0] else swap)(call, source, result, op)
 
 
 async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduction) -> None:
@@ -46,6 +62,9 @@ async def recursive_doubling(call: Call, source: Array, result: Array, op: Reduc
     if source.nbytes > MAX_PAYLOAD:
         for mine, total in zip(_chunks(source), _chunks(result), strict=True):
             await recursive_doubling(call, mine, total, op)
+        return
+    if isinstance(source, GpuArray):
+        await _in_host_memory(recursive_doubling, call, source, result, op)
         return
     rank = call.rank
     partners = _partners(rank, call.size)
@@ -165,6 +184,14 @@ async def two_levels(
     if local.rank == 0:
         await between(Among(call, [ranks[0] for ranks in hosts]), result, result, op)
     await stream_down(local, node, result)
+
+
+async def _in_host_memory(
+    reducer: Reducer, call: Call, source: GpuArray, result: Array, op: Reduction
+) -> None:
+    values = await source.download()
+    await reducer(call, values, values, op)
+    result[...] = values
 
 
 async def _scatter_and_gather(

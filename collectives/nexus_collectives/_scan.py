@@ -10,6 +10,7 @@ from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, describe_array
 from ._arguments import Form, apart_from, input_array, result_array
 from ._barrier import hear_from_all
 from ._blocks import blocks
+from ._integers import is_exact, reduce_exactly
 from ._reduction import Reduction, resolve_reduction
 
 
@@ -37,13 +38,15 @@ async def exclusive_scan(
 async def _scan(
     comm: Communicator, x: Any, op: str | np.ufunc, out: Any, tag: int, *, inclusive: bool
 ) -> Any:
+    name = "scan" if inclusive else "exclusive_scan"
     async with comm.open_call(tag) as call:
+        if is_exact(x, op):
+            return await reduce_exactly(call, name, x, op, out, call.rank + inclusive)
         source = input_array(x)
         reduction = resolve_reduction(op, source.dtype, call.rank + inclusive)
         identity = None if inclusive else reduction.identity()
         result = result_array(out, source.dtype, source.shape, source)
         source = apart_from(source, result)
-        name = "scan" if inclusive else "exclusive_scan"
         await call.begin(f"{name}({describe_array(source)}, op={reduction.name})")
 
         dtype = reduction.accumulator

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from nexus_trio import Communicator
+from nexus_trio._internal import new_token
 from nexus_trio.lowlevel import decode_value, encode_value, stage_value
 
 from ._arguments import check_root
@@ -42,15 +43,21 @@ async def split(
     """
     async with comm.open_call(tag) as call:
         try:
-            color = color if isinstance(color, str | None) else operator.index(color)
-            encoded = encode_value([color, operator.index(key)])
+            if color is not None:
+                color = str.__str__(color) if isinstance(color, str) else operator.index(color)
+            encoded = encode_value([color, operator.index(key), new_token().hex()])
         except TypeError:
             raise TypeError(
                 f"color must be an int, a str or None, and key an int, not {color!r} and {key!r}"
             ) from None
         await call.begin("split()")
-        choices = map(decode_value, await share_bytes(call, encoded))
-        order = sorted((key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color)
+        colors, keys, tokens = zip(
+            *map(decode_value, await share_bytes(call, encoded)), strict=True
+        )
     if color is None:
         return None
-    return comm.subgroup([rank for _, rank in order], name=f"split {tag} {call.number}")
+    ranks = sorted(
+        (rank for rank in range(comm.size) if colors[rank] == color), key=keys.__getitem__
+    )
+    # Equal names would give an earlier communicator of these ranks again.
+    return comm.subgroup(ranks, name=f"split {tokens[0]}")

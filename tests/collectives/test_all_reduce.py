@@ -301,7 +301,7 @@ REFUSED = {
     "float8": (TypeError, "float8", {"x": np.zeros(4, ml_dtypes.float8_e5m2)}),
     "masked": (TypeError, "mask", {"x": np.ma.ones(4)}),
     "list": (TypeError, "not list", {"x": [1.0]}),
-    "huge int": (ValueError, "int64", {"x": 2**70}),
+    "huge int": (ValueError, "int64", {"x": 2**70, "op": np.fmod}),
     "integer mean": (TypeError, "mean of int64", {"x": np.ones(4, int), "op": "mean"}),
     "float xor": (TypeError, "'xor'.*float64", {"op": "xor"}),
     "integer divide": (TypeError, "'divide'.*int64", {"x": np.ones(4, int), "op": np.divide}),

@@ -12,7 +12,7 @@ import trio
 from nexus_trio import Config
 from nexus_trio.lowlevel import named_dtype
 
-from .._all_reduce import ALGORITHMS
+from .._plans import ALGORITHMS
 from . import rank
 from .loop import COLLECTIVES
 

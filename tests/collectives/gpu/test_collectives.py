@@ -86,7 +86,8 @@ def test_a_reduction_stays_on_the_gpu(processes, gpu):
             x = gpu.put(values + comm.rank)
             before, copied = traffic(comm), counts.get("bytes through the host")
             await all_reduce(comm, x)
-            assert (traffic(comm) - before).tolist() == [values.nbytes, 0]
+            # For each of its two blocks, one byte says that it is on a GPU.
+            assert (traffic(comm) - before).tolist() == [values.nbytes, 2]
             assert counts.get("bytes through the host") == copied
             assert np.array_equal(gpu.get(x), 2 * values + 1)
 
@@ -104,7 +105,7 @@ def test_a_mistake_fails_one_call_and_the_next_works(processes, gpu):
             await warm_up(comm, gpu)
             for _ in range(20):  # More often than there are slots to lose.
                 with pytest.raises(CollectiveMismatch):
-                    await all_reduce(comm, gpu.put(np.ones(4 + comm.rank)))
+                    await all_reduce(comm, gpu.put(np.ones(4 + comm.rank)), algorithm="direct")
             x = gpu.put(np.ones(300_000))
             with pytest.raises(TypeError, match=r"one place, not in .*host memory"):
                 await all_reduce(comm, x, out=np.ones(300_000))
@@ -117,7 +118,7 @@ def test_a_mistake_fails_one_call_and_the_next_works(processes, gpu):
             with pytest.raises(ValueError, match="share memory"):
                 await all_reduce_many(comm, [x, x[7:9]])
             sent = comm.stats()[1 - comm.rank].device_bytes_sent
-            assert gpu.get(await all_reduce(comm, x[:4])).tolist() == [2] * 4
+            assert gpu.get(await all_reduce(comm, x[:4], algorithm="direct")).tolist() == [2] * 4
             assert comm.stats()[1 - comm.rank].device_bytes_sent == sent + 32
 
     processes.check(2, main, env=gpu)

@@ -165,12 +165,13 @@ def empty(shape, dtype):
     require(dtype.isnative, "a GPU has one byte order")
     gpu.contexts.add(_current.device)
     block = gpu.Block.new(int(np.prod(shape)) * dtype.itemsize, _current.device)
+    block.stream = get_current_stream().ptr  # CuPy has a pool of memory for each.
     return ndarray(block, block.data.view(dtype).reshape(shape))
 
 
 def asarray(source):
     if interface := getattr(source, "__cuda_array_interface__", None):
-        require(interface["stream"] is None, "CuPy would block on the producer's stream")
+        require(interface.get("stream") is None, "CuPy would block on the producer's stream")
         block, _ = gpu.find(interface["data"][0], 1)
         values = np.asarray(SimpleNamespace(__array_interface__=interface))
         return ndarray(block, values)
@@ -194,9 +195,15 @@ class ufunc:
 
     def __call__(self, left, right, out):
         gpu.counts["kernels"] += 1
-        _launch(
-            lambda: self._function(left._values, right._values, out=out._values), left, right, out
-        )
+
+        def run():
+            values = out._values
+            self._function(left._values, right._values, out=values)
+            if values.dtype == np.float32:  # CuPy flushes subnormals, and a GPU has its own NaN.
+                values[abs(values) < np.finfo(np.float32).smallest_normal] *= 0
+                values.view(np.uint32)[np.isnan(values)] = 0x7FFFFFFF
+
+        _launch(run, left, right, out)
 
 
 def __getattr__(name):

@@ -110,7 +110,7 @@ def test_two_ranks_in_one_process_copy_directly(processes, gpu):
         async def rank(comm):
             await warm_up(comm, gpu)
             before = traffic(comm)
-            x = await all_reduce(comm, gpu.put(np.arange(MiB) + comm.rank))
+            x = await all_reduce(comm, gpu.put(np.arange(MiB) + comm.rank), algorithm="direct")
             assert (traffic(comm) - before).tolist() == [8 * MiB, 0]
             assert np.array_equal(gpu.get(x), 2 * np.arange(MiB) + 1)
 
@@ -212,7 +212,8 @@ def test_without_ipc_arrays_pass_through_the_host_after_one_warning(processes, s
             gpu = open_gpu(comm.rank)
             await warm_up(comm, gpu)
             for _ in range(3):
-                assert (gpu.get(await all_reduce(comm, gpu.put(np.ones(9)))) == 2).all()
+                x = await all_reduce(comm, gpu.put(np.ones(9)), algorithm="direct")
+                assert (gpu.get(x) == 2).all()
             assert traffic(comm)[0] == 0
 
     result = processes.check(2, main, env=stand_in | {trouble: "1"})
