@@ -62,6 +62,10 @@ class CupyStream(Stream):
             finally:
                 previous.use()
 
+    def make_current(self) -> None:
+        with cupy.cuda.Device(self.device):
+            self._stream.use()
+
     def record(self) -> Event:
         with cupy.cuda.Device(self.device):
             return partial(_is_done, self._stream.record(cupy.cuda.Event(disable_timing=True)))

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._subclasses import is_instance
 from .array import GpuArray, taken
-from .stream import Stream, until
+from .stream import LEGACY_STREAM, Stream, until
+from .tasks import adopt
 
 if TYPE_CHECKING:
     from .cupy import CupyStream
@@ -21,7 +23,7 @@ _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged.
 
 
 def is_on_gpu(value: Any) -> bool:
-    if _is_native(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         return bool(value.is_cuda)
     if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] in _DLPACK_CUDA
@@ -42,9 +44,11 @@ def empty_on_gpu(library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
 def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
     """For a call that another task or thread will make, where other streams may be current.
 
-    Returns a function that waits for the work which is now queued for the GPU arrays among
-    `arguments`, and in the lists, tuples and dicts among them.
+    Returns a function for the task that makes it. That gives the task the streams which are current
+    now, so that its results come from their memory pools. Then it waits for the work which is now
+    queued for the GPU arrays among `arguments`, and in the lists, tuples and dicts among them.
     """
+    current = [kind(device) for kind, device in _current_gpus()]
     streams: dict[tuple[int, int], Stream] = {}
     for each in arguments:
         inside = each.values() if isinstance(each, dict) else each
@@ -58,6 +62,7 @@ def note_producers(arguments: Sequence[Any]) -> Callable[[], Awaitable[None]]:
     events = [stream.record() for stream in streams.values()]
 
     async def wait() -> None:
+        adopt(current)
         for event in events:
             await until(event)
 
@@ -69,12 +74,7 @@ def note_current_gpu() -> Callable[[], None]:
 
     Each thread starts on GPU 0. There the call would make its arrays, and a context as well.
     """
-    devices = []
-    for library in filter(sys.modules.get, LIBRARIES):
-        with suppress(Exception):  # A library without a GPU, or too old, must not fail a host call.
-            kind = _import(library)
-            if (device := kind.current_gpu()) is not None:
-                devices.append((kind, device))
+    devices = _current_gpus()
 
     def select() -> None:
         for kind, device in devices:
@@ -84,10 +84,21 @@ def note_current_gpu() -> Callable[[], None]:
     return select
 
 
+def _current_gpus() -> "list[tuple[type[CupyStream | TorchStream], int]]":
+    """This thread's GPU, in each library that uses one."""
+    devices = []
+    for library in filter(sys.modules.get, LIBRARIES):
+        with suppress(Exception):  # A library without a GPU, or too old, must not fail a host call.
+            kind = _import(library)
+            if (device := kind.current_gpu()) is not None:
+                devices.append((kind, device))
+    return devices
+
+
 def _view(value: Any) -> GpuArray:
-    if _is_native(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         return GpuArray(*_import("torch").take(value))
-    if _is_native(value, "cupy", "ndarray"):
+    if is_instance(value, "cupy", "ndarray"):
         return GpuArray(*_import("cupy").take(value))
     by_use = sorted(LIBRARIES, key=lambda library: library not in sys.modules)
     if (kind := next(filter(None, map(_load, by_use)), None)) is None:
@@ -100,20 +111,24 @@ def _view(value: Any) -> GpuArray:
         return GpuArray(*kind.take(value))  # DLPack has the producer order the two streams.
     if interface.get("mask") is not None:
         raise TypeError("a masked array would lose its mask")
-    # Left to itself a library would block on the stream, or refuse memory that is read-only.
     address, read_only = interface["data"]
+    names_its_stream = interface.get("version", 0) >= 3
+    if not names_its_stream and hasattr(value, "__dlpack__"):
+        # A library that is shown both protocols might take the one that orders nothing.
+        only = SimpleNamespace(
+            __dlpack__=value.__dlpack__, __dlpack_device__=value.__dlpack_device__
+        )
+        return GpuArray(*kind.take(only), writeable=not read_only)
+    # Left to itself a library would block on the stream, or refuse memory that is read-only.
     plain = interface | {"data": (address, False), "stream": None}
     stream, native = kind.take(SimpleNamespace(__cuda_array_interface__=plain, owner=value))
     if 0 not in native.shape and stream.locate(native)[0] != address:
         raise TypeError(f"{stream.library} cannot view this {type(value).__name__} without a copy")
     if interface.get("stream") is not None:
         stream.follow(interface["stream"])
+    elif not names_its_stream:  # Before version 3, producers were to use the default stream.
+        stream.follow(LEGACY_STREAM)
     return GpuArray(stream, native, writeable=not read_only)
-
-
-def _is_native(value: object, library: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(library), name, None)
-    return kind is not None and isinstance(value, kind)
 
 
 def _load(library: str) -> "type[CupyStream | TorchStream] | None":

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 Event: TypeAlias = Callable[[], bool]  # Whether the work that was queued before it has finished.
 
+LEGACY_STREAM = 1  # The handle of CUDA's default stream.
+
 _SPINNING_TIME = 0.002
 _LONGEST_NAP = 0.01
 _WARN_AFTER = 30.0
@@ -40,6 +42,14 @@ class Stream(abc.ABC):
     async def finish(self) -> None:
         """Wait for the work that has been queued so far."""
         await until(self.record())
+
+    @abc.abstractmethod
+    def __init__(self, device: int | None = None) -> None:
+        """This thread's current stream on that GPU, or on its current one."""
+
+    @abc.abstractmethod
+    def make_current(self) -> None:
+        """On its own GPU, and for this thread. The thread's current GPU stays."""
 
     @abc.abstractmethod
     def record(self) -> Event: ...

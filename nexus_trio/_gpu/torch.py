@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from .._arrays import dtype_name, named_dtype
-from .stream import Event, Stream
+from .stream import LEGACY_STREAM, Event, Stream
 
 # PyTorch has hardly any kernels for these. The signed type gives the same bits for `_WRAPPING`.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _WRAPPING = {"add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor"}
 _EXTREMES = {"minimum", "maximum", "fmin", "fmax"}
 _OTHERS = {"divide", "logical_and", "logical_or", "logical_xor", "logaddexp", "hypot", "gcd", "lcm"}
-_LEGACY_STREAM = 1
 
 
 class TorchStream(Stream):
@@ -56,12 +55,16 @@ class TorchStream(Stream):
         with torch.cuda.device(self._place), torch.cuda.stream(self._stream):
             yield
 
+    def make_current(self) -> None:
+        with torch.cuda.device(self._place):
+            torch.cuda.set_stream(self._stream)
+
     def record(self) -> Event:
         event: Event = self._stream.record_event().query
         return event
 
     def follow(self, handle: int) -> None:
-        if handle <= _LEGACY_STREAM:
+        if handle <= LEGACY_STREAM:
             other = torch.cuda.default_stream(self._place)
         else:
             other = torch.cuda.ExternalStream(handle, self._place)
