@@ -51,7 +51,11 @@ class Call(Protocol):
 
     @property
     def number(self) -> int:
-        """The count of earlier calls on this communicator and tag."""
+        """The count of earlier calls on this communicator and tag.
+
+        A communicator that has used more than 256 tags keeps it for tag 0 alone, and for the others
+        this raises `NexusError`.
+        """
 
     @property
     def network(self) -> Network:
@@ -76,8 +80,8 @@ class Call(Protocol):
 class Communicator(Protocol):
     """An ordered group of ranks that exchange messages and make collective calls.
 
-    A message is an array, bytes, or plain data: None, numbers, str, and lists, tuples and dicts of
-    these. Messages from one sender with one tag arrive in order.
+    A message is an array, bytes, or plain data: None, numbers, str, and the standard library's
+    containers of these. Messages from one sender with one tag arrive in order.
     """
 
     @property
@@ -96,6 +100,10 @@ class Communicator(Protocol):
     def members(self) -> Sequence[Member]:
         """The members, by rank."""
 
+    @property
+    def failed_ranks(self) -> tuple[int, ...]:
+        """The ranks that are known here to have died or raised. One that has left is not one."""
+
     async def send(self, value: Any, dest: int, *, tag: int = 0) -> None:
         """Send a message. Waits for its receive only if it does not fit the peer's `max_unread`.
 
@@ -107,7 +115,11 @@ class Communicator(Protocol):
         """Receive the next message from `source`. If this is cancelled, no message is lost."""
 
     async def recv_any(self, *, tag: int = 0) -> tuple[int, Any]:
-        """Receive the next message from any rank, and return that rank and the message."""
+        """Receive the next message from any rank, and return that rank and the message.
+
+        It raises `PeerFailed` or `RemoteError` once for each rank that fails, after that rank's
+        last message with this tag. If receives with several tags are waiting, one of each does.
+        """
 
     async def recv_into(self, buffer: Any, source: int, *, tag: int = 0) -> None:
         """Receive an array, or a list of arrays, straight into `buffer`.

@@ -1,6 +1,6 @@
 """Runs this rank's end of one collective call in the caller's task: the `Call` protocol."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -9,18 +9,18 @@ import numpy as np
 import trio
 
 from .._arrays import Array
-from .._errors import summarize
+from .._errors import NexusError, summarize
 from .._gpu.array import GpuArray
 from .._gpu.stream import IN_USE, abandon_work, finish_work
 from .._topology import Network
 from .._transport import MAX_PAYLOAD
 from .._values import in_host_memory
-from . import frames
 from .bridge import bring
-from .calls import WINDOW, WINDOW_STEP, Lane
+from .calls import WINDOW, WINDOW_STEP
 from .causes import Cause, clip
 from .frames import HEAD, Kind
 from .peer import Peer
+from .tags import KEPT_TAGS
 
 if TYPE_CHECKING:
     from .group import Group
@@ -38,7 +38,7 @@ class CollectiveCall:
     __slots__ = (
         "_group",
         "_head",
-        "_lane",
+        "_leads",
         "_lenders",
         "_moved",
         "_overdue",
@@ -51,17 +51,12 @@ class CollectiveCall:
     )
 
     def __init__(self, group: "Group", tag: int, queued: bool) -> None:
-        calls = group.engine.calls
-        lane = calls.lanes.get((group.context, tag))
-        if lane is None:
-            lane = calls.lanes[group.context, tag] = Lane()
         self.rank = group.rank
         self.size = group.size
         self._group = group
-        self._lane = lane
-        self._state = calls.open(lane, group.context, tag, group.peers)
+        self._state = group.engine.calls.open((group.context, tag), group.others)
+        self._leads = self._state.tag.leads
         self._queued = queued
-        lane.queue.append(self._state)
         self._head = b""
         self._lenders: list[Peer] = []
         self._sent: dict[Peer, int] = {}
@@ -75,22 +70,28 @@ class CollectiveCall:
 
     @property
     def number(self) -> int:
-        return self._state.key[2]
+        tag = self._state.tag
+        if not tag.is_from_start:
+            raise NexusError(
+                f"the count of calls on tag {tag.key[1]} is not known, since this communicator has "
+                f"used more than {KEPT_TAGS} tags. Use tag 0, or pass a number of your own."
+            )
+        return self._state.number - tag.base
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> "CollectiveCall":
-        lane, state = self._lane, self._state
+        state = self._state
+        tag = state.tag
         try:
             if not self._queued:
-                if lane.racer is not None:
+                if tag.racer is not None:
                     raise trio.BusyResourceError(
                         f"another collective is running on this communicator with tag "
-                        f"{state.key[1]}: give concurrent calls different tags, or use start"
+                        f"{tag.key[1]}: give concurrent calls different tags, or use start"
                     )
-                lane.racer = state
-            if lane.queue[0] is not state:
-                engine = self._group.engine
-                await engine.waiting.sleep(lambda: lane.queue[0] is state, (engine.me,), None)
+                tag.racer = state
+            if len(tag.queue) > 1 and not self._has_turn():
+                await self._group.engine.waiting.sleep(self._has_turn, (), None, lines=(state,))
         except BaseException as error:
             self._close(error)
             raise
@@ -114,14 +115,16 @@ class CollectiveCall:
             if error is not None and IN_USE.get():
                 await abandon_work()
 
+    def _has_turn(self) -> bool:
+        return next(iter(self._state.tag.queue)) is self._state
+
     def _close(self, error: BaseException | None) -> None:
-        engine, lane, state = self._group.engine, self._lane, self._state
-        if lane.racer is state:
-            lane.racer = None
-        lane.queue.remove(state)
-        if lane.queue:
-            engine.me.notify()
-        engine.calls.close(state, None if error is None else self._cause_for(error))
+        group, state = self._group, self._state
+        if state.tag.racer is state:
+            state.tag.racer = None
+        group.engine.calls.close(state, None if error is None else self._cause_for(error))
+        if group.is_discarded:
+            group.engine.calls.tags.release(state.tag, group.others)
 
     @trio.lowlevel.enable_ki_protection
     async def begin(self, signature: str) -> None:
@@ -129,7 +132,7 @@ class CollectiveCall:
         encoded = signature.encode()
         if len(encoded) > _MAX_SIGNATURE:
             raise ValueError(f"a call's signature has at most {_MAX_SIGNATURE} bytes")
-        self._head = HEAD.pack(_CHUNK, *state.key) + encoded
+        self._head = state.head(_CHUNK) + encoded
         engine.last_call = signature
         engine.calls.sign(state, encoded)
         if engine.anyone_gone:
@@ -163,7 +166,7 @@ class CollectiveCall:
                     continue
                 payload = await in_host_memory(payload)
             while not peer.try_send(self._head, payload):
-                await self._wait(peer, peer.flush, reading=False)
+                await self._wait(peer, peer.flush, peer.room_line, reading=False)
 
     def _in_window(self, peer: Peer) -> bool:
         return self._sent[peer] <= WINDOW + self._state.granted.get(peer, 0)
@@ -214,7 +217,8 @@ class CollectiveCall:
         return chunks
 
     def _has_chunk(self, peer: Peer) -> bool:
-        return peer in self._state.queued or peer.has_next(self._head)
+        # A peer that counts calls otherwise has other heads, and its chunks come by the queue.
+        return peer in self._state.queued or (peer not in self._leads and peer.has_next(self._head))
 
     def _take(self, peer: Peer, like: Array) -> Array:
         if self._state.cause is not None:  # Chunks have been dropped, so the next is not the one.
@@ -234,21 +238,22 @@ class CollectiveCall:
         read = self._read.get(peer, 0) + size + _CHUNK_COST
         if read >= WINDOW_STEP:
             read -= WINDOW_STEP
-            peer.post(frames.head(Kind.WINDOW, *self._state.key))
+            peer.post(self._state.head(Kind.WINDOW))
         self._read[peer] = read
         if isinstance(payload, GpuArray):
             return cast(Array, payload.view(like.dtype))
         return np.frombuffer(payload, like.dtype)
 
     async def _wait_for_chunk(self, peer: Peer) -> None:
-        peer.wanted.add(self._head)
+        if peer not in self._leads:
+            peer.wanted[self._head] = self._state
         try:
             await self._wait(peer, partial(self._has_chunk, peer))
         except BaseException:
             peer.resume_reader()  # It may have stopped at the chunk.
             raise
         finally:
-            peer.wanted.remove(self._head)
+            peer.wanted.pop(self._head, None)
 
     def _give_back(self) -> None:
         for peer in self._lenders:
@@ -267,23 +272,38 @@ class CollectiveCall:
         """The others must not have to wait for this rank's next visit to the event loop."""
         for peer in self._sent:
             if peer.backlog:
-                await self._wait(peer, partial(self._has_left, peer), reading=False)
+                # On lanes a later call's frames may leave first, so there the calls form no line.
+                line = None if peer.has_lanes else peer.flushed_line
+                await self._wait(peer, partial(self._has_left, peer), line, reading=False)
 
     def _has_left(self, peer: Peer) -> bool:
         return not (peer.backlog and peer.holds(self._head))
 
-    async def _wait(self, peer: Peer, ready: Callable[[], object], *, reading: bool = True) -> None:
-        """Wait for `ready()`. Unless `reading`, polling leaves the peer's chunks in the link."""
+    async def _wait(
+        self,
+        peer: Peer,
+        ready: Callable[[], object],
+        line: Hashable = None,
+        *,
+        reading: bool = True,
+    ) -> None:
+        """Wait for `ready()`, which depends on the call's frames if it is `reading` them.
+
+        Otherwise it depends on the link, for which it stands in `line` or else watches the peer,
+        and polling leaves the peer's chunks in the link.
+        """
         state, waiting = self._state, self._group.engine.waiting
         if state.cause is None and not waiting.poll(ready, (peer,), _TRIES, reading=reading):
             if peer not in self._sent and peer not in self._read:
-                peer.post(frames.head(Kind.PROBE, *state.key) + self._head[HEAD.size :])
+                peer.post(state.head(Kind.PROBE) + self._head[HEAD.size :])
             self._overdue = False
             await waiting.sleep(
                 lambda: state.cause or ready(),
                 (peer,),
                 lambda: f"{self._name()}, for {peer.name}",
                 self._is_overdue,
+                (state,) if line is None else (state, line),
+                watching=not reading and line is None,
             )
             self._moved = 0
             if self._overdue and state.cause is None and not ready():
@@ -300,12 +320,15 @@ class CollectiveCall:
     async def _time_out(self, awaited: Peer) -> None:
         """Ask every rank where it is: the one that this rank waits for may be waiting too."""
         engine, state = self._group.engine, self._state
-        others = [peer for peer in self._group.peers if peer is not engine.me]
+        others = self._group.others
         for peer in others:
-            peer.post(frames.head(Kind.INQUIRE, *state.key))
+            peer.post(state.head(Kind.INQUIRE))
         with trio.move_on_after(_INQUIRY_TIME):
             await engine.waiting.sleep(
-                lambda: state.cause or len(state.reports) == len(others), others, self._name
+                lambda: state.cause or len(state.reports) == len(others),
+                others,
+                self._name,
+                lines=(state,),
             )
         missing = {}
         for peer in others:
@@ -331,9 +354,10 @@ class CollectiveCall:
         engine.calls.fail(state, Cause("timeout", ids, clip(text)))
 
     def _name(self) -> str:
-        _, tag, number = self._state.key
+        tag = self._state.tag
         signature = (self._state.signature or b"a collective").decode()
-        return f"{signature} (call {number} with tag {tag})"
+        call = f"call {self.number}" if tag.is_from_start else "a call"
+        return f"{signature} ({call} with tag {tag.key[1]})"
 
     def _raise(self, cause: Cause) -> NoReturn:
         self._group.check_open()

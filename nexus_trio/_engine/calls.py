@@ -1,6 +1,6 @@
 """Pairs collective calls across ranks, and spreads the failure of one.
 
-Calls pair by their number on a *lane*, which is a context and a tag. Frames for a call that this
+Calls pair by their number on a context and a tag, which `tags` keeps. Frames for a call that this
 rank has not begun are kept for it; frames for one that has ended are dropped. So a failed call
 leaves nothing behind that the next could trip over.
 
@@ -15,32 +15,43 @@ Nothing here waits or does I/O.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
-
-import attrs
 
 from .._gpu.array import GpuArray
 from . import contexts, frames
 from .causes import Cause, clip, decode_cause, encode_cause
 from .frames import Kind
 from .peer import Peer
+from .tags import Tag, Tags
 
 # A rank sends at most WINDOW bytes of a call that its peer has not read. The peer answers each
 # WINDOW_STEP that it reads, so that a small call needs no answer at all.
 WINDOW_STEP = 4 * 2**20
 WINDOW = 2 * WINDOW_STEP
 
-Key = tuple[int, int, int]  # Context, tag and number.
-
 
 class CallState:
-    """What is known here of one call, from the first frame or from its start until its end."""
+    """What is known here of one call, from the first frame or from its start until its end.
 
-    __slots__ = ("cause", "claims", "granted", "key", "on_gpu", "queued", "reports", "signature")
+    It is also the line in which the call's task waits for news of the call.
+    """
 
-    def __init__(self, key: Key) -> None:
-        self.key = key
+    __slots__ = (
+        "cause",
+        "claims",
+        "granted",
+        "number",
+        "on_gpu",
+        "queued",
+        "reports",
+        "signature",
+        "tag",
+    )
+
+    def __init__(self, tag: Tag, number: int) -> None:
+        self.tag = tag
+        self.number = number
         self.signature: bytes | None = None
         self.cause: Cause | None = None
         self.claims: dict[Peer, bytes] = {}  # Signatures that came before ours was known.
@@ -50,6 +61,11 @@ class CallState:
         self.granted: dict[Peer, int] = {}  # How far each peer has moved the window.
         self.reports: dict[Peer, tuple[bool, str]] = {}  # Has it entered, and what is it doing?
 
+    def head(self, kind: int) -> bytes:
+        """For this rank's frames about the call."""
+        context, tag = self.tag.key
+        return frames.HEAD.pack(kind, context, tag, self.number - self.tag.base)
+
     def unqueue(self, peer: Peer) -> Any:
         chunk = self.queued[peer].popleft()
         if not self.queued[peer]:
@@ -57,33 +73,29 @@ class CallState:
         return chunk
 
 
-@attrs.define
-class Lane:
-    count: int = 0
-    queue: list[CallState] = attrs.Factory(list)  # The calls that have not ended. They run in turn.
-    # The one of them that was not queued. A second might have got its number in another order.
-    racer: CallState | None = None
-
-
 class Calls:
-    def __init__(self, me: Peer, doing: Callable[[], str], changed: Callable[[], None]) -> None:
-        self.lanes: dict[tuple[int, int], Lane] = {}
+    def __init__(
+        self, me: Peer, doing: Callable[[], str], notify: Callable[[Hashable], None]
+    ) -> None:
+        self.tags = Tags()
         self._me = me
         self._doing = doing
-        self._changed = changed
-        self._states: dict[Key, CallState] = {}
-        self._open: dict[Key, Sequence[Peer]] = {}
+        self._notify = notify
+        self._open: dict[CallState, Sequence[Peer]] = {}  # Each with the other members.
         self._epoch = 0
 
     # This rank's calls
 
-    def open(self, lane: Lane, context: int, tag: int, peers: Sequence[Peer]) -> CallState:
-        key = (context, tag, lane.count)
-        lane.count += 1
-        state = self._states.get(key)
+    def open(self, key: tuple[int, int], others: Sequence[Peer]) -> CallState:
+        tag = self.tags.get(key)
+        if tag is None or tag.count == tag.base:
+            tag = self.tags.take_up(key, others)
+        state = tag.states.get(tag.count)
         if state is None:
-            state = self._states[key] = CallState(key)
-        self._open[key] = peers
+            state = tag.states[tag.count] = CallState(tag, tag.count)
+        tag.count += 1
+        tag.queue[state] = None
+        self._open[state] = others
         return state
 
     def sign(self, state: CallState, signature: bytes) -> None:
@@ -92,45 +104,44 @@ class Calls:
             self._compare(state, peer, theirs)
 
     def close(self, state: CallState, cause: Cause | None) -> None:
-        del self._states[state.key]
-        peers = self._open.pop(state.key)
+        tag = state.tag
+        del tag.states[state.number], tag.queue[state]
+        others = self._open.pop(state)
         if cause is not None:
-            for peer in peers:
-                if peer is not self._me:
-                    _abort(peer, state.key, cause)
+            for peer in others:
+                peer.post(state.head(Kind.ABORT), encode_cause(cause))
+        if tag.queue:
+            self._notify(next(iter(tag.queue)))
 
     def fail(self, state: CallState, cause: Cause) -> None:
         if state.cause is None:
             state.cause = cause
             state.queued.clear()
-            self._changed()
+            self._notify(state)
 
     def fail_all(self, cause: Cause, context: int | None = None) -> None:
-        for key in self._open:
-            if context in (None, key[0]):
-                self.fail(self._states[key], cause)
+        for state in self._open:
+            if context in (None, state.tag.key[0]):
+                self.fail(state, cause)
 
     def peer_went(self, peer: Peer) -> None:
         """Deal with the open calls that include a peer which has just left or failed."""
         assert peer.cause is not None
-        for key, peers in self._open.items():
-            state = self._states[key]
-            if peer not in peers:
+        for state, others in self._open.items():
+            if peer not in others:
                 continue
             if peer.failed:
                 self.fail(state, peer.cause)
             elif state.signature is not None:  # Or else it finds out when it begins.
                 # It may have finished this call, or never have entered it. Only it knows.
-                peer.post(frames.head(Kind.PROBE, *key) + state.signature)
+                peer.post(state.head(Kind.PROBE) + state.signature)
+        if peer.failed:
+            self.tags.peer_failed(peer)
 
     def retire(self, epoch: int) -> None:
-        """Forget the calls of earlier epochs, apart from those that have yet to close."""
+        """Forget the calls of earlier epochs. Those that have yet to close have failed."""
         self._epoch = epoch
-        for lane in [each for each in self.lanes if contexts.is_before(each[0], epoch)]:
-            del self.lanes[lane]
-        for key in [each for each in self._states if contexts.is_before(each[0], epoch)]:
-            if key not in self._open:
-                del self._states[key]
+        self.tags.retire(epoch)
 
     # Frames
 
@@ -143,41 +154,54 @@ class Calls:
             chunk = payload if isinstance(payload, GpuArray) else bytes(payload)
             state.on_gpu |= chunk is payload
             state.queued.setdefault(peer, deque()).append(chunk)
+            self._notify(state)
 
     def on_window(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (state := self._state(peer, head)) is not None:
             state.granted[peer] = state.granted.get(peer, 0) + WINDOW_STEP
+            self._notify(state)
 
     def on_abort(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (state := self._state(peer, head)) is not None:
             self.fail(state, decode_cause(payload))
 
     def on_inquire(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        key = frames.HEAD.unpack_from(head)[1:]
-        answer = bytes([self._has_entered(key)]) + self._doing().encode()
-        peer.post(frames.head(Kind.REPORT, *key) + answer)
+        tag, number = self._locate(peer, head)
+        answer = bytes([tag is not None and number < tag.count]) + self._doing().encode()
+        peer.post(frames.head(Kind.REPORT, *frames.HEAD.unpack_from(head)[1:]) + answer)
 
     def on_report(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        if (state := self._state(peer, head)) is not None:
+        tag, number = self._locate(self._me, head)  # The peer has repeated this rank's own count.
+        if tag is not None and (state := tag.states.get(number)) in self._open:
             entered, doing = head[frames.HEAD.size], head[frames.HEAD.size + 1 :]
             state.reports[peer] = (bool(entered), doing.decode())
+            self._notify(state)
 
-    def _has_entered(self, key: Key) -> bool:
-        lane = self.lanes.get(key[:2])
-        return lane is not None and key[2] < lane.count
+    def on_renumber(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        if not contexts.is_before(context := frames.HEAD.unpack_from(head)[1], self._epoch):
+            self.tags.on_renumber(peer, context, payload)
+
+    def _locate(self, peer: Peer, head: bytes) -> tuple[Tag | None, int]:
+        """The tag of a peer's frame, if anything is known of that, and the number of its call."""
+        _, context, tag_number, count = frames.HEAD.unpack_from(head)
+        tag = self.tags.get((context, tag_number))
+        return tag, count if tag is None else count + tag.base + tag.leads.get(peer, 0)
 
     def _state(self, peer: Peer, head: bytes) -> CallState | None:
         """The state of the call that a frame belongs to, unless that call is over."""
-        key: Key = frames.HEAD.unpack_from(head)[1:]
-        if key in self._open:
-            return self._states[key]
-        if self._has_entered(key) or contexts.is_before(key[0], self._epoch):
+        tag, number = self._locate(peer, head)
+        if tag is not None and number < tag.count:
+            return tag.states.get(number)
+        _, context, tag_number, _ = frames.HEAD.unpack_from(head)
+        if contexts.is_before(context, self._epoch):
             return None
-        if self._me.cause is not None:
-            if head[0] != Kind.ABORT:
-                _abort(peer, key, self._me.cause)
-            return None
-        return self._states.get(key) or self._states.setdefault(key, CallState(key))
+        tag = self.tags.find_or_add((context, tag_number))
+        state = tag.states.get(number) or CallState(tag, number)
+        if self._me.cause is None:
+            return tag.states.setdefault(number, state)
+        if head[0] != Kind.ABORT:
+            peer.post(state.head(Kind.ABORT), encode_cause(self._me.cause))
+        return None
 
     def _compare(self, state: CallState, peer: Peer, theirs: bytes) -> None:
         if state.signature is None:
@@ -197,7 +221,3 @@ class Calls:
 
 def _by_member(entry: tuple[Peer, bytes]) -> int:
     return entry[0].member.id
-
-
-def _abort(peer: Peer, key: Key, cause: Cause) -> None:
-    peer.post(frames.head(Kind.ABORT, *key), encode_cause(cause))

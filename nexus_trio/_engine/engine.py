@@ -50,17 +50,17 @@ class Engine(abc.ABC):
         # A call's name, or else the tag, destination and sources from which to make it.
         self.last_call: str | tuple[int, Peer | None, Sequence[Peer]] | None = None
 
-        self.groups: dict[int, Group] = {}  # By context.
+        self.groups: dict[int, Group] = {}  # Those that are open, by context.
         self.waiting = Waiting()
         self.me = Peer(me, "loop", LoopLink(), self.waiting, self._dispatch)
         self.peers = {me.member.id: self.me}
         # These two are replaced, never changed.
         self.others: list[Peer] = []  # The other members.
         self.neighbours: list[Peer] = []  # The peers that have a link.
-        self.inbox = Inbox(config.max_unread, self.waiting.notify_topic)
-        self.outbound = Outbound()
-        self.tasks = Tasks(self.inbox)
-        self.calls = Calls(self.me, self.doing, self.waiting.notify_all)
+        self.inbox = Inbox(config.max_unread, self.groups, self.waiting.notify)
+        self.outbound = Outbound(self.waiting.notify)
+        self.tasks = Tasks(self.inbox, self.waiting.notify)
+        self.calls = Calls(self.me, self.doing, self.waiting.notify)
         self._router = Router(me.member.id, self.peers, self._on_garbage)
         self._watchdog = Watchdog(self)
         self._attending: trio.Nursery | None = None
@@ -90,6 +90,8 @@ class Engine(abc.ABC):
             Kind.SLOTS: lambda peer, head, payload: bridge_to(peer).on_slots(payload),
             Kind.PLACED: self._on_placed,
             Kind.FREED: lambda peer, head, payload: bridge_to(peer).on_freed(head),
+            Kind.CLOSED: self.inbox.on_closed,
+            Kind.RENUMBER: self.calls.on_renumber,
         }
         on_fork(self, Engine._disown)
         SITE.get().observe(self)
@@ -224,7 +226,7 @@ class Engine(abc.ABC):
         if peer.failed:
             peer.disconnect()
             peer.parting.set()
-            self.inbox.drop_incomplete(peer)
+            self.inbox.peer_failed(peer)
             self.tasks.peer_failed(peer)
         self.calls.peer_went(peer)
         self.waiting.notify_all()

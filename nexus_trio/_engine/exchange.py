@@ -1,7 +1,8 @@
 """Runs one point-to-point call, which is a send, a receive or both, in the caller's task."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -54,6 +55,7 @@ class Exchange:
         self._receive: Receive | None = None
         self._sent = dest is None
         self._received = not sources
+        self._earlier_reports = len(group.reported)
         self._polls = 0
         self._deadlocked_since: float | None = None
         self._deadlock_logged = False
@@ -81,7 +83,9 @@ class Exchange:
             if self._sources:
                 self._receive = Receive(engine.inbox, key, self._sources, target)
             if dest is not None and outgoing is not None:
-                self._send = Send(engine.outbound, dest, key, group.generation, outgoing)
+                send = self._send = Send(engine.outbound, dest, key, outgoing)
+                if self._receive is not None:
+                    self._receive.is_held_up = lambda: send.offered
             while not self._advance():
                 self._check()
                 await self._wait()
@@ -165,6 +169,7 @@ class Exchange:
             or (not self._received and self._receive is not None and self._receive.ready())
             or self._group.closed
             or self._lost_peer() is not None
+            or self._unreported() is not None
         )
 
     async def _wait(self) -> None:
@@ -178,14 +183,22 @@ class Exchange:
             if self._polls % _POLLS_PER_CHECKPOINT == 0:
                 await trio.lowlevel.checkpoint()
             return
+        lines = self._lines()
+
+        def ready() -> bool:  # It must also wake in order to move to another line.
+            return self._ready() or self._lines() != lines
+
         if send is not None and send.on_credit and not send.done:
             with trio.move_on_after(_PATIENCE) as patience:
-                await waiting.sleep(self._ready, self._peers, self._describe)
+                await waiting.sleep(ready, self._peers, self._describe, lines=lines)
             if patience.cancelled_caught and not send.peer.failed:
                 send.spill()
         else:
-            topic = (self._group.context, self._tag) if self._sent else None
-            await waiting.sleep(self._ready, self._peers, self._describe, self._overdue, topic)
+            await waiting.sleep(ready, self._peers, self._describe, self._overdue, lines)
+
+    def _lines(self) -> list[Hashable]:
+        lines = [] if self._send is None or self._sent else [self._send.line]
+        return lines if self._receive is None else [*lines, self._receive.line]
 
     async def _linger(self, dest: Peer) -> None:
         """Give the last frame a moment to leave the process, since the caller may now compute.
@@ -199,11 +212,31 @@ class Exchange:
 
     def _check(self) -> None:
         self._group.check_open()
-        if (peer := self._lost_peer()) is not None:
+        if (peer := self._unreported()) is not None:
+            self._group.reported.setdefault(peer, set()).add(self._tag)
+        if peer is not None or (peer := self._lost_peer()) is not None:
             assert peer.cause is not None
             raise self._group.error(peer.cause, self._name())
         if self._deadlock_expired:
             raise NexusError(f"{self._operation()} failed: {self._deadlock()}")
+
+    def _unreported(self) -> Peer | None:
+        """For a receive from any rank: one that has failed, of which the program must be told.
+
+        One receive tells it. If several tags were being waited on, then one on each does. The
+        rank's last messages on the tag come first.
+        """
+        if len(self._sources) < 2 or not self._engine.anyone_gone:
+            return None
+        key, reported = (self._group.context, self._tag), self._group.reported
+        old_news = set(itertools.islice(reported, self._earlier_reports))
+        for peer in self._sources:
+            is_news = (
+                peer.failed and peer not in old_news and self._tag not in reported.get(peer, ())
+            )
+            if is_news and not self._engine.inbox.firsts(key, (peer,)):
+                return peer
+        return None
 
     def _lost_peer(self) -> Peer | None:
         """A peer without which this cannot finish. What it sent before it went is still good."""
@@ -222,7 +255,8 @@ class Exchange:
         if self._receive is not None and self._receive.widen():
             return True
         send = None if self._given_name else self._send  # A remote call only waits its turn.
-        if send is None or not send.offered or not self._engine.inbox.has_offer(send.peer):
+        receiving = not (self._receive is None or self._received or self._receive.starved())
+        if receiving or not (send and send.offered and self._engine.inbox.has_offer(send.peer)):
             self._deadlocked_since = None
             return False
         if self._deadlocked_since is None:

@@ -41,7 +41,7 @@ class FixedEngine(Engine):
         self._graph = dict(enumerate(graph or ()))
         self._lost: set[int] = set()
         self._router.reroute(self._graph)
-        self.world = Group(self, peers, graph=graph)
+        self.world = self.groups[0] = Group(self, peers, graph=graph)
 
     def _on_leave(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         self._peer_went(peer, lifeline.left(peer))

@@ -9,9 +9,11 @@ import struct
 
 HEAD = struct.Struct("<BQqQ")
 
-# Follows the head of a MESSAGE or OFFER: how often the sender has closed the communicator, the
-# sizes of the arrays and of the envelope, and the layout's fit.
-OUTLINE = struct.Struct("<IQQ16s")
+# Follows the head of a MESSAGE or OFFER: the sizes of the arrays and of the envelope, and the
+# layout's fit.
+OUTLINE = struct.Struct("<QQ16s")
+
+TAG_COUNT = struct.Struct("<qQ")  # The payload of a RENUMBER is a run of these.
 
 Frame = tuple[bytes, memoryview]  # Its head and its payload.
 
@@ -28,13 +30,13 @@ class Kind(enum.IntEnum):
     WITHDRAW = 6  # Its send was cancelled.
     CREDIT = 7  # This many bytes (the number) have been read.
 
-    # Collectives. The number is the call's count on its context and tag.
+    # Collectives. The number is the sender's count of calls on the context and tag.
     CHUNK = 8  # Data. The call's signature follows the head.
     PROBE = 9  # "I am waiting for you in this call." The signature follows the head.
     WINDOW = 10  # One step of the call's window has been read.
     ABORT = 11  # The call has failed. The payload is the cause.
     INQUIRE = 12  # "Have you entered this call?"
-    REPORT = 13  # The answer: one byte for yes or no, then what the rank is doing.
+    REPORT = 13  # The answer, with the same number: a byte for yes or no, and what it is doing.
 
     # The world.
     HEARTBEAT = 14  # What the rank is doing follows the head.
@@ -60,6 +62,10 @@ class Kind(enum.IntEnum):
     SLOTS = 26  # The sender has GPU memory for the receiver to write to. The payload says where.
     PLACED = 27  # A frame, whose head follows. Its payload (the number is its size) is in a slot.
     FREED = 28  # A copy out of this slot (the number) is queued.
+
+    # So that what is no longer in use can be forgotten.
+    CLOSED = 29  # The sender has closed this communicator.
+    RENUMBER = 30  # On each of some tags, the sender has ended so many calls, and counts from 0.
 
 
 def head(kind: Kind, context: int = 0, tag: int = 0, number: int = 0) -> bytes:

@@ -30,13 +30,12 @@ class Group:
         peers: Sequence[Peer],
         context: int = 0,
         *,
-        generation: int = 0,
         graph: Graph | None = None,
     ) -> None:
         self.engine = engine
         self.peers = tuple(peers)
         self.context = context
-        self.generation = generation  # How often an equal communicator has been closed here.
+        self.others = tuple(peer for peer in peers if peer is not engine.me)
         self.rank = self.peers.index(engine.me)
         self.size = len(self.peers)
         self.members = tuple(peer.member for peer in peers)
@@ -44,10 +43,16 @@ class Group:
         self._ranks = {peer: rank for rank, peer in enumerate(peers)}
         self._graph = graph  # Who has a link to whom. None if everyone has.
         self._twins: dict[int, Group] = {}
-        self._closed = False
+        self.is_discarded = False  # Closed by itself, and not just with the engine.
+        # The failures that `recv_any` has raised, in that order, each with the tags that heard it.
+        self.reported: dict[Peer, set[int]] = {}
 
     def __repr__(self) -> str:
         return f"<nexus_trio communicator: rank {self.rank} of {self.size}>"
+
+    @property
+    def failed_ranks(self) -> tuple[int, ...]:
+        return tuple(rank for rank, peer in enumerate(self.peers) if peer.failed)
 
     # Messages
 
@@ -101,22 +106,29 @@ class Group:
         identity = [each.member.id for each in peers], str.__str__(name)
         context = contexts.child_context(self.context, identity)
         group = self.engine.groups.get(context)
-        if group is None or group.closed:
-            generation = 0 if group is None else group.generation + 1
+        if group is None:
             graph = self._graph and subgraph(self._graph, [self._ranks[peer] for peer in peers])
-            group = Group(self.engine, peers, context, generation=generation, graph=graph)
-            self.engine.groups[context] = group
-            self.engine.inbox.open_context(context)
+            group = self.engine.groups[context] = Group(self.engine, peers, context, graph=graph)
         return group
 
     def close(self) -> None:
         if not self.closed:
-            self._closed = True
-            me = self.engine.me
-            text = f"{me.name} closed the communicator during the call"
-            self.engine.calls.fail_all(Cause("aborted", (me.member.id,), text), self.context)
-            self.engine.inbox.close_context(self.context, self.generation)
-            self.engine.waiting.notify_all()
+            engine = self.engine
+            while engine.me.step():  # What this rank has sent to itself is discarded too.
+                engine.me.flush()
+            engine.me.notify()
+            self.discard()
+            engine.inbox.close_context(self.context, self.others)
+            engine.calls.tags.close_context(self.context, self.others)
+
+    def discard(self) -> None:
+        """End its calls. Its messages and its tags are left to the caller."""
+        self.is_discarded = True
+        me = self.engine.me
+        self.engine.groups.pop(self.context, None)
+        text = f"{me.name} closed the communicator during the call"
+        self.engine.calls.fail_all(Cause("aborted", (me.member.id,), text), self.context)
+        self.engine.waiting.notify_all()
 
     def stats(self) -> dict[int, PeerStats]:
         return {
@@ -135,11 +147,11 @@ class Group:
 
     @property
     def closed(self) -> bool:
-        return self._closed or self.engine.closed
+        return self.is_discarded or self.engine.closed
 
     def check_open(self) -> None:
         self.engine.check_open()
-        if self._closed:
+        if self.is_discarded:
             raise trio.ClosedResourceError("this communicator has been closed")
 
     def error(self, cause: Cause, operation: str) -> NexusError:
@@ -149,7 +161,7 @@ class Group:
     def network(self) -> Network:
         machines: dict[str, int] = {}
         hosts = tuple(machines.setdefault(peer.machine, len(machines)) for peer in self.peers)
-        return Network(hosts, self._graph)
+        return _shared_network(hosts, self._graph)
 
     def twin(self, context: int) -> "Group":
         """The same ranks in a context that the engine reserves."""
@@ -170,6 +182,11 @@ class Group:
         if not 0 <= rank < self.size:
             raise ValueError(f"{what} must be from 0 to {self.size - 1}, but is {rank}")
         return self.peers[rank]
+
+
+# Plans are cached by the identity of their network. Equal ones are one object, so that
+# communicators which come and go share their plans.
+_shared_network = functools.lru_cache(maxsize=64)(Network)
 
 
 def as_group(comm: object) -> Group:

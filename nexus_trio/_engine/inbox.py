@@ -7,12 +7,18 @@ body until a receive ACCEPTs it or enough credit has returned.
 
 Messages queue by context, tag and sender, in the order in which they began. A receive looks only
 at the first of a queue, and removes it only in the step in which it returns. So a cancelled receive
-leaves the queue as it was. Nothing here waits or does I/O.
+leaves the queue as it was.
+
+A communicator that is closed may be made again, so a rank tells the other members each time that it
+closes one. A message is discarded if its communicator is closed here, and its sender had closed it
+less often. Once all have closed it equally often no such message can come, and nothing is kept.
+
+Nothing here waits or does I/O.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -23,6 +29,7 @@ from .._values import ON_GPU, Packed, copy_into
 from . import contexts, frames
 from .body import Body
 from .frames import Kind
+from .leads import Leads
 from .peer import Peer
 
 MAX_MESSAGE = 2**40
@@ -42,7 +49,7 @@ class Message:
     peer: Peer
     key: tuple[int, int]  # Context and tag.
     id: int
-    generation: int
+    lead: int  # How much more often than this rank its sender had closed the communicator.
     fit: bytes
     cost: int
     body: Body
@@ -50,29 +57,40 @@ class Message:
     offered: bool = False  # Its body is not on the way yet.
     charged: bool = False
     complete: bool = False
-    claimed: bool = False  # A receive is waiting for this one.
+    holder: "Receive | None" = None  # The receive that has claimed it.
     removed: bool = False
 
 
 class Inbox:
-    def __init__(self, max_unread: int, changed: Callable[[tuple[int, int]], None]) -> None:
-        self.changed = changed  # Gets the key of the queues on which a receive may now be ready.
+    def __init__(
+        self, max_unread: int, open_contexts: Container[int], notify: Callable[[Hashable], None]
+    ) -> None:
+        self._open_contexts = open_contexts
+        self._notify = notify
         self._max_unread = max_unread
         self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
-        self._closed: dict[int, int] = {}  # The generation at which each closed context ended.
+        self._closings: dict[int, Leads] = {}  # By context, where not all have closed it alike.
         self._arrivals = itertools.count()
         self._epoch = 0
+
+    def changed(self, message: Message) -> None:
+        """Tell the receives that may now be ready. `Receive.line` says where each waits."""
+        self._notify(message)
+        for source in (message.peer, None):
+            self._notify((message.key, source, False))
+            self._notify((message.key, source, True))
 
     # Frames
 
     def on_begin(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         kind, context, tag, message_id = frames.HEAD.unpack_from(head)
-        generation, *sizes, fit = frames.OUTLINE.unpack_from(head, frames.HEAD.size)
+        *sizes, fit = frames.OUTLINE.unpack_from(head, frames.HEAD.size)
         if sum(sizes) > MAX_MESSAGE:
             raise ProtocolError(f"a message of {sum(sizes)} bytes is over the limit")
         key = (context, tag)
+        lead = self._closings[context].get(peer, 0) if context in self._closings else 0
         message = Message(
-            peer, key, message_id, generation, fit, cost(*sizes), Body(*sizes), next(self._arrivals)
+            peer, key, message_id, lead, fit, cost(*sizes), Body(*sizes), next(self._arrivals)
         )
         account = peer.account
         account.incomplete[message_id] = message
@@ -85,9 +103,10 @@ class Inbox:
             self._charge(message)
             if len(payload) == message.body.size:
                 self._extend(message, payload)
-        if generation <= self._closed.get(context, -1) or contexts.is_before(context, self._epoch):
+        is_closed = lead < 0 and context not in self._open_contexts
+        if is_closed or contexts.is_before(context, self._epoch):
             self.remove(message)
-        self.changed(key)
+        self.changed(message)
 
     def on_charge(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         message = self._incomplete(peer, head)
@@ -120,7 +139,7 @@ class Inbox:
         if body.received == body.size:
             message.complete = True
             del message.peer.account.incomplete[message.id]
-            self.changed(message.key)
+            self.changed(message)
 
     def _drop(self, message: Message) -> None:
         """Forget a message that will never be complete."""
@@ -186,39 +205,61 @@ class Inbox:
         self.accept(message)
         if message.charged:
             self._repay(peer, message.cost)
-        self.changed(message.key)
+        self.changed(message)
 
     # Endings
 
     def messages(self) -> list[Message]:
         return [each for queues in self._queues.values() for q in queues.values() for each in q]
 
-    def drop_incomplete(self, peer: Peer) -> None:
+    def peer_failed(self, peer: Peer) -> None:
         for message in list(peer.account.incomplete.values()):
             self._drop(message)
+        for context, leads in list(self._closings.items()):
+            leads.pop(peer, None)
+            self._forget_if_even(context)
 
-    def close_context(self, context: int, generation: int) -> None:
+    def close_context(self, context: int, others: Sequence[Peer]) -> None:
         """Discard what was and will be sent on a context, except by a peer that has reopened it."""
-        self._closed[context] = generation
-        for message in self.messages():
-            if message.key[0] == context and message.generation <= generation:
-                self.remove(message)
+        for peer in others:
+            peer.post(frames.head(Kind.CLOSED, context))
+        self._closings.setdefault(context, Leads()).we_count(others, 1)
+        self._forget_if_even(context)
+        for key in [each for each in self._queues if each[0] == context]:
+            for message in [each for queue in self._queues[key].values() for each in queue]:
+                message.lead -= 1
+                if message.lead < 0:
+                    self.remove(message)
 
-    def open_context(self, context: int) -> None:
-        self._closed.pop(context, None)
+    def on_closed(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        context = frames.HEAD.unpack_from(head)[1]
+        if not contexts.is_before(context, self._epoch):
+            self._closings.setdefault(context, Leads()).peer_counts(peer, 1)
+            self._forget_if_even(context)
+
+    def _forget_if_even(self, context: int) -> None:
+        if not self._closings[context]:
+            del self._closings[context]
+            if not self._closings:
+                self._closings.clear()  # Only this gives the room of a dict's old entries back.
 
     def retire(self, epoch: int) -> None:
         """Discard what was and will be sent in earlier epochs."""
         self._epoch = epoch
-        for context in [each for each in self._closed if contexts.is_before(each, epoch)]:
-            del self._closed[context]
+        for context in [each for each in self._closings if contexts.is_before(each, epoch)]:
+            del self._closings[context]
         for message in self.messages():
             if contexts.is_before(message.key[0], epoch):
                 self.remove(message)
 
 
 class Receive:
-    """One receive, from one peer or from any. `advance` it whenever it is `ready`."""
+    """One receive, from one peer or from any. `advance` it whenever it is `ready`.
+
+    The receive of a `sendrecv` cannot return while its send waits for the peer, and the messages
+    behind the one that it has claimed would wait with it. With several at once on both ranks, that
+    is a deadlock. So while a receive `is_held_up`, one that is not may take its message over.
+    """
 
     def __init__(
         self, inbox: Inbox, key: tuple[int, int], sources: Sequence[Peer], target: Packed | None
@@ -230,6 +271,7 @@ class Receive:
         self._message: Message | None = None
         self._width = 1  # How many of the oldest messages to accept. Each takes memory.
         self._progress = -1
+        self.is_held_up: Callable[[], bool] = lambda: False
 
     def ready(self) -> bool:
         if self._message is not None:
@@ -238,6 +280,12 @@ class Receive:
         if self._target is not None:
             return bool(free)
         return any(m.offered for m in free[: self._width]) or any(m.complete for m in free)
+
+    @property
+    def line(self) -> Hashable:
+        """Where to wait until it is `ready`."""
+        source = self._sources[0] if len(self._sources) == 1 else None
+        return self._message or (self._key, source, self.is_held_up())
 
     def widen(self) -> bool:
         """Let one more sender in, if the others have sent nothing since this was last called.
@@ -263,22 +311,29 @@ class Receive:
         return self._message is not None and self._message.complete
 
     def _unclaimed(self) -> list[Message]:
-        return [each for each in self._inbox.firsts(self._key, self._sources) if not each.claimed]
+        return [
+            each
+            for each in self._inbox.firsts(self._key, self._sources)
+            if each.holder is None or (each.holder.is_held_up() and not self.is_held_up())
+        ]
 
     def _choose(self) -> None:
         if not (free := self._unclaimed()):
             return
+        # Without a buffer to fill there is no reason to wait for one slow sender among many.
+        chosen = free[0] if self._target else next((m for m in free if m.complete), None)
+        if chosen is not None:
+            if chosen.holder is not None:
+                chosen.holder.abandon()
+            self._message, chosen.holder = chosen, self
+            if self._target is not None and self._target.fit == chosen.fit != ON_GPU:
+                chosen.body.divert(self._target)
         for message in free[: self._width]:
-            if self._target is not None and self._target.fit == message.fit != ON_GPU:
-                message.body.divert(self._target)
-            elif message.offered:
+            if message.offered and message.body.target is None:
                 message.body.allocate()  # If memory is short, the caller should hear of it.
             self._inbox.accept(message)
-        # Without a buffer to fill there is no reason to wait for one slow sender among many.
-        self._message = free[0] if self._target else next((m for m in free if m.complete), None)
-        if self._message is not None:
-            self._message.claimed = True
-            self._inbox.changed(self._key)  # The next may be among another's oldest now.
+        if chosen is not None:
+            self._inbox.changed(chosen)  # The next may be among another's oldest now.
 
     @property
     def message(self) -> Message:
@@ -298,14 +353,15 @@ class Receive:
     def remove(self) -> Peer:
         """The message has been read. Return its sender."""
         message = self.message
+        message.holder = None  # Or the two would keep each other, and the body, until a collection.
         self._inbox.remove(message)
         return message.peer
 
     def abandon(self) -> None:
         """Leave the message to the next receive, and the caller's buffer alone."""
-        message = self._message
+        message, self._message = self._message, None
         if message is not None and not message.removed:
-            message.claimed = False
+            message.holder = None
             if message.body.target is not None:
                 message.body.reclaim()
-            self._inbox.changed(self._key)
+            self._inbox.changed(message)

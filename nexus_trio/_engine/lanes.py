@@ -3,7 +3,8 @@
 Each lane keeps its own order. Between lanes, this is all that may be overtaken:
 
 control   HEARTBEAT, CREDIT, ACCEPT, WINDOW, INQUIRE, REPORT. Each only grants or reports, and
-          means the same whenever it comes. It may overtake any frame.
+          means the same whenever it comes. It may overtake any frame but a RENUMBER, which changes
+          what the numbers of calls mean.
 small     Frames of up to `SMALL` bytes that have a *topic*. One may overtake control frames, and
           bulk frames that are neither on its topic nor *fences*. If such a frame is on its way,
           the small one goes behind it in the bulk lane, and so keeps the small lane free.
@@ -47,6 +48,7 @@ _TICKET = struct.Struct("<QQQ")
 _MAX_UNSENT = MAX_PAYLOAD  # A lane takes another frame while it holds less than this.
 
 _CONTROL = {Kind.HEARTBEAT, Kind.CREDIT, Kind.ACCEPT, Kind.WINDOW, Kind.INQUIRE, Kind.REPORT}
+_RENUMBER = bytes([Kind.RENUMBER])
 _FENCE, _NO_TOPIC = "fence", "no topic"
 
 
@@ -153,6 +155,7 @@ class LaneLink:
         self._wait_for_change = wait_for_change
         self._on_the_way: deque[tuple[int, Hashable]] = deque()  # Bulk frames: end and topic.
         self._topics: dict[Hashable, int] = {}  # Of those, each with the end of its last frame.
+        self._renumbered = 0  # The count of bulk frames up to the last RENUMBER.
         self._shown: _Lane | None = None
 
     # Sending
@@ -182,7 +185,7 @@ class LaneLink:
 
     def _put(self, lane: _Lane, head: bytes, payload: memoryview) -> None:
         if lane is self._control:
-            lane.send((0, 0, 0), head, payload)
+            lane.send((0, 0, self._renumbered), head, payload)
         elif lane is self._small:
             # Bulk frames that have arrived may yet be unread, and may be on this frame's topic.
             lane.send((0, 0, self._bulk.sent - len(self._on_the_way)), head, payload)
@@ -190,6 +193,8 @@ class LaneLink:
             lane.send((self._control.sent, self._small.sent, 0), head, payload)
             self._on_the_way.append((lane.written, topic := _topic(head)))
             self._topics[topic] = lane.written
+            if head[:1] == _RENUMBER:
+                self._renumbered = lane.sent
 
     def writable(self) -> bool:
         return all(map(self._has_room, self._lanes))

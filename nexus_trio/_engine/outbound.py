@@ -3,7 +3,9 @@
 Nothing here waits or does I/O.
 """
 
+import bisect
 import itertools
+from collections.abc import Callable, Hashable
 
 from .._gpu.array import GpuArray
 from .._values import Packed
@@ -14,24 +16,30 @@ from .peer import Peer
 
 
 class Outbound:
-    def __init__(self) -> None:
-        self.offers: set[int] = set()  # The ids of the sends that wait for a receive or credit.
+    def __init__(self, notify: Callable[[Hashable], None]) -> None:
+        self.offers: dict[int, Send] = {}  # By id, the sends that wait for a receive or credit.
         self.ids = itertools.count()
+        self._notify = notify
 
     def on_credit(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        peer.account.credit += frames.HEAD.unpack_from(head)[3]
+        account = peer.account
+        account.credit += frames.HEAD.unpack_from(head)[3]
+        while account.offered and account.offered[0][0] <= account.credit:
+            send = self.offers[account.offered[0][1]]
+            send.charge()
+            self._notify(send)
 
     def on_accept(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         # The offer may have been withdrawn, or have gone ahead on credit, in the meantime.
-        self.offers.discard(frames.HEAD.unpack_from(head)[3])
+        if (send := self.offers.get(frames.HEAD.unpack_from(head)[3])) is not None:
+            send.end_offer()
+            self._notify(send)
 
 
 class Send:
     """One send, which begins when it is made. `advance` it whenever it is `ready`."""
 
-    def __init__(
-        self, outbound: Outbound, peer: Peer, key: tuple[int, int], generation: int, value: Packed
-    ) -> None:
+    def __init__(self, outbound: Outbound, peer: Peer, key: tuple[int, int], value: Packed) -> None:
         self.peer = peer
         self.size = value.size
         self.on_credit = False
@@ -45,9 +53,10 @@ class Send:
 
         kind = Kind.MESSAGE if self._spend() else Kind.OFFER
         head = frames.head(kind, *key, self._id)
-        head += frames.OUTLINE.pack(generation, value.data_size, len(value.envelope), value.fit)
+        head += frames.OUTLINE.pack(value.data_size, len(value.envelope), value.fit)
         if not self.on_credit:
-            outbound.offers.add(self._id)
+            outbound.offers[self._id] = self
+            bisect.insort(peer.account.offered, (self._cost, self._id))
         if self.on_credit and isinstance(first, memoryview) and len(first) == self.size:
             self._piece = None
             peer.post(head, first)
@@ -78,17 +87,28 @@ class Send:
         self._piece = next(self._pieces, None) if copy is None else copy
 
     def ready(self) -> bool:
-        if self.offered:
-            return self.peer.account.credit >= self._cost
-        return not self.done and self.peer.flush()
+        return not (self.offered or self.done) and self.peer.flush()
+
+    @property
+    def line(self) -> Hashable:
+        """Where to wait until it is `ready`, or no longer `offered`."""
+        return self if self.offered else self.peer.room_line
+
+    def charge(self) -> None:
+        """Let an offer go ahead, on credit that has come since."""
+        self._spend()
+        self.end_offer()
+        self.peer.post(frames.head(Kind.CHARGE, number=self._id))
+
+    def end_offer(self) -> None:
+        if self._outbound.offers.pop(self._id, None) is not None:
+            offered = self.peer.account.offered
+            del offered[bisect.bisect_left(offered, (self._cost, self._id))]
 
     def advance(self) -> bool:
         """Send a few pieces, as far as the link takes them. Return whether it is done."""
         if self.offered:
-            if not self._spend():
-                return False
-            self._outbound.offers.remove(self._id)
-            self.peer.post(frames.head(Kind.CHARGE, number=self._id))
+            return False
         head = self.head
         for _ in range(4):
             if not isinstance(self._piece, memoryview) or not self.peer.try_send(head, self._piece):
@@ -109,7 +129,7 @@ class Send:
     def abandon(self) -> None:
         """Unless it is done, have the receiver forget it."""
         if not self.done:
-            self._outbound.offers.discard(self._id)
+            self.end_offer()
             self.peer.post(frames.head(Kind.WITHDRAW, number=self._id))
 
     def _spend(self) -> bool:

@@ -101,7 +101,7 @@ class Overlay(Engine):
     def retire(self, epoch: int) -> None:
         """Close the communicators of all earlier epochs, and drop what is left of their traffic."""
         for context in [each for each in self.groups if contexts.is_before(each, epoch)]:
-            self.groups.pop(context).close()
+            self.groups[context].discard()
         self.calls.retire(epoch)
         self.inbox.retire(epoch)
         self.anyone_gone = any(peer.cause for peer in self.others)

@@ -1,7 +1,7 @@
 """One peer's link, and the two tasks that move its frames when nobody else does."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -31,6 +31,8 @@ class Account:
     owed: int = 0  # The part of it that has been read.
     offers: int = 0
     incomplete: dict[int, "Message"] = attrs.Factory(dict)
+    # The cost and the id of each send that waits for credit or a receive, the cheapest first.
+    offered: list[tuple[int, int]] = attrs.Factory(list)
 
 
 class Peer:
@@ -68,7 +70,10 @@ class Peer:
         self.doing = ""  # According to its last heartbeat.
         self.sleepers = 0  # The tasks that depend on its reader.
         self.watchers: dict[Wait, None] = {}  # Those of them whose wait any frame may end.
-        self.wanted: set[bytes] = set()  # The heads of the chunks that tasks wait for.
+        self.room_line = object()  # Of those that wait for `flush`,
+        self.flushed_line = object()  # and for `is_flushed`.
+        # The heads of the chunks that tasks wait for, each with the line of its task.
+        self.wanted: dict[bytes, Hashable] = {}
         self.parting = trio.Event()  # It is time to say farewell and close.
         self.link_ended = trio.Event()
         self.link_error: Exception | None = None
@@ -92,6 +97,7 @@ class Peer:
         self._link = link
         # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
         lanes = link if isinstance(link, LaneLink) else None
+        self.has_lanes = lanes is not None
         self._queue: Callable[[Frame], None] = lanes._queue if lanes else self._outbox.append
         self.holds: Callable[[bytes], bool] = lanes._holds if lanes else lambda head: True
 
@@ -111,9 +117,12 @@ class Peer:
         return self.cause is not None and self.cause.is_fatal
 
     def notify(self) -> None:
-        """Wake the watchers whose wait is over. Follows every change that could end one."""
+        """Wake the tasks whose wait is over. Follows every change that could end one."""
         for wait in self.watchers:
             wait.review()
+        if self.sleepers:
+            self._waiting.notify(self.room_line)
+            self._waiting.notify(self.flushed_line)
 
     def disconnect(self) -> None:
         """Never touch the link again."""
@@ -233,6 +242,7 @@ class Peer:
             return None
         head, payload = frame
         if head in self.wanted:
+            self._waiting.notify(self.wanted[head])
             return False
         self._frame = None
         self._lent = self.heard = True

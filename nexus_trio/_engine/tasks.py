@@ -13,7 +13,8 @@ whatever message is left. Nothing here waits or does I/O.
 """
 
 import itertools
-from collections.abc import Collection
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable
 
 import attrs
 import trio
@@ -28,8 +29,10 @@ from .peer import Peer
 Key = tuple[Peer, int]
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Outgoing:
+    """A call at its caller. It is also the line in which to wait until it has `ended`."""
+
     peer: Peer
     id: int
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)  # Cancelled when `error` is set.
@@ -39,12 +42,13 @@ class Outgoing:
 
 
 class Tasks:
-    def __init__(self, inbox: Inbox) -> None:
+    def __init__(self, inbox: Inbox, notify: Callable[[Hashable], None]) -> None:
         self.names: Collection[str] | None = None  # Of the handlers, while `serve` is open.
         self.refusing = False  # Since `serve` ended.
-        self.waiting: dict[Key, str] = {}
+        self.waiting: OrderedDict[Key, str] = OrderedDict()
         self.running: dict[Key, trio.CancelScope] = {}
         self._inbox = inbox
+        self._notify = notify
         self._outgoing: dict[Key, Outgoing] = {}
         self._ids = itertools.count()
 
@@ -66,6 +70,7 @@ class Tasks:
     def on_ended(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         call = self._outgoing.pop((peer, frames.HEAD.unpack_from(head)[3]))
         call.ended = True
+        self._notify(call)
         if payload:
             call.error = str(payload, "utf-8")
             call.scope.cancel()
@@ -76,7 +81,7 @@ class Tasks:
 
     def open(self, names: Collection[str]) -> None:
         self.names, self.refusing = names, False
-        early, self.waiting = self.waiting, {}
+        early, self.waiting = self.waiting, OrderedDict()
         for key, name in early.items():
             self._admit(key, name)
 

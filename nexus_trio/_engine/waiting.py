@@ -4,13 +4,17 @@ A task switch costs more than a frame takes to cross shared memory. So the task 
 the links itself for a short, bounded time, and yields the processor between tries in case the peer
 needs it. If that is not enough it sleeps, and the peers' readers take over.
 
-A wait is a condition and the peers that it depends on. After anything has happened on a peer, the
-conditions of its watchers are tested again. Receives may wait by the thousand, so theirs are tested
-only when something has happened on their *topic*, which is a context and a tag.
+A wait is a condition. One that *watches* peers has it tested again after anything has happened on
+them. But messages and calls may wait by the thousand, and that would cost each event a test of all.
+So they stand in *lines*, one for each thing that can end a wait, such as a message from one peer
+with one tag, or room in one link. An event tests only the first in its line, and whoever leaves a
+line has the next one tested. That misses nobody, since what cannot end the first wait of a line can
+end none of the others.
 """
 
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
 import attrs
@@ -49,7 +53,8 @@ class Waiting:
         self.asleep: dict[Wait, None] = {}
         self.clogged: dict[Peer, None] = {}  # Those whose writer has work.
         self.resting: dict[Peer, None] = {}  # Those whose reader rests.
-        self._by_topic: dict[Hashable, dict[Wait, None]] = {}
+        # A plain dict takes ever longer to find its first key, as the ones before it are deleted.
+        self._lines: dict[Hashable, OrderedDict[Wait, None]] = {}
         self._rest_began = trio.lowlevel.ParkingLot()
 
     def poll(
@@ -84,15 +89,18 @@ class Waiting:
         peers: Sequence[Peer],
         describe: Callable[[], str] | None,
         overdue: Callable[[float], bool] | None = None,
-        topic: Hashable = None,
+        lines: Sequence[Hashable] = (),
+        watching: bool = False,
     ) -> None:
-        """Sleep until `ready()` has been true. It may be false again when this returns."""
+        """Sleep until `ready()` has been true. It may be false again when this returns.
+
+        It needs frames from `peers`, and watches them if it is `watching` or stands in no line.
+        """
         wait = Wait(ready, describe, overdue)
         wait.review()
-        if topic is None:
-            lists = [self.asleep, *(peer.watchers for peer in peers)]
-        else:
-            lists = [self.asleep, self._by_topic.setdefault(topic, {})]
+        lists = [self.asleep, *(self._lines.setdefault(line, OrderedDict()) for line in lines)]
+        if watching or not lines:
+            lists += [peer.watchers for peer in peers]
         for waits in lists:
             waits[wait] = None
         for peer in peers:
@@ -106,12 +114,16 @@ class Waiting:
                 peer.sleepers -= 1
             for waits in lists:
                 del waits[wait]
-            if topic is not None and not self._by_topic[topic]:
-                del self._by_topic[topic]
+            for line in lines:
+                if self._lines[line]:
+                    self.notify(line)
+                else:
+                    del self._lines[line]
 
-    def notify_topic(self, topic: Hashable) -> None:
-        for wait in self._by_topic.get(topic, ()):
-            wait.review()
+    def notify(self, line: Hashable) -> None:
+        """Follows every change that could end a wait in that line."""
+        if waits := self._lines.get(line):
+            next(iter(waits)).review()
 
     def notify_all(self) -> None:
         """For the rare events that may end any wait."""

@@ -57,7 +57,9 @@ async def call(
         engine.tasks.abandon(outgoing)
         if not (abandon_on_cancel or outgoing.ended):
             with trio.move_on_after(_GRACE, shield=True):
-                await engine.waiting.sleep(lambda: outgoing.ended or peer.cause, (peer,), None)
+                await engine.waiting.sleep(
+                    lambda: outgoing.ended or peer.cause, (peer,), None, lines=(outgoing,)
+                )
         raise
 
 

@@ -92,8 +92,7 @@ class _Server:
         while not is_over():
             await self._engine.wait(lambda: can_start() or is_over(), None)
             while can_start():
-                key = next(iter(tasks.waiting))
-                name = tasks.waiting.pop(key)
+                key, name = tasks.waiting.popitem(last=False)
                 scope = tasks.running[key] = trio.CancelScope()
                 nursery.start_soon(self._answer, key, name, scope, name=name)
 

@@ -133,7 +133,7 @@ def frame(head, payload=b""):
 
 
 def beginning(kind, size):
-    return frame(frames.head(kind) + frames.OUTLINE.pack(0, size, 0, bytes(16)))
+    return frame(frames.head(kind) + frames.OUTLINE.pack(size, 0, bytes(16)))
 
 
 @pytest.mark.parametrize(
