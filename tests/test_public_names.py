@@ -1,4 +1,4 @@
-"""Every public name is one that we keep for good. `public_names.txt` pins them.
+"""The public names change only on purpose. `public_names.txt` pins them.
 
 No command writes that file, so a break cannot be blessed by building the reference again.
 """
@@ -77,12 +77,12 @@ def pinned_lines():
 
 def test_nothing_that_was_promised_has_changed_or_gone():
     broken = sorted(set(pinned_lines()) - set(public_lines()))
-    assert not broken, "\n".join(["Released programs may rely on these:", *broken])
+    assert not broken, "\n".join(["Programs may rely on these. See CONTRIBUTING.md:", *broken])
 
 
 def test_nothing_is_public_without_a_promise():
     new = sorted(set(public_lines()) - set(pinned_lines()))
-    assert not new, "\n".join([f"Make these private, or add them to {PIN.name} for good:", *new])
+    assert not new, "\n".join([f"Make these private, or add them to {PIN.name}:", *new])
 
 
 @pytest.mark.parametrize("name", surface.public_modules())
