@@ -82,7 +82,7 @@ async def test_errors_reach_the_caller_and_the_server_goes_on():
             with pytest.raises(RemoteError, match=text) as caught:
                 await call(comm, 1, name, argument)
             assert caught.value.rank == 1
-        for error, arguments in [(TypeError, (1, "divide", {0})), (ValueError, (2, "divide"))]:
+        for error, arguments in [(TypeError, (1, "divide", print)), (ValueError, (2, "divide"))]:
             with pytest.raises(error):
                 await call(comm, *arguments)
         assert await call(comm, 1, "divide", 2) == 0.5
