@@ -8,6 +8,7 @@ import sys
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from support import forking
 from support.hosts import Hosts, why_unavailable
@@ -23,6 +24,8 @@ sys.dont_write_bytecode = (
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# Or it would parse our modules for constants, and its examples would depend on which are imported.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_collection_modifyitems(items):

@@ -75,7 +75,7 @@ def test_a_small_dev_shm_is_no_limit(processes):
 
         assert shutil.disk_usage("/dev/shm").total == 64 * MiB
         async with open_world(config_for("shm")) as comm:
-            x = await all_reduce(comm, np.ones(256 * MiB // 4, "f"))
+            x = await all_reduce(comm, np.ones(96 * MiB // 4, "f"))
             assert x.min() == x.max() == 2
 
     mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"

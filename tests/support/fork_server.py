@@ -36,7 +36,7 @@ RANKS = """
 """
 if importlib.util.find_spec("qh3"):
     RANKS += " nexus_transports.quic._qh3"
-IMPORTS = {"ranks": RANKS, "torch": f"{RANKS} torch._dynamo torch.distributed.run"}
+IMPORTS = {"ranks": RANKS, "torch": f"{RANKS} ml_dtypes torch._dynamo torch.distributed.run"}
 LIBC = ctypes.CDLL(None, use_errno=True)
 LAUNCHERS = ("nexus_trio", "torch.distributed.run")
 

@@ -7,7 +7,6 @@ from nexus_trio import CollectiveAborted, run_local
 
 
 async def every_dtype():
-    import ml_dtypes
     import pytest
 
     from support.gpu_collectives import check_collectives
@@ -35,6 +34,8 @@ async def every_dtype():
         lowest = gpu.get(await exclusive_scan(comm, gpu.put(np.array(5, "b")), "min"))
         assert lowest == (5 if comm.rank else 127)
         if hasattr(gpu, "torch"):
+            import ml_dtypes  # It takes seconds.
+
             await check(comm, np.array([[256], [1], [1]], ml_dtypes.bfloat16), "sum", [258])
             with pytest.raises((TypeError, CollectiveAborted), match="PyTorch has no minimum"):
                 await all_reduce(comm, gpu.put([1j]), "min", algorithm="direct")
