@@ -18,9 +18,8 @@ from support.transports import TRANSPORTS, config_for, scan_for_plugins_once
 
 pytest_plugins = ["support.gpu_fixtures"]
 
-sys.dont_write_bytecode = (
-    False  # Many containers turn it off, and each run would compile all again.
-)
+# Many containers set PYTHONDONTWRITEBYTECODE, and then each run would compile the tests again.
+sys.dont_write_bytecode = False
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

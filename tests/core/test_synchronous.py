@@ -13,7 +13,7 @@ import pytest
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, ConfigError, PeerFailed, RemoteError, launch, open_blocking_world
 from support import forking, wait_until
-from support.processes import finish, is_running
+from support.processes import children, finish, is_running
 
 WORK = """
 import os, trio
@@ -37,6 +37,8 @@ async def idle(comm):
 def work(processes, monkeypatch):
     (processes.folder / "work.py").write_text(WORK)
     monkeypatch.syspath_prepend(processes.folder)
+    yield
+    assert not any(is_running(each.pid) for each in children())
 
 
 def test_launch_returns_results_by_rank_from_inside_a_running_loop(work):

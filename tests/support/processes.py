@@ -36,6 +36,12 @@ def is_running(pid):
         return False
 
 
+def children():
+    """Those of this process, without its fork servers."""
+    servers = {each.pid for each in forking.servers.values()}
+    return [each for each in psutil.Process().children() if each.pid not in servers]
+
+
 class Processes:
     """Runs a function's source in new processes. It sees only `_PRELUDE` and its arguments."""
 
@@ -84,8 +90,7 @@ class Processes:
             with process:
                 process.kill()
         # What they leave is adopted by this process, which `forking` has made a subreaper.
-        servers = {each.pid for each in forking.servers.values()}
-        while orphans := [each for each in psutil.Process().children() if each.pid not in servers]:
+        while orphans := children():
             for each in orphans:
                 each.kill()
                 each.wait()

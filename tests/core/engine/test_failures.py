@@ -26,7 +26,7 @@ def test_a_killed_rank_cancels_the_other_blocks(processes, transport):
                 for step in range(4):
                     if (comm.rank, step) == (2, 3):
                         os.kill(os.getpid(), signal.SIGKILL)
-                    await all_reduce(group, np.ones(MiB))
+                    await all_reduce(group, np.ones(MiB // 4))
         except PeerFailed as error:
             print(error.kind, error.members == (comm.members[2],))
 

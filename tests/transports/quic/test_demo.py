@@ -1,12 +1,13 @@
 """`NEXUS_TRIO_TRANSPORTS=quic make demo`, for one epoch of its 30."""
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 from support import ROOT
 
 
 def test_the_demo_loses_a_rank_and_no_sample_on_quic_alone(processes, quic_library):
+    from sklearn.datasets import load_digits  # Not at the top, where every worker would import it.
+
     async def main(folder):
         import sys
         import types
