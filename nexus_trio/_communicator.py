@@ -53,7 +53,7 @@ class Call(Protocol):
     def number(self) -> int:
         """The count of earlier calls on this communicator and tag.
 
-        A communicator that has used more than 256 tags keeps it for tag 0 alone, and for the others
+        A communicator that has used more than 64 tags keeps it for tag 0 alone, and for the others
         this raises `NexusError`.
         """
 

@@ -26,7 +26,7 @@ from .peer import Peer
 if TYPE_CHECKING:
     from .calls import CallState
 
-KEPT_TAGS = 256  # A communicator forgets no tag until it has used this many, and never tag 0.
+KEPT_TAGS = 64  # A communicator forgets no tag until it has used this many, and never tag 0.
 
 _TAGS_PER_FRAME = MAX_PAYLOAD // TAG_COUNT.size
 
