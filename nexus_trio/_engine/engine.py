@@ -57,7 +57,7 @@ class Engine(abc.ABC):
         # These two are replaced, never changed.
         self.others: list[Peer] = []  # The other members.
         self.neighbours: list[Peer] = []  # The peers that have a link.
-        self.inbox = Inbox(config.max_unread, self.groups, self.waiting.notify)
+        self.inbox = Inbox(config.max_unread, self.groups, self.waiting)
         self.outbound = Outbound(self.waiting.notify)
         self.tasks = Tasks(self.inbox, self.waiting.notify)
         self.calls = Calls(self.me, self.doing, self.waiting.notify)

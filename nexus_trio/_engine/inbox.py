@@ -31,6 +31,7 @@ from .body import Body
 from .frames import Kind
 from .leads import Leads
 from .peer import Peer
+from .waiting import Waiting
 
 MAX_MESSAGE = 2**40
 
@@ -62,11 +63,9 @@ class Message:
 
 
 class Inbox:
-    def __init__(
-        self, max_unread: int, open_contexts: Container[int], notify: Callable[[Hashable], None]
-    ) -> None:
+    def __init__(self, max_unread: int, open_contexts: Container[int], waiting: Waiting) -> None:
         self._open_contexts = open_contexts
-        self._notify = notify
+        self._waiting = waiting
         self._max_unread = max_unread
         self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
         self._closings: dict[int, Leads] = {}  # By context, where not all have closed it alike.
@@ -75,10 +74,12 @@ class Inbox:
 
     def changed(self, message: Message) -> None:
         """Tell the receives that may now be ready. `Receive.line` says where each waits."""
-        self._notify(message)
-        for source in (message.peer, None):
-            self._notify((message.key, source, False))
-            self._notify((message.key, source, True))
+        waiting = self._waiting
+        if waiting.asleep:
+            waiting.notify(message)
+            for source in (message.peer, None):
+                waiting.notify((message.key, source, False))
+                waiting.notify((message.key, source, True))
 
     # Frames
 
