@@ -3,8 +3,9 @@
 A caller holds a descriptor before it has proved anything. So only a few handshakes run at once, and
 later callers wait in the listener's backlog, which costs this process nothing. Among many ranks
 some handshake soon succeeds and makes room. If none does for a second, the callers are taken for
-strangers, and the oldest are dropped at a rate that works off the backlog. A rank that is dropped
-among them calls again.
+strangers, and those that have sent no greeting are dropped at a rate that works off the backlog. A
+rank greets as it connects, and then has a second however far away it is. If it is dropped all the
+same, it calls again.
 """
 
 import logging
@@ -72,6 +73,7 @@ class _Door:
         self._handler = handler
         self._on_shortage = on_shortage
         self._handshakes: dict[trio.CancelScope, float] = {}  # When each began, the oldest first.
+        self._silent: dict[trio.CancelScope, float] = {}  # Those of them with no greeting yet.
         # On an overloaded host ranks are as slow as strangers, so there is room for all of them.
         self._capacity = self._most = max(MAX_HANDSHAKES, ranks)
         self._last_success = self._last_drop = -inf
@@ -93,32 +95,41 @@ class _Door:
                 if not is_open():
                     await trio.aclose_forcefully(stream)
                     continue
-                self._handshakes[scope := trio.CancelScope()] = trio.current_time()
+                scope = trio.CancelScope()
+                self._handshakes[scope] = self._silent[scope] = trio.current_time()
                 nursery.start_soon(self._attend, stream, scope)
                 if len(self._handshakes) == _MIN_HANDSHAKES + 1 and not is_simulated():
                     # A crowd may be gathering. To count for every caller would take too long.
                     share = count_free() // _FREE_PER_HANDSHAKE
                     self._capacity = max(_MIN_HANDSHAKES, min(share, self._most))
-                if len(self._handshakes) > self._capacity:
+                while len(self._handshakes) > self._capacity:
                     await self._make_room()
 
     async def _make_room(self) -> None:
-        """Wait for a handshake to end, or else drop the oldest."""
-        oldest, began = next(iter(self._handshakes.items()))
-        if trio.current_time() < self._last_drop + _PATIENCE:
-            deadline = began + self._capacity / _DROPS_PER_SECOND
-        else:
-            deadline = max(began, self._last_success) + _PATIENCE
+        """Wait for a handshake to end, or until one is due to be dropped."""
+        victim, deadline = self._next_to_drop()
         with trio.move_on_at(deadline):
             await self._vacancy.park()
             return
-        if oldest in self._handshakes:
+        if self._handshakes and self._next_to_drop()[0] is victim:  # It may have greeted since.
             self._warn("too many handshakes are in progress: dropping the oldest")
             self._last_drop = trio.current_time()
-            oldest.cancel()
-            self._handshake_ended(oldest)
+            victim.cancel()
+            self._handshake_ended(victim)
+
+    def _next_to_drop(self) -> tuple[trio.CancelScope, float]:
+        """A handshake, and the time at which to drop it."""
+        oldest, began = next(iter(self._handshakes.items()))
+        if trio.current_time() >= self._last_drop + _PATIENCE:
+            return oldest, max(began, self._last_success) + _PATIENCE
+        if self._silent:
+            silent, since = next(iter(self._silent.items()))
+            if (soon := since + self._capacity / _DROPS_PER_SECOND) < began + _PATIENCE:
+                return silent, soon
+        return oldest, began + _PATIENCE
 
     def _handshake_ended(self, scope: trio.CancelScope) -> None:
+        self._silent.pop(scope, None)
         if self._handshakes.pop(scope, None) is not None:
             self._vacancy.unpark()
 
@@ -132,7 +143,10 @@ class _Door:
                     async with trio.open_nursery() as timer:
                         timer.start_soon(self._limit_time, scope, who)
                         channel = await self._credentials.authenticate(
-                            stream, self._traits, dialed=False
+                            stream,
+                            self._traits,
+                            dialed=False,
+                            on_greeting=lambda: self._silent.pop(scope, None),
                         )
                         self._last_success = trio.current_time()
                         self._handshake_ended(scope)

@@ -20,6 +20,7 @@ import hmac
 import secrets
 import ssl
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -71,7 +72,13 @@ class Credentials:
     _contexts: dict[bool, ssl.SSLContext] = attrs.field(factory=dict, init=False)
 
     async def authenticate(
-        self, stream: trio.abc.Stream, traits: Traits, *, dialed: bool, wanted: bytes = ANYONE
+        self,
+        stream: trio.abc.Stream,
+        traits: Traits,
+        *,
+        dialed: bool,
+        wanted: bytes = ANYONE,
+        on_greeting: Callable[[], object] = lambda: None,
     ) -> Channel:
         """Raises `AuthError`, or one of `CHANNEL_ERRORS` if the other end is not the one meant."""
         close_on_fork(stream)
@@ -88,6 +95,7 @@ class Credentials:
                 "Install the same nexus-trio for every rank."
             )
         theirs = _Greeting(*_GREETING.unpack(await read_exactly(stream, _GREETING.size)))
+        on_greeting()
         if not dialed:
             token = self.token if theirs.token == self.token else ANYONE
             ours = self._greeting(nonce, theirs.nonce, token, encrypt)

@@ -20,7 +20,7 @@ from ._udp import SMALLEST
 
 
 class AioquicRecovery(Recovery, QuicPacketRecovery):
-    pass
+    """aioquic's loss recovery, under the limits of `Recovery`."""
 
 
 class Discovery(QuicPathMtuDiscovery):

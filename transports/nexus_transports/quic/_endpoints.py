@@ -168,6 +168,8 @@ class QuicListener(trio.abc.Listener[QuicConnection]):
             with ExitStack() as failure:
                 udp = Udp(self.socket.family)
                 failure.enter_context(udp.socket)
+                # A failure from here on is this connection's own, and must not hold up the next.
+                failure.callback(lambda: self._ready.popleft()._abort())
                 udp.answer(borrowed.own, borrowed.peer)
                 failure.pop_all()
             connection._move_to(udp)
