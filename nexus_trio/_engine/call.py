@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from .group import Group
 
 _TRIES = 400
+_CROWD = (
+    16  # With so many tasks asleep on a peer, polling only keeps this rank's next call waiting.
+)
 _BYTES_PER_CHECKPOINT = 32 * 2**20  # Some milliseconds of work.
 _CHUNK_COST = 256  # What a chunk takes of the window, on top of its bytes.
 _MAX_SIGNATURE = 1024
@@ -293,7 +296,8 @@ class CollectiveCall:
         and polling leaves the peer's chunks in the link.
         """
         state, waiting = self._state, self._group.engine.waiting
-        if state.cause is None and not waiting.poll(ready, (peer,), _TRIES, reading=reading):
+        tries = _TRIES if peer.sleepers < _CROWD else 0
+        if state.cause is None and not waiting.poll(ready, (peer,), tries, reading=reading):
             if peer not in self._sent and peer not in self._read:
                 peer.post(state.head(Kind.PROBE) + self._head[HEAD.size :])
             self._overdue = False

@@ -119,9 +119,13 @@ class Calls:
             state.queued.clear()
             self._notify(state)
 
-    def fail_all(self, cause: Cause, context: int | None = None) -> None:
+    def fail_all(self, cause: Cause) -> None:
         for state in self._open:
-            if context in (None, state.tag.key[0]):
+            self.fail(state, cause)
+
+    def fail_context(self, context: int, cause: Cause) -> None:
+        for tag in self.tags.in_use(context):
+            for state in tag.queue:
                 self.fail(state, cause)
 
     def peer_went(self, peer: Peer) -> None:

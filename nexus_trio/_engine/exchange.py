@@ -197,8 +197,12 @@ class Exchange:
             await waiting.sleep(ready, self._peers, self._describe, self._overdue, lines)
 
     def _lines(self) -> list[Hashable]:
-        lines = [] if self._send is None or self._sent else [self._send.line]
-        return lines if self._receive is None else [*lines, self._receive.line]
+        lines: list[Hashable] = [self._group]  # To hear if that is closed.
+        if self._send is not None and not self._sent:
+            lines.append(self._send.line)
+        if self._receive is not None:
+            lines.append(self._receive.line)
+        return lines
 
     async def _linger(self, dest: Peer) -> None:
         """Give the last frame a moment to leave the process, since the caller may now compute.

@@ -127,8 +127,8 @@ class Group:
         me = self.engine.me
         self.engine.groups.pop(self.context, None)
         text = f"{me.name} closed the communicator during the call"
-        self.engine.calls.fail_all(Cause("aborted", (me.member.id,), text), self.context)
-        self.engine.waiting.notify_all()
+        self.engine.calls.fail_context(self.context, Cause("aborted", (me.member.id,), text))
+        self.engine.waiting.notify(self)
 
     def stats(self) -> dict[int, PeerStats]:
         return {

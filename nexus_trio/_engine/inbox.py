@@ -68,6 +68,7 @@ class Inbox:
         self._waiting = waiting
         self._max_unread = max_unread
         self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
+        self._keys: dict[int, dict[tuple[int, int], None]] = {}  # Those of `_queues`, by context.
         self._closings: dict[int, Leads] = {}  # By context, where not all have closed it alike.
         self._arrivals = itertools.count()
         self._epoch = 0
@@ -95,7 +96,10 @@ class Inbox:
         )
         account = peer.account
         account.incomplete[message_id] = message
-        self._queues.setdefault(key, {}).setdefault(peer, deque()).append(message)
+        if key not in self._queues:
+            self._queues[key] = {}
+            self._keys.setdefault(context, {})[key] = None
+        self._queues[key].setdefault(peer, deque()).append(message)
         if kind == Kind.OFFER:
             message.offered = True
             account.offers += 1
@@ -202,7 +206,10 @@ class Inbox:
         if not queues[peer]:
             del queues[peer]
             if not queues:
-                del self._queues[message.key]
+                context = message.key[0]
+                del self._queues[message.key], self._keys[context][message.key]
+                if not self._keys[context]:
+                    del self._keys[context]
         self.accept(message)
         if message.charged:
             self._repay(peer, message.cost)
@@ -226,7 +233,7 @@ class Inbox:
             peer.post(frames.head(Kind.CLOSED, context))
         self._closings.setdefault(context, Leads()).we_count(others, 1)
         self._forget_if_even(context)
-        for key in [each for each in self._queues if each[0] == context]:
+        for key in list(self._keys.get(context, ())):
             for message in [each for queue in self._queues[key].values() for each in queue]:
                 message.lead -= 1
                 if message.lead < 0:

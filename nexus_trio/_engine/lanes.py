@@ -3,8 +3,8 @@
 Each lane keeps its own order. Between lanes, this is all that may be overtaken:
 
 control   HEARTBEAT, CREDIT, ACCEPT, WINDOW, INQUIRE, REPORT. Each only grants or reports, and
-          means the same whenever it comes. It may overtake any frame but a RENUMBER, which changes
-          what the numbers of calls mean.
+          means the same whenever it comes. It may overtake any frame. The exception is that WINDOW
+          and INQUIRE wait for an earlier RENUMBER, which changes what their numbers mean.
 small     Frames of up to `SMALL` bytes that have a *topic*. One may overtake control frames, and
           bulk frames that are neither on its topic nor *fences*. If such a frame is on its way,
           the small one goes behind it in the bulk lane, and so keeps the small lane free.
@@ -185,7 +185,8 @@ class LaneLink:
 
     def _put(self, lane: _Lane, head: bytes, payload: memoryview) -> None:
         if lane is self._control:
-            lane.send((0, 0, self._renumbered), head, payload)
+            names_a_call = head[0] in (Kind.WINDOW, Kind.INQUIRE)
+            lane.send((0, 0, self._renumbered if names_a_call else 0), head, payload)
         elif lane is self._small:
             # Bulk frames that have arrived may yet be unread, and may be on this frame's topic.
             lane.send((0, 0, self._bulk.sent - len(self._on_the_way)), head, payload)

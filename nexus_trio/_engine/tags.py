@@ -12,7 +12,7 @@ another to do this.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -65,6 +65,10 @@ class Tags:
     def find_or_add(self, key: tuple[int, int]) -> Tag:
         return self._known.get(key) or self._known.setdefault(key, Tag(key))
 
+    def in_use(self, context: int) -> Iterable[Tag]:
+        """Among them are all that have an open call."""
+        return self._in_use[context].tags.values() if context in self._in_use else ()
+
     def take_up(self, key: tuple[int, int], others: Sequence[Peer]) -> Tag:
         """For this rank's first call on a tag, or its first since it has renumbered that."""
         context, number = key
@@ -80,8 +84,8 @@ class Tags:
 
     def close_context(self, context: int, others: Sequence[Peer]) -> None:
         """A communicator has been closed. Each tag that is still busy follows by `release`."""
-        if (in_use := self._in_use.get(context)) is not None:
-            self._renumber(context, [tag for tag in in_use.tags.values() if not tag.queue], others)
+        if context in self._in_use:
+            self._renumber(context, [tag for tag in self.in_use(context) if not tag.queue], others)
             self._forget_if_unused(context)
 
     def release(self, tag: Tag, others: Sequence[Peer]) -> None:

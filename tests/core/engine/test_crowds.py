@@ -103,6 +103,20 @@ async def aborted_collectives(comm, count):
                 await all_reduce(comm, "no array", tag=tag)
 
 
+async def closed_subgroups(comm, count):
+    async def wait(sub):
+        with pytest.raises(trio.ClosedResourceError):
+            await sub.recv(1 - comm.rank)
+
+    subs = [comm.subgroup([0, 1], name=str(number)) for number in range(count)]
+    async with trio.open_nursery() as nursery:
+        for sub in subs:
+            nursery.start_soon(wait, sub)
+        await wait_all_tasks_blocked()
+        for sub in subs:
+            sub.close()
+
+
 async def cancelled_remote_calls(comm, count):
     async with serve(comm, {"wait": trio.sleep_forever}):
         async with trio.open_nursery() as nursery:
@@ -126,6 +140,7 @@ async def cancelled_remote_calls(comm, count):
         collectives_on_many_tags,
         queued_collectives,
         aborted_collectives,
+        closed_subgroups,
         cancelled_remote_calls,
     ],
 )
