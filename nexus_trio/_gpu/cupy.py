@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ class CupyStream(Stream):
 
     def __init__(self, device: int | None = None) -> None:
         self.device = cupy.cuda.Device(device).id
-        with cupy.cuda.Device(self.device):
+        with _selected(self.device):
             self._stream = cupy.cuda.get_current_stream()
         self.handle = self._stream.ptr
 
@@ -63,7 +63,7 @@ class CupyStream(Stream):
                 previous.use()
 
     def make_current(self) -> None:
-        with cupy.cuda.Device(self.device):
+        with _selected(self.device):
             self._stream.use()
 
     def record(self) -> Event:
@@ -121,6 +121,11 @@ class CupyStream(Stream):
             _in_flight.append((self.record(), pinned))
             while _in_flight and _in_flight[0][0]():
                 _in_flight.popleft()
+
+
+def _selected(device: int) -> AbstractContextManager[object]:
+    """Selecting a GPU makes a context on it, which a job on host arrays must not pay for."""
+    return nullcontext() if cupy.cuda.runtime.getDevice() == device else cupy.cuda.Device(device)
 
 
 def _pinned(size: int) -> NDArray[np.uint8]:

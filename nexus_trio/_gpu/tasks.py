@@ -42,7 +42,7 @@ _SWITCHER = trio.lowlevel.RunVar[_Switcher | None]("nexus_trio_stream_switcher",
 
 def adopt(streams: Sequence[Stream]) -> None:
     """Make `streams` current for the rest of this task."""
-    if all(each.handle == _current(each).handle for each in streams):
+    if not streams:
         return
     if (switcher := _SWITCHER.get()) is None:
         _SWITCHER.set(switcher := _Switcher())
@@ -52,13 +52,9 @@ def adopt(streams: Sequence[Stream]) -> None:
     switcher.enter(streams)
 
 
-def _current(like: Stream) -> Stream:
-    return type(like)(like.device)
-
-
 def _swap(streams: Sequence[Stream]) -> list[Stream]:
     """Make `streams` current, and return those that were."""
-    before = list(map(_current, streams))
+    before = [type(each)(each.device) for each in streams]
     for each in streams:
         each.make_current()
     return before

@@ -47,6 +47,8 @@ def test_a_call_for_another_thread_or_task_takes_its_results_from_the_callers_po
     def main():
         from concurrent.futures import ThreadPoolExecutor
 
+        import cupy
+
         from support.gpus import open_gpu
 
         def pool(array):
@@ -68,12 +70,16 @@ def test_a_call_for_another_thread_or_task_takes_its_results_from_the_callers_po
             async with trio.open_nursery() as nursery:
                 with gpu.new_stream():
                     ours = gpu.current_stream()
+                    start(nursery, all_gather, comm, gpu.put(np.ones(3)))
                     handle = start(nursery, all_gather, comm, gpu.put(np.ones(3)))
+                    await trio.lowlevel.checkpoint()  # It has begun, and waits for its turn.
                 assert pool((await handle.wait())[0]) == ours
             assert gpu.current_stream() == 0
 
-        gpu = open_gpu()
         with open_blocking_world() as world, ThreadPoolExecutor(2) as threads:
+            world.run(all_reduce, np.ones(3))
+            assert not cupy.gpu.contexts
+            gpu = open_gpu()
             both = threads.map(receive, range(2))
             world.run(send_both)
             list(both)

@@ -50,10 +50,16 @@ class Event:
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else next(_handles)
-        self.queue = gpu.queue_for(_current.device, self.ptr)
+        self._device = _current.device
+        if not null:
+            gpu.contexts.add(self._device)
+
+    @property
+    def queue(self):
+        return gpu.queue_for(self._device, self.ptr)
 
     def use(self):
-        require(self.queue.device == _current.device, "a stream is used on another device")
+        require(self._device == _current.device, "a stream is used on another device")
         _current.streams[_current.device] = self
 
     def __enter__(self):
