@@ -1,5 +1,6 @@
 """Refuses subclasses, which would arrive as their base class: without a unit, a mask or methods."""
 
+import array
 import sys
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 # How to turn an instance of a subclass into one of the base class.
 _CONVERSIONS: dict[type, str] = {
     np.ndarray: "numpy.asarray(x)",
+    array.array: "numpy.asarray(x)",
     np.generic: "x.item()",
     **{
         base: f"{base.__name__}(x)"
@@ -15,6 +17,7 @@ _CONVERSIONS: dict[type, str] = {
     },
 }
 _PYTHON_SCALARS = (bool, int, float, complex)
+_BUFFERS = (array.array, bytes, bytearray)
 
 
 def refusal(value: object, conversion: str | None = None) -> TypeError:
@@ -50,6 +53,9 @@ def check_array(value: Any) -> None:
             is_sharded = hasattr(value, "full_tensor")  # A DTensor, which has no memory of its own.
             plain = "x.as_subclass(torch.Tensor)"
             raise refusal(value, "x.to_local() or x.full_tensor()" if is_sharded else plain)
+    elif isinstance(value, _BUFFERS):
+        if kind not in _BUFFERS:
+            raise refusal(value)
     elif is_instance(value, "cupy", "ndarray") and kind is not sys.modules["cupy"].ndarray:
         raise refusal(value, "x.view(type=cupy.ndarray)")
 

@@ -219,8 +219,8 @@ class _Packer:
             array = as_array(value)
         except TypeError as error:
             raise TypeError(
-                "a message is an array, bytes or plain data (None, numbers, str, and the standard "
-                f"containers), and nothing is pickled: {error}"
+                "a message is an array, bytes or plain data (None, numbers, str, and containers "
+                f"such as list and dict), and nothing is pickled: {error}"
             ) from None
         if isinstance(array, GpuArray):
             code = _CODES[array.library]

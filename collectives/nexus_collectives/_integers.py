@@ -19,7 +19,7 @@ from ._gather import share_bytes
 from ._plans import make_plan
 from ._reduction import operator_name, resolve_reduction
 
-# By the name of the operator or ufunc. The first of these turn two bools into a bool.
+# Both tables go by the name of the operator or ufunc. These turn two bools into a bool.
 _LOGICAL: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
@@ -82,22 +82,25 @@ async def reduce_exactly(
     if out is not None and count is not None:
         result = result_array(out, np.dtype(float) if is_mean else _INT64, (), None)
 
-    plan = make_plan(_INT64, (call.size,), "or", algorithm, call.network)
+    plan = make_plan(_INT64, (call.size + 1,), "or", algorithm, call.network)
     await call.begin(f"{collective}(int, op={name}{details})")
-    places = np.zeros(call.size, _INT64)
+    places = np.zeros(call.size + 1, _INT64)
+    places[-1] = is_python  # Only if every operand is numpy's does numpy's arithmetic hold.
     places[call.rank] = x if _TOO_LARGE < x < 2**63 else _TOO_LARGE
     if call.size > 1:
         await plan.reducer(call, places, places, plan.reduction)
-    operands = places.tolist()
+    *operands, any_is_python = places.tolist()
     if _TOO_LARGE in operands:
         operands = list(map(decode_value, await share_bytes(call, encode_value(int(x)))))
     if count is None:
         return None
 
     total: Any
-    if is_python:
+    if any_is_python:
         total = functools.reduce(_ARITHMETIC[name], operands[:count] or identity)
         total = total / max(count, 1) if is_mean else total
+        if not is_python:
+            total = np.int64(total)  # Raises `OverflowError` if it does not fit.
     else:
         total = reduction.ufunc.reduce(np.array(operands[:count] or identity, _INT64))
     if result is None:

@@ -1,5 +1,7 @@
 """The state that a joiner gets: a dict, an object with a ``state_dict``, or dicts of both."""
 
+import copy
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -40,21 +42,37 @@ def snapshot(state: Any) -> Any:
     if _is_stateful(state):
         return snapshot(state.state_dict())
     if isinstance(state, Mapping):
-        return {key: snapshot(value) for key, value in state.items()}
+        taken: Any = copy.copy(state) if _arrives_as_itself(state) else {}
+        for key, value in state.items():
+            taken[key] = snapshot(value)
+        return taken
     return state
 
 
-def restore(state: Any, saved: Any) -> Any:
+def restore(state: Any, saved: Any, *, is_inner: bool = False) -> Any:
     """Return `state` with the contents of `saved`, or `saved` if it cannot take them."""
     if _is_stateful(state):
         state.load_state_dict(saved)
     elif isinstance(state, MutableMapping) and isinstance(saved, dict):
-        restored = {key: restore(state.get(key), value) for key, value in saved.items()}
+        restored = {key: restore(state.get(key), saved[key], is_inner=True) for key in saved}
+        if is_inner and type(state) is not type(saved) and _arrives_as_itself(state):
+            state = saved  # The members have another kind of dict here than they began with.
         state.clear()
-        state.update(restored)
+        for key, value in restored.items():  # A Counter's `update` would add.
+            state[key] = value
     else:
         return saved
     return state
+
+
+def _arrives_as_itself(mapping: Mapping[Any, Any]) -> bool:
+    """Any other kind is sent as a dict, and fills the joiner's own."""
+    if type(mapping) is defaultdict:
+        try:
+            check_value(defaultdict(mapping.default_factory))
+        except TypeError:
+            return False
+    return type(mapping) in (dict, Counter, OrderedDict, defaultdict)
 
 
 def _is_stateful(value: Any) -> bool:

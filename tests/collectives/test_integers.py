@@ -3,12 +3,13 @@
 import functools
 import math
 import operator
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from nexus_collectives import all_reduce, exclusive_scan, reduce, scan
-from nexus_trio import CollectiveMismatch, Config, open_world, run_local
+from nexus_trio import CollectiveAborted, CollectiveMismatch, Config, open_world, run_local
 
 CASES = [
     ("sum", [2**62, 2**62, 2**62], sum),
@@ -59,6 +60,19 @@ async def test_a_python_int_pairs_with_numpys_and_each_keeps_its_type():
         return await all_reduce(comm, np.int64(3) if comm.rank else 1)
 
     assert repr(await run_local(2, main)) == repr([4, np.int64(4)])
+
+
+async def test_no_rank_gets_a_wrapped_sum_while_another_gets_the_exact_one():
+    async def main(comm):
+        assert await all_reduce(comm, np.int64(2**62)) == -(2**63)
+        if comm.rank:
+            with pytest.raises(OverflowError):
+                await all_reduce(comm, np.int64(2**62))
+        else:
+            with suppress(CollectiveAborted):
+                assert await all_reduce(comm, 2**62) == 2**63
+
+    await run_local(2, main)
 
 
 async def test_a_result_that_does_not_fit_its_out_raises():

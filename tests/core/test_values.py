@@ -1,5 +1,6 @@
 """A value arrives as what it was, or is refused."""
 
+import array
 import enum
 import sys
 import time
@@ -62,6 +63,7 @@ REFUSED = [
     (np.ones(1).view(Length), "numpy.asarray"),
     (np.ma.masked_array([1.0], [True]), "x.filled"),
     (np.ones(1).view(np.recarray), "numpy.asarray"),
+    (type("Kilometres", (array.array,), {})("d", [1]), "numpy.asarray"),
     (type("Kilometres", (float,), {})(1), r"float\(x\)"),
     (type("Kilometres", (np.float32,), {})(1), r"x.item\(\)"),
     (enum.IntEnum("Colour", "red").red, "x.value"),

@@ -200,7 +200,6 @@ def without_subclass(value: Any) -> Any:
         return value
     if type(value).__name__ == "AsyncCollectiveTensor":
         return value.wait()
-    has_memory = (
-        type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    )  # No DTensor has.
-    return value.detach().as_subclass(torch.Tensor) if has_memory else value
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return value  # It has no memory of its own, as a DTensor has none, and will be refused.
+    return value.detach().as_subclass(torch.Tensor)

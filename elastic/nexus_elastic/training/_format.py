@@ -92,7 +92,10 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     try:
         array = as_array(value)
     except TypeError as error:
-        raise TypeError(f"a checkpoint cannot hold {path.removeprefix('/')}: {error}") from None
+        raise TypeError(
+            f"a checkpoint cannot hold {path.removeprefix('/')}. It takes arrays, numbers, str, "
+            f"bytes, lists, tuples and dicts: {error}"
+        ) from None
     if array.dtype.kind == "c":
         return {"parts": _flatten(np.stack([array.real, array.imag], -1), path, arrays)}
     name = path.removeprefix("/")
