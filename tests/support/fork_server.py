@@ -172,6 +172,7 @@ def preload(names):
 
 
 if __name__ == "__main__":
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Whatever pytest has inherited from its shell.
     STANDARD_PATH = [each for each in sys.path if each not in forking.PYTHONPATH.split(":")]
     preload(IMPORTS[sys.argv[1]].split())
     scan_for_plugins_once()
