@@ -1,9 +1,7 @@
-"""Checks that several public functions share."""
+"""Checks on arguments that several public functions share."""
 
 import operator
 from typing import Any
-
-import trio
 
 
 def integer(value: Any, what: str) -> int:
@@ -17,12 +15,3 @@ def world_size(n: Any) -> int:
     if (size := integer(n, "n")) < 1:
         raise ValueError(f"a world has at least one rank, but n is {size}")
     return size
-
-
-def require_trio() -> None:
-    if not trio.lowlevel.in_trio_task():
-        raise RuntimeError(
-            "nexus-trio's async functions run only under trio, so start yours with "
-            "`trio.run(main)`. From asyncio, give trio a thread with "
-            "`await asyncio.to_thread(trio.run, main)`, or use `open_blocking_world`."
-        )

@@ -7,9 +7,10 @@ import attrs
 import trio
 
 from ._addresses import LOOPBACK
-from ._arguments import require_trio, world_size
+from ._arguments import world_size
 from ._config import Config, resolve_config
 from ._engine.causes import cause_of
+from ._rank import require_trio
 from ._startup.key import new_key
 from ._startup.rendezvous import open_rendezvous
 from ._startup.venue import listen_on_loopback

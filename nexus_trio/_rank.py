@@ -6,7 +6,6 @@ from typing import Generic, Protocol, TypeVar
 
 import trio
 
-from ._arguments import require_trio
 from ._config import Config, check_launcher, resolve_config
 from ._engine.causes import Cause, cause_of, raised
 from ._engine.connection import Farewell
@@ -78,6 +77,15 @@ async def open_rank(
             raise outcome
         finally:
             del outcome  # Or its traceback, which holds this frame, would form a cycle.
+
+
+def require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "nexus-trio's async functions run only under trio, so start yours with "
+            "`trio.run(main)`. From asyncio, give trio a thread with "
+            "`await asyncio.to_thread(trio.run, main)`, or use `open_blocking_world`."
+        )
 
 
 def is_clean_exit(error: BaseException | None) -> bool:

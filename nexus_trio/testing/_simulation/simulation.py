@@ -9,8 +9,9 @@ from typing import Any
 
 import trio
 
-from ..._arguments import integer, require_trio
+from ..._arguments import integer
 from ..._errors import NexusError
+from ..._rank import require_trio
 from .faults import ALL_FRAMES, Fault, check_amount, check_count, check_ranks
 from .job import Job
 from .scheduler import take_over
