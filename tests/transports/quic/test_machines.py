@@ -218,3 +218,15 @@ def test_qh3_neither_asks_for_a_compressed_certificate_nor_expands_one(monkeypat
     context.state = tls.State.CLIENT_EXPECT_CERTIFICATE_REQUEST_OR_CERTIFICATE
     with pytest.raises(tls.AlertBadCertificate, match="not asked for"):
         context.handle_message(bytes([tls.HandshakeType.COMPRESSED_CERTIFICATE, 0, 0, 0]), {})
+
+
+@needs_qh3
+def test_a_congestion_window_below_one_datagram_does_not_stop_a_stream():
+    """qh3 works its window out from estimates that it made for the smallest datagrams."""
+    pair = Pair(("qh3", "qh3"), size=16_383)
+    stream, near = pair.open_stream(), pair.near
+    pair.run(lambda: not near._loss.bytes_in_flight)
+    near._loss._cc.congestion_window = 12_000
+    near.send_stream_data(stream, NOISE, end_stream=True)
+    pair.run(lambda: not near.undelivered())
+    assert pair.received == NOISE

@@ -72,12 +72,14 @@ class Runs(QuicConnection):  # type: ignore[misc]
 
     def _write_runs(self, streams: list[Any], now: float) -> list[bytes]:
         loss, size = self._loss, self._max_datagram_size
-        rate = _PACING_GAIN * loss.congestion_window / size / max(loss._rtt_smoothed, 1e-6)
+        # RFC 9002, section 7.2. Once datagrams have grown, qh3's own window may not hold even one.
+        window = max(loss.congestion_window, 2 * size)
+        rate = _PACING_GAIN * window / size / max(loss._rtt_smoothed, 1e-6)
         burst = min(max(rate * _BURST_TIME, _MIN_BURST), _MAX_BURST)
         self._credit = min(self._credit + (now - self._credit_at) * rate, burst)
         self._credit_at = now
         room = min(
-            (loss.congestion_window - loss.bytes_in_flight) // size,
+            (window - loss.bytes_in_flight) // size,
             MAX_PACKETS_IN_FLIGHT - self._spaces[Epoch.ONE_RTT].ack_eliciting_in_flight,
         )
         datagrams: list[bytes] = []
