@@ -1,6 +1,7 @@
 PYTHON ?= python3
 WORKERS ?= 4
 BIN := .venv/bin
+C_MODULES := collectives/nexus_collectives/_sums.c transports/nexus_transports/shm/_fast_rings.c
 
 # Many containers set this, and every process would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -38,6 +39,6 @@ $(BIN)/pip:
 .venv/mpich/bin/mpiexec: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-warn-script-location --prefix .venv/mpich mpich
 
-.venv/has-%: pyproject.toml | $(BIN)/pip
+.venv/has-%: pyproject.toml $(C_MODULES) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
