@@ -17,9 +17,11 @@ async def every_dtype():
     bitwise = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
     async def check(comm, by_rank, op, expected):
-        got = gpu.get(await all_reduce(comm, gpu.put(by_rank[comm.rank]), op))
-        assert got.dtype == by_rank.dtype
-        np.testing.assert_array_equal(got, expected, err_msg=f"{op} of {got.dtype}")
+        for algorithm in ["auto", "direct"]:  # For arrays this small, "auto" computes on the host.
+            mine = gpu.put(by_rank[comm.rank])
+            got = gpu.get(await all_reduce(comm, mine, op, algorithm=algorithm))
+            assert got.dtype == by_rank.dtype
+            np.testing.assert_array_equal(got, expected, err_msg=f"{op} of {got.dtype}")
 
     async def rank(comm):
         numbers = np.array([[-3, 0, 100, 7], [5, 0, 100, -1], [2, 1, 3, 4]])
