@@ -189,13 +189,15 @@ async def test_nothing_outlives_a_world_wherever_it_is_cancelled(config, steps):
     def resources():
         gc.collect()
         tasks = trio.lowlevel.current_statistics().tasks_living
-        return tasks, psutil.Process().num_fds(), threading.active_count()
+        new_threads = set(threading.enumerate()) - threads  # Trio's idle ones end when they like.
+        return tasks, psutil.Process().num_fds(), new_threads
 
     async def cancel_later(scope):
         for _ in range(steps):
             await trio.lowlevel.checkpoint()
         scope.cancel()
 
+    threads = set(threading.enumerate())
     before = resources()
     async with trio.open_nursery() as nursery:
         if steps:

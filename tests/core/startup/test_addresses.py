@@ -1,13 +1,13 @@
 """Ranks find each other whatever their hosts' names and addresses are."""
 
-import sys
-import time
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
 
 from nexus_collectives import all_reduce
 from nexus_trio import CollectiveTimeout, Config, ConfigError, open_world, run_local
+from nexus_trio._startup.dialing import first_to_open
 from nexus_trio._startup.rendezvous import open_rendezvous
 from nexus_trio._startup.venue import listen_on_loopback
 from support import KEY
@@ -87,7 +87,7 @@ def test_ipv6_loopback_forms_a_world(hosts, address):
 
 
 @pytest.mark.parametrize("stranger", ["another job", "a silent server"])
-def test_of_three_addresses_the_one_that_works_is_chosen_within_2_s(hosts, stranger):
+def test_of_three_addresses_the_one_that_works_is_chosen(hosts, stranger):
     async def be_strange(stranger, address, ports):
         from nexus_trio._startup.rendezvous import open_rendezvous
         from nexus_trio._startup.venue import Venue
@@ -98,36 +98,35 @@ def test_of_three_addresses_the_one_that_works_is_chosen_within_2_s(hosts, stran
             print(flush=True)
             await trio.sleep_forever()
 
-    async def main():
-        import nexus_trio._startup.certificate  # noqa: F401 (Imports are not what is timed.)
-
-        print(flush=True)
-        sys.stdin.readline()
-        start = time.monotonic()
-        async with open_world():
-            print(time.monotonic() - start)
-
     hole, other, a, b = hosts.add(4)
     hole.nft("table inet firewall { chain in { type filter hook input priority 0; drop; }; }")
     three = [hole.address, other.address, a.address]
     settings = {"size": 2, "transports": "tcp"}
-    started = [
-        other.start(be_strange, stranger, other.address, [PORT, PORT + 1]),
+    other.start(be_strange, stranger, other.address, [PORT, PORT + 1]).stdout.readline()
+    rendezvous = ",".join(f"{each}:{PORT}" for each in three)
+    ranks = [
         a.start(
-            main,
+            count_ranks,
             rendezvous=f"{a.address}:{PORT}",
             rank=0,
             listen=f"{a.address}:{PORT + 1}",
             advertise=",".join(three),
             **settings,
         ),
-        b.start(main, rendezvous=",".join(f"{each}:{PORT}" for each in three), rank=1, **settings),
+        b.start(count_ranks, rendezvous=rendezvous, rank=1, **settings),
     ]
-    for process in started:
-        process.stdout.readline()
-    for process in started[1:]:
-        print(file=process.stdin, flush=True)
-    assert float(succeed(started[1:])[1]) < 2
+    assert succeed(ranks) == ["2"] * 2
+
+
+async def test_a_silent_address_delays_the_next_by_a_quarter_second(autojump_clock):
+    @asynccontextmanager
+    async def opener(address):
+        if address != "works":
+            await trio.sleep_forever()
+        yield address
+
+    async with first_to_open(["silent", "also silent", "works"], opener) as chosen:
+        assert (chosen, trio.current_time()) == ("works", 0.5)
 
 
 async def test_twenty_jobs_start_at_once():
