@@ -4,6 +4,7 @@ It trains in several ways on the backend that it is given, and saves each rank's
 """
 
 import contextlib
+import os
 import sys
 
 import torch
@@ -62,6 +63,10 @@ def main(backend, folder):
         "waiting hook": train(hook=(power, powerSGD_hook.powerSGD_hook)),
     }
     torch.save(results, f"{folder}/{backend}{dist.get_rank()}.pt")
+    if backend == "gloo":
+        # A hook's callback holds the group. If one of Gloo's threads is the last to let go of it,
+        # that thread joins itself and the process aborts. So the reference is never torn down.
+        os._exit(0)
     dist.destroy_process_group()
 
 
