@@ -1,6 +1,23 @@
 """What the packages beside the core need, and users do not. Any release may change it."""
 
+from ._awake import sleep_awake
+from ._engine.causes import Cause, cause_of, clip
+from ._member import name_member
+from ._node import Epoch, Node, open_node
 from ._site import new_token
 from ._subclasses import check_scalar
+from ._unix import UnixSockets
 
-__all__ = ["check_scalar", "new_token"]
+__all__ = [
+    "Cause",
+    "Epoch",
+    "Node",
+    "UnixSockets",
+    "cause_of",
+    "check_scalar",
+    "clip",
+    "name_member",
+    "new_token",
+    "open_node",
+    "sleep_awake",
+]

@@ -1,9 +1,17 @@
 """`open_node`: one process of a world whose members change. Who they are is decided above it."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, closing, nullcontext
+from contextvars import ContextVar
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
 import msgspec
@@ -12,18 +20,21 @@ import trio
 from ._communicator import Communicator
 from ._config import Config
 from ._engine import frames, lifeline
-from ._engine.causes import Cause, cause_of, clip, raised
+from ._engine.causes import Cause, clip, raised
 from ._engine.connection import Farewell
+from ._engine.elastic import ElasticEngine
 from ._engine.frames import Kind
-from ._engine.overlay import Overlay
 from ._engine.peer import Peer
 from ._errors import NexusError
-from ._member import Member
-from ._printable import printable
+from ._member import Member, name_member
 from ._rank import open_rank
+from ._site import SITE
 from ._startup.join import Place
 from ._startup.linker import Linker
 from ._startup.messages import Card, Over
+from ._witness import Enter, Notice, VotedOut, Witness
+
+_LAST_FRAMES = 0.1  # How long those of a member that has exited may take to arrive.
 
 
 @attrs.frozen
@@ -39,26 +50,7 @@ class Epoch:
     comm: Communicator | None
 
 
-@attrs.frozen
-class Loss:
-    """A member that this process has cut off for good.
-
-    It has `exited` if it has ended without ever giving up the one who saw it end. Otherwise it may
-    be alive, and its lifeline holds our notice.
-
-    Attributes:
-        id: Its `Member.id`.
-        kind: As in `PeerFailed`, or ``"raised"``.
-        text: What has happened, in words.
-    """
-
-    id: int
-    exited: bool
-    kind: str
-    text: str
-
-
-class Observer(Protocol):
+class Driver(Protocol):
     """The ``on_`` methods are called from the engine's tasks. They must not block or raise."""
 
     def on_epoch(self, epoch: Epoch) -> None:
@@ -67,14 +59,23 @@ class Observer(Protocol):
     def on_message(self, sender: int, message: bytes) -> None:
         """A member has sent this with `Node.post`."""
 
-    def on_loss(self, loss: Loss) -> None:
-        """Repeated after `on_epoch`, for each of the new epoch's members that is already lost."""
+    def on_applicant(self, member: int, ticket: bytes) -> None:
+        """A process is linked up, and asks to join."""
+
+    def on_loss(self, member: int, cause: Cause, *, hearsay: bool) -> None:
+        """There is a sign that a process is lost. If `cause` names this one, it is a notice."""
+
+    def on_cut(self, member: int) -> None:
+        """It follows `Node.cut`, once this host would tell that process so after our death."""
+
+    def on_tick(self) -> None:
+        """Twice a second at least, while the event loop runs."""
 
     async def leave(self) -> None:
         """The block has ended well."""
 
 
-T = TypeVar("T", bound=Observer)
+T = TypeVar("T", bound=Driver)
 
 
 class _Announcement(msgspec.Struct, array_like=True):
@@ -91,16 +92,21 @@ class Node:
         address: What a joiner can take for its `Config.rendezvous`.
     """
 
-    def __init__(self, config: Config, place: Place, observer: "_Tenant[T]", aborts: bool) -> None:
+    _driver: Driver
+    _nursery: trio.Nursery
+
+    def __init__(self, config: Config, place: Place, listener: "_Tenant[T]", aborts: bool) -> None:
+        assert place.mesh is not None
         self.config = config
         self.me = place.me.profile.member
         self.address = place.address
-        self.applicants: dict[int, bytes] = {}
-        """The ticket of each process that is linked up and asks to join, oldest first."""
-        self._tenant = observer
-        self._engine = Overlay(config, place.me.profile, observer, aborts=aborts)
+        self.callers = place.mesh.callers
+        self._engine = ElasticEngine(config, place.me.profile, listener, aborts=aborts)
         self._linker = Linker(self._engine, place)
         self._members: tuple[Member, ...] = ()
+        self._former: dict[int, Card] = {}  # The members of the epoch before.
+        self._witness = SITE.get().call_witness()
+        self._tell_witness(Enter(place.me.token))
         self._engine.handle(Kind.ROSTER, self._on_roster)
         self._engine.handle(Kind.APPLY, self._on_apply)
         self._engine.handle(Kind.CONTROL, self._on_control)
@@ -111,14 +117,16 @@ class Node:
         return self._engine.me.name
 
     @property
-    def accusation(self) -> str | None:
-        """Why a member has given this process up, if one has."""
-        return printable(self._engine.accuser.text) if self._engine.accuser else None
+    def is_relayed(self) -> bool:
+        """Whether its topology leaves some members without a link."""
+        return self._engine.is_sparse
 
     def name_of(self, member: int) -> str:
         """The words by which messages refer to a member."""
         peer = self._engine.peers.get(member)
         return "a member that has gone" if peer is None else peer.name
+
+    # What the driver decides
 
     def post(self, members: Iterable[int], message: bytes) -> None:
         """Send a small message without waiting. It keeps its order with all other traffic."""
@@ -127,10 +135,12 @@ class Node:
             if (peer := self._engine.peers.get(id_)) is not None:
                 peer.post(head, payload)
 
-    def evict(self, member: int, kind: str, text: str) -> None:
-        """Cut a member off on another's word, given as in that one's `Loss`. A `Loss` follows."""
-        if (peer := self._engine.peers.get(member)) is not None:
-            self._engine.lose(peer, msgspec.convert((kind, [member], text), Cause))
+    def cut(self, member: int, cause: Cause) -> Cause:
+        """Talk to a process no more. Return the cause with which the calls that need it fail."""
+        if not cause.is_exit:
+            self._tell_witness(Notice(member))
+        self._engine.cut(member, cause)
+        return self._engine.departed.get(member, cause)
 
     def install(
         self, number: int, members: Sequence[int], tickets: Mapping[int, bytes], note: bytes
@@ -140,6 +150,11 @@ class Node:
             new = {id_: msgspec.msgpack.decode(each, type=Card) for id_, each in tickets.items()}
             cards = self._linker.roster | new
             self._install(number, _Announcement([cards[id_] for id_ in members], note))
+
+    def dismiss(self, member: int) -> None:
+        """Have its launcher end a member of the last epoch, which may still be running."""
+        if (card := self._former.get(member)) is not None:
+            self._tell_witness(VotedOut(card.token))
 
     def retire(self, number: int) -> None:
         """Close the communicators of the epochs before this one."""
@@ -152,29 +167,37 @@ class Node:
         aborted = why and Cause("aborted", (self.me.id,), clip(f"{me.name} {why}"))
         self._engine.stand_aside(aborted or lifeline.left(me))
 
-    def withdraw(self, error: BaseException) -> None:
-        """End as a member now, as if `error` had left the block."""
+    def withdraw(self, error: NexusError) -> None:
+        """End as a member now, as if `error` had left the block. Every later call raises it."""
+        self._engine.withdrawal = error
         self._engine.close(Farewell(raised(self.me, self.name, error)))
+
+    async def finish_remote_calls(self) -> None:
+        """Take no more of them, and wait up to `Config.timeout` for those that have been taken."""
+        tasks = self._engine.tasks
+        if tasks.names is not None:
+            tasks.refusing = True
+            with trio.move_on_after(self.config.timeout):
+                await self.wait(
+                    lambda: not (tasks.waiting or tasks.running),
+                    lambda: "its leave, for the remote calls that it has taken",
+                )
 
     def cancel(self) -> None:
         """Cancel the block, which then ends without an error."""
         self._engine.scope.cancel()
 
+    # Tasks and their waits
+
     def check_open(self) -> None:
         """Raise if the block has ended, or this is a forked child."""
-        self._engine.check_open()
+        if self._engine.forked or self._engine.withdrawal is None:
+            self._engine.check_open()
 
-    def is_loss(self, error: BaseException, members: Collection[Member]) -> bool:
-        """Whether `error` says only that some of `members` have failed or left."""
-        if isinstance(error, BaseExceptionGroup):
-            return all(self.is_loss(inner, members) for inner in error.exceptions)
-        cause = cause_of(error)
-        gone = cause.members if cause and (cause.is_fatal or cause.kind == "left") else ()
-        return any(member.id in gone for member in members)
-
-    def is_whole(self) -> bool:
-        """Whether no member of the latest epoch is cut off, even one whose `Loss` is to come."""
-        return not any(peer.failed for peer in self._engine.others)
+    def start_soon(self, fn: Callable[..., Awaitable[object]], *args: object) -> None:
+        """Run a task for as long as this is a member, at most."""
+        if not self._engine.farewell:
+            self._nursery.start_soon(fn, *args)
 
     async def wait(self, ready: Callable[[], object], describe: Callable[[], str] | None) -> None:
         """Wait until `ready()`, which is tested after all that happens here and on `notify`.
@@ -187,20 +210,24 @@ class Node:
         """Have each `wait` test its condition again."""
         self._engine.waiting.notify_all()
 
+    def longest_wait(self, variable: ContextVar[Any], value: object) -> float:
+        """For how long a send, a receive or a collective has been asleep, among the tasks in which
+        `variable` has that value."""
+        waits = (wait for wait in self._engine.waiting.asleep if wait.overdue is not None)
+        ages = (wait.age for wait in waits if wait.task.context.get(variable) is value)
+        return max(ages, default=0.0)
+
+    # Frames
+
     def _install(self, number: int, announcement: _Announcement) -> None:
         cards = announcement.cards
         frame = frames.head(Kind.ROSTER, number=number), msgspec.msgpack.encode(announcement)
         profiles = [card.profile for card in cards]
-        self._linker.roster = {card.id: card for card in cards}
+        self._former = self._linker.roster
+        self._linker.note_roster(cards)
         self._members = tuple(profile.member for profile in profiles)
-        for card in cards:
-            self.applicants.pop(card.id, None)
         comm = self._engine.install(number, profiles, (frame[0], memoryview(frame[1])))
-        self._tenant.observer.on_epoch(Epoch(number, self._members, announcement.note, comm))
-        for id_, cause in self._engine.losses():
-            if self._engine.epoch == number:
-                self._tenant.on_loss(id_, cause)
-        self.notify()
+        self._driver.on_epoch(Epoch(number, self._members, announcement.note, comm))
 
     def _on_roster(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (number := frames.HEAD.unpack_from(head)[3]) > self._engine.epoch:
@@ -208,66 +235,82 @@ class Node:
 
     def _on_apply(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         card = msgspec.msgpack.decode(payload, type=Card)
-        if card.id == peer.member.id and card.id not in self._engine.roster:
-            self.applicants[card.id] = bytes(payload)
-            self.notify()
+        if card.id == peer.member.id:
+            self.callers.arrived(card.token)
+            self._driver.on_applicant(card.id, bytes(payload))
 
     def _on_control(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if peer.member.id in self._engine.roster:
-            self._tenant.observer.on_message(peer.member.id, bytes(payload))
-            self.notify()
+            self._driver.on_message(peer.member.id, bytes(payload))
+
+    # The launcher
+
+    def _tell_witness(self, message: Enter | Notice | VotedOut) -> None:
+        if self._witness is not None:
+            self._witness.tell(message)
+
+    async def _hear_witness(self, witness: Witness) -> None:
+        while True:
+            exit = await witness.hear()
+            for card in self._linker.roster.values():
+                if card.token == exit.token and self.me.id not in exit.given_up:
+                    self.start_soon(self._prove_exit, card.profile.member)
+
+    async def _prove_exit(self, member: Member) -> None:
+        engine = self._engine
+        if (peer := engine.peers.get(member.id)) is not None:
+            with trio.move_on_after(_LAST_FRAMES):
+                await engine.wait(lambda: peer.failed, None)
+        if member.id in engine.roster and not engine.farewell:
+            name = name_member(member) if peer is None else peer.name
+            self._driver.on_loss(member.id, lifeline.killed(member.id, name), hearsay=False)
 
 
 class _Tenant(Generic[T]):
     """The side of a `Node` that faces the core."""
 
     def __init__(
-        self, observe: Callable[[Node], T], aborts: bool, config: Config, place: Place
+        self, drive: Callable[[Node], T], aborts: bool, config: Config, place: Place
     ) -> None:
         self._place = place
         self.node = node = Node(config, place, self, aborts)
         self.engine = node._engine
-        self.observer = observe(node)
+        self.driver = node._driver = driver = drive(node)
+        self.leave, self.on_loss = driver.leave, driver.on_loss
+        self.on_cut, self.on_tick = driver.on_cut, driver.on_tick
+        self.on_links_changed = node._linker.review
         for connection in place.connections:
             self.engine.attach(connection, founding=True)
         if place.me in place.cards:
             node._install(0, _Announcement(place.cards, b""))
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.node._linker.run)
-            await self.engine.run()
-            nursery.cancel_scope.cancel()
+        node, witness = self.node, self.node._witness
+        with nullcontext() if witness is None else closing(witness):
+            async with trio.open_nursery() as node._nursery:
+                node.start_soon(node._linker.run)
+                if witness is not None:
+                    node.start_soon(node._hear_witness, witness)
+                await self.engine.run()
+                node._nursery.cancel_scope.cancel()
         if not self.engine.roster and self.engine.epoch > 0:
             await self._place.tell(Over())
-
-    async def leave(self) -> None:
-        await self.observer.leave()
 
     def error(self, doom: Cause) -> NexusError:
         members = self.node._members
         rank = members.index(self.node.me) if self.node.me in members else -1
         return doom.as_error(f"open_elastic_world on {self.node.name}", members, rank)
 
-    def on_loss(self, id_: int, cause: Cause) -> None:
-        self.node.applicants.pop(id_, None)
-        if self.engine.is_member and id_ in self.engine.roster and not self.engine.doom:
-            self.observer.on_loss(Loss(id_, cause.is_exit, cause.kind, printable(cause.text)))
-            self.node.notify()
-
-    def on_links_changed(self) -> None:
-        self.node._linker.review()
-
 
 @asynccontextmanager
 async def open_node(
-    observe: Callable[[Node], T], config: Config | None = None, *, aborts: bool = False
+    drive: Callable[[Node], T], config: Config | None = None, *, aborts: bool = False
 ) -> AsyncIterator[T]:
-    """Found or join an elastic world. Gives ``observe(node)`` once this process is a member.
+    """Found or join an elastic world. Gives ``drive(node)`` once this process is a member.
 
     The founders make up epoch 0, whose note is empty. If it `aborts`, the first failure of a member
     cancels the block, as in `open_world`.
     """
-    async with open_rank(config, partial(_Tenant, observe, aborts), elastic=True) as tenant:
+    async with open_rank(config, partial(_Tenant, drive, aborts), elastic=True) as tenant:
         await tenant.node._linker.apply()
-        yield tenant.observer
+        yield tenant.driver

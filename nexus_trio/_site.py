@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import trio
 
 from ._member import FIRST_JOINER_ID
+from ._witness import Witness, call_launcher
 
 if TYPE_CHECKING:
     from ._config import Config
@@ -52,6 +53,10 @@ class Site:
 
     def adapt(self, config: "Config") -> "Config":
         return config
+
+    def call_witness(self) -> Witness | None:
+        """The launcher of this host, if one has started this process."""
+        return call_launcher()
 
     def observe(self, engine: "Engine") -> None:
         """Called with each engine that starts here."""

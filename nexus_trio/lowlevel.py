@@ -18,7 +18,6 @@ from ._engine.lanes import LaneLink, LaneStream
 from ._fork import close_on_fork
 from ._gpu.array import GpuArray, footprint
 from ._gpu.libraries import empty_on_gpu, note_producers
-from ._node import Epoch, Loss, Node, Observer, open_node
 from ._printable import printable
 from ._site import is_simulated
 from ._sockets import expect_answers
@@ -33,16 +32,12 @@ __all__ = [
     "Array",
     "Call",
     "DeviceLink",
-    "Epoch",
     "Framer",
     "GpuArray",
     "LaneLink",
     "LaneStream",
     "Link",
-    "Loss",
     "Network",
-    "Node",
-    "Observer",
     "PeerStats",
     "Transport",
     "as_array",
@@ -60,7 +55,6 @@ __all__ = [
     "join_address",
     "named_dtype",
     "note_producers",
-    "open_node",
     "printable",
     "read_elements",
     "split_address",

@@ -1,72 +1,49 @@
 """The membership as the program sees it, which may be some epochs behind the agreed one."""
 
-import trio
+from collections.abc import Sequence
 
-from nexus_trio import Communicator
-from nexus_trio.lowlevel import Epoch
+from nexus_trio import Communicator, Member, NexusError
+from nexus_trio._internal import Cause, Epoch
 
 from ._change import Change, Feed, merge
-from ._membership import Membership
 
 
 class View:
+    epoch: int
     comm: Communicator
     own_comm: Communicator  # For votes and the state, apart from the program's traffic.
 
-    def __init__(self, membership: Membership) -> None:
-        self.epoch: Epoch | None = None
+    def __init__(self) -> None:
         self.left = False
-        self.orphans: list[int] = []  # The ranks to which this member owes the state.
         self.feed = Feed()
-        self._membership = membership
-        self._change: Change | None = None  # Since the last call that returned.
-        self._published = 0  # How many of the membership's changes are in the feed.
-        membership.on_change = self.publish_unless_calling
+        self.failures: dict[Member, Cause] = {}  # Since the epoch was adopted.
+        self._unpublished: list[Change] = []
+        self._unadopted: Change | None = None
+        self._untaken: Change | None = None  # Adopted since the last call that returned.
+
+    def note(self, change: Change, causes: Sequence[Cause]) -> None:
+        """The agreed membership has changed. There is a cause for each member that has failed."""
+        self._unpublished.append(change)
+        self._unadopted = merge(self._unadopted, change)
+        self.failures.update(zip(change.failed, causes, strict=True))
+
+    def adopt(self, epoch: Epoch) -> None:
+        """One that this member has left gives it no new communicator."""
+        if epoch.comm is not None:
+            self.epoch, self.comm = epoch.number, epoch.comm
+            self.own_comm = epoch.comm.subgroup(range(epoch.comm.size), name="nexus_elastic")
+        if self._unadopted is not None:
+            self._untaken, self._unadopted = merge(self._untaken, self._unadopted), None
+        self.failures.clear()
+        self.publish(None)
 
     def take_change(self) -> Change | None:
-        change, self._change = self._change, None
+        change, self._untaken = self._untaken, None
         return change
 
-    async def adopt(self) -> None:
-        """Make the latest epoch the program's. It only waits for a leaver's cancellation."""
-        membership, epoch = self._membership, self._membership.epoch
-        if epoch.comm is not None and epoch is not self.epoch:
-            self.epoch, self.comm = epoch, epoch.comm
-            membership.node.retire(epoch.number)
-            self.own_comm = epoch.comm.subgroup(range(epoch.comm.size), name="nexus_elastic")
-            self.orphans = [
-                rank for rank, giver in self.givers().items() if giver == self.comm.rank
-            ]
-        self._publish()
-        for change in membership.changes:
-            self._change = merge(self._change, change)
-            for member in change.failed:
-                membership.losses.pop(member.id, None)
-        membership.changes.clear()
-        self._published = 0
-        if epoch.comm is None:
-            self.left = True
-            membership.node.cancel()
-            await trio.lowlevel.checkpoint()
-            raise trio.ClosedResourceError("this member has left its world")  # It is shielded.
-
-    def givers(self) -> dict[int, int]:
-        """The rank that sends the state, for each that lacks it."""
-        stateless = self._membership.terms.stateless
-        lacks = [member.id in stateless for member in self.comm.members]
-        holders = [rank for rank, lacking in enumerate(lacks) if not lacking]
-        takers = [rank for rank, lacking in enumerate(lacks) if lacking]
-        return {taker: holders[index % len(holders)] for index, taker in enumerate(takers)}
-
-    def _publish(self) -> None:
-        changes = self._membership.changes
-        for change in changes[self._published :]:
-            self.feed = self.feed.publish(change)
-        self._published = len(changes)
-
-    def publish_unless_calling(self) -> None:
-        """Within a call, readers hear of a change when `comm` has changed with it."""
-        if not self._membership.calling:
-            self._publish()
-            if self._membership.error is not None:
-                self.feed.end(self._membership.error)
+    def publish(self, error: NexusError | None) -> None:
+        """Tell the readers of `changes`. Within a call, that waits until `comm` has changed too."""
+        while self._unpublished:
+            self.feed = self.feed.publish(self._unpublished.pop(0))
+        if error is not None:
+            self.feed.end(error)

@@ -9,13 +9,13 @@ from typing import Any, Literal, TypeVar
 import trio
 
 from nexus_trio import Communicator, Config, Member
-from nexus_trio.lowlevel import Node, open_node
+from nexus_trio._internal import open_node
 
+from ._calls import Calls
 from ._change import Change, Reader
-from ._decree import Limits
-from ._membership import Membership
+from ._protocol.proposal import Limits
+from ._protocol.words import Call
 from ._state import check_state
-from ._steps import Steps
 
 T = TypeVar("T")
 
@@ -51,13 +51,13 @@ async def open_elastic_world(
         raise ValueError(f"on_failure must be 'recover', 'manual' or 'abort', not {on_failure!r}")
     limits = _limits(min_size, max_size)
     check_state(state)
-    observe = partial(_Observer, limits=limits, state=state, manual=on_failure == "manual")
-    async with open_node(observe, config, aborts=on_failure == "abort") as observer:
+    drive = partial(Calls, limits=limits, state=state, on_failure=on_failure)
+    async with open_node(drive, config, aborts=on_failure == "abort") as calls:
         try:
-            await observer.steps.enter()
-            yield ElasticWorld(observer, observer.steps)
+            await calls.enter()
+            yield ElasticWorld(calls)
         finally:
-            observer.steps.view.feed.end(None)
+            calls.view.feed.end(None)
 
 
 def _limits(min_size: int, max_size: int | None) -> Limits:
@@ -75,23 +75,13 @@ def _limits(min_size: int, max_size: int | None) -> Limits:
     return limits
 
 
-class _Observer(Membership):
-    def __init__(self, node: Node, *, limits: Limits, state: Any, manual: bool) -> None:
-        super().__init__(node, limits)
-        self.steps = Steps(self, state, manual=manual)
-
-    async def leave(self) -> None:
-        await self.steps.leave()
-
-
 class ElasticWorld:
     """One member's view of its world. The view moves on only at the start of a call."""
 
-    def __init__(self, membership: Membership, steps: Steps) -> None:
-        self._membership = membership
-        self._node = membership.node
-        self._steps = steps
-        self._view = steps.view
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._node = calls.node
+        self._view = calls.view
 
     @property
     def comm(self) -> Communicator:
@@ -101,8 +91,7 @@ class ElasticWorld:
     @property
     def epoch(self) -> int:
         """The number of that membership, which is 0 for the founders'."""
-        assert self._view.epoch is not None
-        return self._view.epoch.number
+        return self._view.epoch
 
     @property
     def address(self) -> str:
@@ -133,7 +122,9 @@ class ElasticWorld:
             raise TypeError(f"fn must be an async function, not {type(fn).__name__}")
         results: list[T] = []
         work = partial(self._work, fn, args, results)
-        await self._steps.call(f"step({_name(fn)}, admit={bool(admit)})", work, admit)
+        call = Call.STEP if admit else Call.STEP_WITHOUT_ADMITTING
+        await self._calls.run(call, f"step({_name(fn)}, admit={bool(admit)})", work)
+        self._view.take_change()
         return results[0]
 
     @trio.lowlevel.disable_ki_protection
@@ -147,14 +138,16 @@ class ElasticWorld:
 
         Returns how the membership has changed since the last call returned, or None if it has not.
         """
-        return await self._steps.call("boundary()", None, True)
+        await self._calls.run(Call.BOUNDARY, "boundary()")
+        return self._view.take_change()
 
     async def recover(self) -> Change | None:
         """Go over to the membership without those who have failed, and return the change.
 
         It waits only for the survivors' agreement, and returns None if no failure is known.
         """
-        return await self._steps.recover()
+        await self._calls.run(Call.RECOVER)
+        return self._view.take_change()
 
     def request_leave(self, member: Member | int | None = None) -> None:
         """Ask that a member, or a rank of `comm`, leave. By default it is this one.
@@ -173,9 +166,7 @@ class ElasticWorld:
             member = members[rank]
         elif member not in members:
             raise ValueError(f"{member} is not a member of this world")
-        if member in self._membership.epoch.members:
-            self._membership.leavers.add(member.id)
-            self._node.notify()
+        self._calls.tell(self._calls.machine.request_leave, member.id)
 
     def changes(self) -> AsyncIterator[Change]:
         """Each change from now until the block ends. Raises `QuorumLost` and `Evicted` too."""

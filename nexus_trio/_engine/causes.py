@@ -29,6 +29,7 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
     kind: CauseKind
     members: tuple[int, ...]  # The ids of those at fault.
     text: str
+    proven: bool = False  # That the member has ended. A connection that closes does not prove it.
 
     @property
     def is_fatal(self) -> bool:
@@ -38,7 +39,7 @@ class Cause(msgspec.Struct, frozen=True, array_like=True):
     @property
     def is_exit(self) -> bool:
         """Whether the member is known to have ended."""
-        return self.kind in ("exited", "raised")
+        return self.proven or self.kind == "raised"
 
     def as_error(self, operation: str, members: Sequence[Member], rank: int) -> NexusError:
         """The error that `operation` raises on rank `rank` of a communicator of `members`."""

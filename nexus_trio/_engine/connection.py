@@ -28,10 +28,19 @@ class Connection:
     lifeline: Channel
     released: trio.Event  # The engine sets this to have them all closed.
     device_link: DeviceLink | None = None
+    # Whether this host's kernel alone carries the lifeline, so that nothing else can close it.
+    is_local: bool = False
+    # Whether they are TCP connections, which a proxy on the way may close when they are idle.
+    link_is_tcp: bool = False
+    lifeline_is_tcp: bool = False
 
 
-class Farewell(msgspec.Struct):
-    """The only message on a lifeline. With neither field, the world has ended well."""
+class Ping(msgspec.Struct, tag=True):
+    """It only keeps a lifeline from being idle."""
+
+
+class Farewell(msgspec.Struct, tag=True):
+    """The last message on a lifeline. With neither field, the world has ended well."""
 
     raised: Cause | None = None  # The exception that left the sender's block.
     because: Cause | None = None  # The failure elsewhere that led to it, or to giving the peer up.

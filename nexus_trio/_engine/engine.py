@@ -44,6 +44,7 @@ class Engine(abc.ABC):
         self.scope = trio.CancelScope()
         self.doom: Cause | None = None
         self.farewell: Farewell | None = None
+        self.withdrawal: NexusError | None = None  # Why it has closed before its block has ended.
         self.closed = False
         self.forked = False
         self.anyone_gone = False
@@ -201,8 +202,8 @@ class Engine(abc.ABC):
     def all_have_left(self, witness: Peer) -> None:
         """A neighbour has ended well, so it has heard all leave. It relays that to us no more."""
 
-    async def hesitate(self, peer: Peer, cause: Cause) -> None:  # noqa: B027
-        """Comes before `lose` where the peer may be alive, and about to blame this rank."""
+    def tick(self) -> None:  # noqa: B027
+        """The watchdog has brought the age of every wait up to date."""
 
     def watched(self) -> list[Peer]:
         """The peers whose silence counts against them."""
@@ -252,6 +253,8 @@ class Engine(abc.ABC):
                 f"this process is a fork of {self.me.name}, and cannot use its parent's world: "
                 "communicate in the parent"
             )
+        if self.withdrawal is not None:
+            raise self.withdrawal.with_traceback(None)
         if self.closed:
             raise trio.ClosedResourceError("the open_world block of this communicator has ended")
 

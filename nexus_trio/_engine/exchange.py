@@ -245,15 +245,19 @@ class Exchange:
     def _lost_peer(self) -> Peer | None:
         """A peer without which this cannot finish. What it sent before it went is still good."""
         dest, send = self._dest, self._send
-        unwanted = send is not None and send.offered
-        if dest is not None and not self._sent and (dest.failed or (dest.cause and unwanted)):
+        unwanted = send is not None and send.offered and self._is_out(send.peer)
+        if dest is not None and not self._sent and (dest.failed or unwanted):
             return dest
         if self._received or self._receive is None:
             return None
         others = [peer for peer in self._sources if peer is not self._engine.me]
-        if others and all(peer.cause for peer in others) and self._receive.starved():
+        if others and all(map(self._is_out, others)) and self._receive.starved():
             return next((peer for peer in others if peer.failed), others[0])
         return None
+
+    def _is_out(self, peer: Peer) -> bool:
+        """A remote call, which has a name of its own, is no part of a step."""
+        return peer.is_gone if self._given_name else peer.cause is not None
 
     def _overdue(self, age: float) -> bool:
         if self._receive is not None and self._receive.widen():

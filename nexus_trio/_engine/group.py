@@ -44,6 +44,7 @@ class Group:
         self._graph = graph  # Who has a link to whom. None if everyone has.
         self._twins: dict[int, Group] = {}
         self.is_discarded = False  # Closed by itself, and not just with the engine.
+        self.is_retired = False  # Discarded because its epoch is over.
         # The failures that `recv_any` has raised, in that order, each with the tags that heard it.
         self.reported: dict[Peer, set[int]] = {}
 
@@ -121,6 +122,10 @@ class Group:
             engine.inbox.close_context(self.context, self.others)
             engine.calls.tags.close_context(self.context, self.others)
 
+    def retire(self) -> None:
+        self.is_retired = True
+        self.discard()
+
     def discard(self) -> None:
         """End its calls. Its messages and its tags are left to the caller."""
         self.is_discarded = True
@@ -172,9 +177,11 @@ class Group:
     def find(self, target: int | Member) -> Peer:
         if not isinstance(target, Member):
             return self._peer(target, "target")
-        if target not in self.members:
-            raise ValueError(f"{target} is not a member of this communicator")
-        return self.peers[self.members.index(target)]
+        if target in self.members:
+            return self.peers[self.members.index(target)]
+        if self.is_retired and (peer := self.engine.peers.get(target.id)) and peer.member == target:
+            return peer  # It has joined since.
+        raise ValueError(f"{target} is not a member of this communicator")
 
     def _peer(self, rank: int, what: str) -> Peer:
         if type(rank) is not int:
@@ -190,9 +197,10 @@ _shared_network = functools.lru_cache(maxsize=64)(Network)
 
 
 def as_group(comm: object) -> Group:
+    """For remote calls, which belong to no epoch and so outlast the communicator of one."""
     if not isinstance(comm, Group):
         raise TypeError(f"expected a communicator from open_world, not {type(comm).__name__}")
-    comm.check_open()
+    (comm.engine if comm.is_retired else comm).check_open()
     return comm
 
 

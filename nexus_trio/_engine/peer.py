@@ -116,6 +116,11 @@ class Peer:
     def failed(self) -> bool:
         return self.cause is not None and self.cause.is_fatal
 
+    @property
+    def is_gone(self) -> bool:
+        """Whether it has failed or left. One that has only given up a step still serves calls."""
+        return self.cause is not None and self.cause.kind != "aborted"
+
     def notify(self) -> None:
         """Wake the tasks whose wait is over. Follows every change that could end one."""
         for wait in self.watchers:

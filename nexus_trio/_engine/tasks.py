@@ -61,6 +61,9 @@ class Tasks:
             peer.post(frames.head(Kind.CALL, number=call.id) + name.encode())
         return call
 
+    def awaits(self, peer: Peer) -> bool:
+        return any(each is peer for each, _ in self._outgoing)
+
     def abandon(self, call: Outgoing) -> None:
         call.abandoned = True
         call.peer.post(frames.head(Kind.CANCEL, number=call.id))

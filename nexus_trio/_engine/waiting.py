@@ -37,6 +37,7 @@ class Wait:
     # The watchdog calls this with the age of the wait, and wakes the task if it returns True.
     overdue: Callable[[float], bool] | None
     since: float = attrs.Factory(trio.current_time)  # When `age` was last brought up to date.
+    task: trio.lowlevel.Task = attrs.Factory(trio.lowlevel.current_task)
     age: float = 0.0
     warned_at: float = 0.0
     over: trio.Event = attrs.Factory(trio.Event)

@@ -42,6 +42,7 @@ class Watchdog:
                 self._beat()
             self._check_peers(self._listened(now - last_tick))
             self._check_waits(now)
+            self._engine.tick()
             last_tick = now
 
     def _listened(self, elapsed: float) -> float:

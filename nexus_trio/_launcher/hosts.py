@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from typing import Any
 
 import attrs
+import msgspec
 import trio
 
 from .._communicator import Communicator
@@ -25,11 +26,12 @@ from .._startup.keeper import keep
 from .._startup.rendezvous import Rendezvous, open_rendezvous
 from .._startup.venue import Venue, listen_at, listen_on_loopback
 from .._ungrouped import ungrouped
+from .._witness import Exited, VotedOut
 from .._world import open_world
 from .environment import own_addresses
 from .ledger import Exit, Standing
 
-_OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
+_OPTIONS, _EXITS, _VERDICT, _MEMBERS = range(4)  # Tags.
 _OPTION_FOR = {"SIZE": "--hosts", "RANK": "--host-rank", "RENDEZVOUS": "--rendezvous"}
 
 logger = logging.getLogger("nexus_trio")
@@ -68,6 +70,22 @@ class Hosts:
     async def report(self, exit: Exit) -> None:
         await self._tell_all(attrs.asdict(exit), _EXITS)
 
+    async def spread(self, news: Exited | VotedOut) -> None:
+        await self._tell_all(msgspec.msgpack.encode(news), _MEMBERS)
+
+    async def hear(self, note: Callable[[Exited | VotedOut], None]) -> None:
+        """Call `note` with all that the other hosts `spread`."""
+
+        async def hear_one(host: int) -> None:
+            with suppress(NexusError):
+                while True:
+                    encoded = await self._next(host, _MEMBERS)
+                    note(msgspec.msgpack.decode(encoded, type=Exited | VotedOut))
+
+        async with trio.open_nursery() as nursery:
+            for host in self._others:
+                nursery.start_soon(hear_one, host)
+
     async def follow(self, note: Callable[[Exit], Awaitable[None]]) -> None:
         """Call `note` for each process of the other hosts, when it has ended or is lost."""
 
@@ -82,7 +100,7 @@ class Hosts:
         living = set(range(host * self._per_host, (host + 1) * self._per_host))
         with suppress(NexusError):
             while living:
-                exit = await self._next_exit(host)
+                exit = Exit(**await self._next(host, _EXITS))
                 if exit.fate != "replaced":
                     living.remove(exit.rank)
                 await note(exit)
@@ -90,11 +108,11 @@ class Hosts:
             name = f"rank {rank} (host {self._comm.members[host].host})"
             await note(Exit(rank, name, f"was lost with the launcher of host {host}", 1))
 
-    async def _next_exit(self, host: int) -> Exit:
+    async def _next(self, host: int, tag: int) -> Any:
         """In short waits, since a long one is warned of, and this one lasts as long as the job."""
         while True:
             with trio.move_on_after(WARN_AFTER / 2):
-                return Exit(**await self._comm.recv(host, tag=_EXITS))
+                return await self._comm.recv(host, tag=tag)
 
     async def agree_on(self, cause: Exit | None) -> Exit | None:
         """Host 0 has heard whom the ranks blame, so its verdict counts while it lives."""

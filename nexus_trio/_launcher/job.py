@@ -15,11 +15,13 @@ from .._errors import ConfigError, summarize
 from .._member import name_rank
 from .._printable import printable
 from .._startup.key import cluster_key, new_key
+from .._witness import VARIABLE
 from .environment import environments
 from .hosts import Hosts, open_hosts
 from .ledger import Exit, Ledger, Standing
 from .output import STDERR, STDOUT, Console, Relay
 from .processes import ProcessGroup, describe_exit
+from .witness import WitnessStand
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
@@ -37,6 +39,7 @@ class _Rank:
     stdout: Relay
     stderr: Relay
     stopped_by_us: bool = False
+    voted_out: bool = False  # And that is why it was killed.
 
 
 @attrs.frozen
@@ -114,16 +117,21 @@ class Job:
         async with open_hosts(
             self._config, key, len(self._numbers), self._options, on_loopback=self._on_loopback
         ) as hosts:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._follow, hosts)
-                await self._run_slots(hosts, key)
+            async with trio.open_nursery() as witnessing:
+                stand = WitnessStand(hosts, self._end_voted_out, self._grace)
+                await witnessing.start(stand.serve)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._follow, hosts)
+                    await self._run_slots(hosts, key, stand.name)
+                witnessing.cancel_scope.cancel()
             await self._conclude(hosts)
 
-    async def _run_slots(self, hosts: Hosts, key: str) -> None:
+    async def _run_slots(self, hosts: Hosts, key: str, witness: str) -> None:
         variables = environments(self._config, len(self._numbers), hosts.address, key)
         async with trio.open_nursery() as relays:
             async with trio.open_nursery() as slots:
                 for number, environment in zip(self._numbers, variables, strict=True):
+                    environment[VARIABLE] = witness
                     await slots.start(self._fill, number, environment, hosts, relays)
             self._group.kill()  # What the ranks have left running may hold their pipes open.
             for rank in self._ranks:
@@ -197,6 +205,8 @@ class Job:
             how = describe_exit(code)
             if code != 0 and rank.stopped_by_us:
                 how, code = "did not end by itself", 1
+            elif code != 0 and rank.voted_out:
+                how, code = "was voted out of its world, and has been ended", 1
             standing = Standing()
             if self._tolerant:
                 standing = await hosts.standing(socket.gethostname(), rank.process.pid)
@@ -241,6 +251,12 @@ class Job:
                 self._following.cancel()
                 wait = self._grace + 1 if self._ranks else 0
                 self._patience.deadline = trio.current_time() + wait
+
+    def _end_voted_out(self, pid: int) -> None:
+        for rank in self._ranks:
+            if rank.process.pid == pid and rank.process.returncode is None:
+                rank.voted_out = True
+                rank.process.kill()
 
     async def _end_stragglers(self) -> None:
         """Ranks first get time to end by themselves, and so to say what they saw."""

@@ -51,14 +51,14 @@ async def call(
             return (await reply.run())[1]
         raise RemoteError(
             f"{operation} failed on {engine.me.name}: {peer.name} {outgoing.error}",
-            rank=group.peers.index(peer),
+            rank=group.peers.index(peer) if peer in group.peers else None,
         )
     except BaseException:
         engine.tasks.abandon(outgoing)
         if not (abandon_on_cancel or outgoing.ended):
             with trio.move_on_after(_GRACE, shield=True):
                 await engine.waiting.sleep(
-                    lambda: outgoing.ended or peer.cause, (peer,), None, lines=(outgoing,)
+                    lambda: outgoing.ended or peer.is_gone, (peer,), None, lines=(outgoing,)
                 )
         raise
 

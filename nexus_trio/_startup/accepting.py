@@ -24,6 +24,7 @@ from .._sockets import ends_of
 from .._transport import Traits
 from .._ungrouped import ungrouped
 from .auth import Credentials
+from .callers import Callers
 from .descriptors import count_free, describe_shortage, is_shortage
 
 HANDSHAKE_TIME = 30
@@ -48,15 +49,17 @@ async def serve_authenticated(
     *,
     ranks: int = 0,
     on_shortage: Callable[[], None] = lambda: None,
+    callers: Callers | None = None,
 ) -> None:
     """Call `handler` for everyone who connects and holds the key. The rest harm nothing.
 
     Unless it `is_open`, it hangs up before the handshake, as if nothing listened. `ranks` is how
     many may call at once, if that is known. It calls `on_shortage` whenever the process has no
-    descriptor left for a caller.
+    descriptor left for a caller, and keeps `callers` informed of the handshakes.
     """
     close_on_fork(listener)
-    await _Door(traits, credentials, handler, ranks, on_shortage).serve(listener, is_open)
+    door = _Door(traits, credentials, handler, ranks, on_shortage, callers or Callers())
+    await door.serve(listener, is_open)
 
 
 class _Door:
@@ -67,7 +70,9 @@ class _Door:
         handler: Callable[[Channel], Awaitable[None]],
         ranks: int,
         on_shortage: Callable[[], None],
+        callers: Callers,
     ) -> None:
+        self._callers = callers
         self._traits = traits
         self._credentials = credentials
         self._handler = handler
@@ -97,6 +102,7 @@ class _Door:
                     continue
                 scope = trio.CancelScope()
                 self._handshakes[scope] = self._silent[scope] = trio.current_time()
+                self._callers.accepted(scope)
                 nursery.start_soon(self._attend, stream, scope)
                 if len(self._handshakes) == _MIN_HANDSHAKES + 1 and not is_simulated():
                     # A crowd may be gathering. To count for every caller would take too long.
@@ -128,7 +134,12 @@ class _Door:
                 return silent, soon
         return oldest, began + _PATIENCE
 
+    def _greeted(self, scope: trio.CancelScope) -> None:
+        self._silent.pop(scope, None)
+        self._callers.greeted(scope)
+
     def _handshake_ended(self, scope: trio.CancelScope) -> None:
+        self._callers.forget(scope)
         self._silent.pop(scope, None)
         if self._handshakes.pop(scope, None) is not None:
             self._vacancy.unpark()
@@ -146,10 +157,11 @@ class _Door:
                             stream,
                             self._traits,
                             dialed=False,
-                            on_greeting=lambda: self._silent.pop(scope, None),
+                            on_greeting=lambda: self._greeted(scope),
                         )
                         self._last_success = trio.current_time()
                         self._handshake_ended(scope)
+                        self._callers.proved()
                         timer.cancel_scope.cancel()
                     await self._handler(channel)
         except Exception as error:

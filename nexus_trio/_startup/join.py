@@ -69,7 +69,7 @@ async def join_world(config: Config, *, elastic: bool = False) -> AsyncIterator[
         raise TransportUnavailable(describe_shortage("this process"))
     credentials = Credentials(cluster_key(config), config.job, config.encrypt)
     async with trio.open_nursery() as nursery:
-        mesh = Mesh(nursery, config, credentials)
+        mesh = Mesh(nursery, config, credentials, elastic=elastic)
         if alone:
             host = LOOPBACK if config.listen is None else split_address(config.listen)[0]
             addresses = await mesh.listen(host, SITE.get().host)

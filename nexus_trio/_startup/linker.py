@@ -10,8 +10,8 @@ import trio
 from .._channel import Channel
 from .._engine import frames
 from .._engine.causes import Cause, clip
+from .._engine.elastic import ElasticEngine
 from .._engine.frames import Kind
-from .._engine.overlay import Overlay
 from .._errors import PeerFailed, TransportUnavailable
 from .._topology import build_graph
 from .descriptors import is_shortage
@@ -26,9 +26,10 @@ _LONGEST_PAUSE = 0.5
 
 
 class Linker:
-    def __init__(self, engine: Overlay, place: Place) -> None:
+    def __init__(self, engine: ElasticEngine, place: Place) -> None:
         assert place.mesh is not None
         self.roster = {card.id: card for card in place.cards}
+        self._former: dict[int, Card] = {}  # Of those that have left, and still serve this one.
         self._engine = engine
         self._place = place
         self._mesh = place.mesh
@@ -40,6 +41,13 @@ class Linker:
         self._troubles: dict[int, str] = {}  # Why the last call to each has failed.
         self._shortage: Exception | None = None  # Of descriptors, at a joiner or whom it calls.
         self._changed = trio.Event()
+
+    def note_roster(self, cards: list[Card]) -> None:
+        known = self._former | self.roster
+        self._former = {id_: card for id_, card in known.items() if id_ in self._engine.peers}
+        self.roster = {card.id: card for card in cards}
+        for card in cards:
+            self._mesh.callers.arrived(card.token)
 
     def review(self) -> None:
         self._changed.set()
@@ -56,7 +64,7 @@ class Linker:
                 for id_ in self._missing():
                     if id_ not in self._dialing:
                         self._dialing.add(id_)
-                        nursery.start_soon(self._dial, self.roster[id_])
+                        nursery.start_soon(self._dial, self.roster.get(id_) or self._former[id_])
                 if self._applying:
                     self._ask_if_linked()
                     self._engine.waiting.notify_all()
@@ -65,6 +73,8 @@ class Linker:
     async def _attach(self) -> None:
         async for connection in self._mesh.connections:
             self._engine.attach(connection)
+            if (card := self.roster.get(connection.profile.member.id)) is not None:
+                self._mesh.callers.arrived(card.token)
 
     async def _refer(self, channel: Channel, card: Card) -> None:
         if living := [each for each in self.roster.values() if each.id not in self._mesh.unwanted]:
@@ -93,11 +103,11 @@ class Linker:
                     limit = engine.config.unreachable_timeout
                     hopeless = isinstance(error, Declined) or waited >= limit
                     waited += pause + trio.current_time() - began
-                    await self._note_trouble(card.id, error, hopeless)
+                    self._note_trouble(card.id, error, hopeless)
             await trio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
         self._dialing.remove(card.id)
 
-    async def _note_trouble(self, id_: int, error: Exception, hopeless: bool) -> None:
+    def _note_trouble(self, id_: int, error: Exception, hopeless: bool) -> None:
         engine = self._engine
         if self._applying:
             self._troubles[id_] = str(error)
@@ -109,9 +119,7 @@ class Linker:
                 cause = Cause("unreachable", (engine.me.member.id,), "it was said to have failed")
             else:
                 cause = Cause("unreachable", (id_,), clip(f"{peer.name} is unreachable: {error}"))
-            await engine.hesitate(peer, cause)
-            if peer in engine.unlinked():
-                engine.lose(peer, cause)
+            engine.lose(peer, cause)
 
     # A joiner
 

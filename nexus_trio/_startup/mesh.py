@@ -19,14 +19,17 @@ from .._engine.links import StreamLink
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
 from .._registry import load_transports, skip_transport
-from .._sockets import ends_of, limit_silence
+from .._site import is_simulated
+from .._sockets import ends_of, limit_silence, tcp_socket_of
 from .._transport import Link, Traits
 from .accepting import serve_authenticated
 from .auth import Credentials
+from .callers import Callers
 from .descriptors import can_open, describe_shortage, is_shortage
 from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network_address
 from .keeper import keep
 from .listening import open_listener
+from .local import LOCAL, LocalSockets
 from .messages import Answer, Card, Chosen, Hello
 from .tally import Tally
 from .tls import TlsLink, TlsStream
@@ -60,6 +63,7 @@ class _Pair:
 
     dialed: bool
     links: dict[str, Any] = attrs.Factory(dict)  # A `Link` or a `DeviceLink` by transport.
+    over_tcp: set[str] = attrs.Factory(set)  # The transports of those whose stream is TCP's.
     opening: Tally = attrs.Factory(Tally)
     released: trio.Event = attrs.Factory(trio.Event)
 
@@ -67,7 +71,10 @@ class _Pair:
 class Mesh:
     """Every connection that is complete, whichever end dialed, comes out of `connections`."""
 
-    def __init__(self, nursery: trio.Nursery, config: Config, credentials: Credentials) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, config: Config, credentials: Credentials, *, elastic: bool
+    ) -> None:
+        self.callers = Callers()
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
         self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
         self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
@@ -77,6 +84,11 @@ class Mesh:
         self._config = config
         self._credentials = credentials
         self._transports = load_transports(config)
+        self.callers.need_listening = not any(
+            each.traits.lifeline for each in self._transports.values()
+        )
+        if elastic and not is_simulated():
+            self._transports = {LOCAL: LocalSockets(config)} | self._transports
         self._me: Card | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
@@ -94,7 +106,7 @@ class Mesh:
             except Exception as error:
                 if is_shortage(error):
                     self.ran_out.set()
-                else:
+                elif name != LOCAL:
                     skip_transport(self._config, name, error)
                 del self._transports[name]
             else:
@@ -156,7 +168,10 @@ class Mesh:
         async with trio.open_nursery() as nursery:
             accept = partial(self._accept, name)
             serve = partial(
-                serve_authenticated, ranks=self._config.size or 0, on_shortage=self.ran_out.set
+                serve_authenticated,
+                ranks=self._config.size or 0,
+                on_shortage=self.ran_out.set,
+                callers=self.callers,
             )
             nursery.start_soon(serve, listener, traits, self._credentials, accept)
             yield
@@ -168,16 +183,18 @@ class Mesh:
         hello: Hello | Card = await channel.receive(Hello | Card)
         if isinstance(hello, Card):
             if self.on_arrival is not None:
+                self.callers.expect(hello.token)
                 await self.on_arrival(channel, hello)
             return
         await self._introduced.wait()
+        self.callers.expect(hello.dialer.token)
         if hello.lifeline:
-            await self._accept_lifeline(channel, hello.dialer)
+            await self._accept_lifeline(name, channel, hello.dialer)
             return
         pair = self._pairs[hello.dialer.id]
         with pair.opening:
             await channel.send(Answer("welcome"))
-            link = self._open_link(name, channel, dialed=False)
+            link = self._open_link(name, channel, pair)
             try:
                 pair.links[name] = await self._keep(link, pair)
             except Exception as error:
@@ -186,7 +203,7 @@ class Mesh:
                 raise
         await pair.released.wait()
 
-    async def _accept_lifeline(self, channel: Channel, card: Card) -> None:
+    async def _accept_lifeline(self, name: str, channel: Channel, card: Card) -> None:
         assert self._me is not None
         if card.id in self.unwanted:
             await channel.send(Answer("unwanted"))
@@ -205,7 +222,7 @@ class Mesh:
                     await channel.send(Answer("welcome"))
                     chosen: Chosen = await channel.receive(Chosen)
                     await pair.opening.wait_for_none()
-                    self._complete(card, pair, chosen, channel)
+                    self._complete(card, pair, chosen, channel, name)
                     await pair.released.wait()
             finally:
                 self._forget(card, pair)
@@ -224,6 +241,8 @@ class Mesh:
         usable = self._usable(card, reasons, device=False)
         try:
             by_fitness = sorted(usable, key=lambda name: not self._transports[name].traits.lifeline)
+            if self._shares_host_with(card):
+                by_fitness.insert(0, LOCAL)
             first, lifeline = await self._first(by_fitness, self._lifeline, card, pair, reasons)
             failed = by_fitness[: by_fitness.index(first)]
             untried = [name for name in usable if name not in failed]
@@ -231,7 +250,7 @@ class Mesh:
             pair.links[name] = link
             chosen = Chosen(name, await self._dial_device_link(card, pair))
             await lifeline.send(chosen)
-            self._complete(card, pair, chosen, lifeline)
+            self._complete(card, pair, chosen, lifeline, first)
         except BaseException as error:
             self._forget(card, pair)
             if isinstance(error, _PeerIsFull):
@@ -267,10 +286,17 @@ class Mesh:
             return name
         return None
 
+    def _shares_host_with(self, card: Card) -> bool:
+        assert self._me is not None
+        has_sockets = LOCAL in self._transports and LOCAL in card.addresses
+        return has_sockets and card.machine == self._me.machine
+
     def _usable(self, card: Card, reasons: list[str], *, device: bool) -> list[str]:
         assert self._me is not None
         usable = []
         for name, transport in self._transports.items():
+            if name == LOCAL:
+                continue
             if transport.traits.device != device:
                 reasons.append(f"{name}: it only moves GPU memory")
             elif name not in card.addresses:
@@ -284,14 +310,14 @@ class Mesh:
     async def _first(
         self,
         names: list[str],
-        opener: Callable[[str, Card], AbstractAsyncContextManager[T]],
+        opener: Callable[[str, Card, _Pair], AbstractAsyncContextManager[T]],
         card: Card,
         pair: _Pair,
         reasons: list[str],
     ) -> tuple[str, T]:
         for name in names:
             try:
-                return name, await self._keep(opener(name, card), pair)
+                return name, await self._keep(opener(name, card, pair), pair)
             except Declined:
                 raise
             except Exception as error:
@@ -309,15 +335,15 @@ class Mesh:
         )
 
     @asynccontextmanager
-    async def _lifeline(self, name: str, card: Card) -> AsyncIterator[Channel]:
+    async def _lifeline(self, name: str, card: Card, pair: _Pair) -> AsyncIterator[Channel]:
         async with self._call(name, card, lifeline=True) as channel, channel.stream:
             yield channel
 
     @asynccontextmanager
-    async def _link(self, name: str, card: Card) -> AsyncIterator[Link]:
+    async def _link(self, name: str, card: Card, pair: _Pair) -> AsyncIterator[Link]:
         async with (
             self._call(name, card, lifeline=False) as channel,
-            self._open_link(name, channel, dialed=True) as link,
+            self._open_link(name, channel, pair) as link,
         ):
             yield link
 
@@ -356,13 +382,15 @@ class Mesh:
     # Both
 
     @asynccontextmanager
-    async def _open_link(self, name: str, channel: Channel, *, dialed: bool) -> AsyncIterator[Link]:
+    async def _open_link(self, name: str, channel: Channel, pair: _Pair) -> AsyncIterator[Link]:
         transport, stream = self._transports[name], channel.stream
         bare = stream.transport_stream if isinstance(stream, TlsStream) else stream
         limit_silence(bare, inf)  # From here on, the lifeline tells whether the peer is there.
+        if tcp_socket_of(bare) is not None:
+            pair.over_tcp.add(name)
         opening: AbstractAsyncContextManager[Link]
         if hasattr(transport, "open_link"):
-            opening = transport.open_link(bare, dialed=dialed)
+            opening = transport.open_link(bare, dialed=pair.dialed)
         else:
             opening = nullcontext(StreamLink(bare))
         async with bare, opening as link:
@@ -380,15 +408,25 @@ class Mesh:
 
         return await keep(self._nursery, held(), pair.released)
 
-    def _complete(self, card: Card, pair: _Pair, chosen: Chosen, lifeline: Channel) -> None:
+    def _complete(
+        self, card: Card, pair: _Pair, chosen: Chosen, lifeline: Channel, carrier: str
+    ) -> None:
+        """`carrier` is the lifeline's transport."""
         name = chosen.transport
         if name not in pair.links:
             raise ProtocolError(f"the {name} link works at one end only")
         if (ends := ends_of(lifeline.stream)) and not is_loopback(ends[1]):
             self.hosts.setdefault(card.machine, ends[1])
-        device_link = pair.links.get(chosen.device_transport or "")
         connection = Connection(
-            card.profile, name, pair.links[name], lifeline, pair.released, device_link
+            card.profile,
+            name,
+            pair.links[name],
+            lifeline,
+            pair.released,
+            pair.links.get(chosen.device_transport or ""),
+            is_local=carrier == LOCAL,
+            link_is_tcp=name in pair.over_tcp,
+            lifeline_is_tcp=tcp_socket_of(lifeline.stream) is not None,
         )
         self._completed.send_nowait(connection)
 

@@ -1,36 +1,51 @@
-"""Explores every run of the real `Agreement` in a small group, over as many epochs as it takes.
+"""Explores the runs of the real `Machine` in a small group, each member with a program of steps.
 
-    python tests/elastic/explorer.py 4 link crash    # 4 members, a broken link and a crash
+    python tests/elastic/explorer.py 4 close crash --delays 1
 
-Around the state machine stands a model of what `Membership` and the engine do for it:
+`process.py` has what stands in for one member's program and engine. Here is what lies between:
 
-- Messages between two members keep their order, and take any time.
-- A `Cut` stops the talk at once. The notice and the call of `suspect` follow at any later time.
-- A member may learn of a loss at any time after it, and then drops what it has not read. So what a
+- Messages between two processes keep their order, and take any time.
+- A process may learn of a loss at any time after it, and then drops what it has not read. So what a
   member sent before it crashed may or may not arrive.
-- The end of a lifeline is an exit only if no notice is on it.
-- Whoever learns the next membership passes it on, and starts that epoch with the losses it knows.
-- A member that finds no quorum, or a membership without itself, exits.
+- An exit is proved only to those whom the dead process's host can tell, and only if it has left no
+  notice for them. The others, and before the proof all of them, see a connection close.
+- A vote may pass on a member at any time after all have cast it.
+- Timers and timeouts run out only when nothing else can happen, unless the fault `haste` strikes.
 
-Equal states are explored once, and each member's answer to an event is worked out once.
+Faults strike at every point of every run. With `delays`, a run leaves the usual order of events at
+most so many times, and otherwise all orders are tried. Equal states are explored once.
 """
 
-import copy
+import argparse
 import itertools
-import sys
+import random
 from typing import NamedTuple
 
 import attrs
 
-from nexus_elastic._agreement import Agreement, Chosen, Cut, Send
+from nexus_elastic._protocol.machine import Machine
+from nexus_elastic._protocol.words import Evidence, Timer
+
+if __package__:
+    from .process import FAILED, Process
+else:
+    from process import FAILED, Process
 
 FAULTS = {
-    "crash": "a member is killed, and its lifelines close",
-    "power": "a member's host goes silent",
-    "suspicion": "a member gives up another that is well",
-    "link": "one link carries nothing more, and each end finds out by itself",
-    "partition": "all links between two sides break",
+    "crash": "a process is killed",
+    "power": "its host goes silent",
+    "suspicion": "it gives up another that is well",
+    "close": "the connections between two processes close, and each finds out by itself",
+    "partition": "all connections between two sides break",
+    "raise": "a step's function raises, and the exception ends the block",
+    "catch": "a step's function raises, and the program goes on to its next step",
+    "wait": "the same, but the program first waits until the others are through with that step",
+    "cancel": "a call is cancelled at any point, and the program goes on",
+    "stuck": "a program hangs in its own code",
+    "leave": "a member asks to leave",
+    "haste": "a timer or a timeout runs out while others are still at work",
 }
+_SHORT_TIMERS = (Timer.SENIOR, Timer.PROOF)
 
 
 class Violation(Exception):
@@ -41,296 +56,218 @@ class SplitBrain(Violation):
     pass
 
 
+class WrongStep(Violation):
+    pass
+
+
 class Hang(Violation):
     pass
 
 
-class Roster(NamedTuple):
-    members: tuple
-
-
-class Member:
-    """One process. It is changed only while it is a fresh copy, so that runs can share it."""
-
-    def __init__(self, model, me):
-        self.model, self.me = model, me
-        self.epoch, self.members, self.agreement = -1, (), None
-        self.cut = frozenset()  # Those that it no longer talks to.
-        self.lost = frozenset()  # Those of them that it has reported to the agreement.
-        self.exited = frozenset()  # Those of them that it has left no notice.
-        self.end = None
-        self.posts, self.choices = [], []  # What the latest event has made it do.
-
-    def key(self):
-        if self.end:
-            return self.me, self.end, self.end != "power" and self.lost - self.exited
-        fields = dict(vars(self.agreement)) if self.agreement else {}
-        if fields:
-            # Only the voters' reports are ever looked at.
-            reports = fields["reports"].items()
-            fields["reports"] = frozenset(r for r in reports if r[0] not in fields["suspects"])
-            del fields["outbox"], fields["_decide"]
-        return self.me, self.epoch, self.cut, self.lost, self.exited, *fields.values()
-
-    def after(self, event):
-        member = copy.copy(self)
-        member.posts, member.choices = [], []
-        if self.agreement:
-            member.agreement = copy.copy(self.agreement)
-            member.agreement.outbox, member.agreement.reports = [], dict(self.agreement.reports)
-        getattr(member, event[0])(*event[1:])
-        member._work()
-        return member
-
-    @property
-    def is_idle(self):
-        return self.agreement is None or self.agreement.status is None
-
-    @property
-    def takes_its_time(self):
-        return self.model.asked and self.epoch == 0
-
-    # Events
-
-    def take_part(self):
-        self.agreement.take_part("status")
-
-    def receive(self, sender, epoch, message):
-        if isinstance(message, Roster):
-            self.install(epoch, message.members)
-        else:
-            assert epoch == self.epoch
-            self.agreement.receive(sender, message)
-
-    def lose(self, other, exited):
-        self.cut |= {other}
-        self.lost |= {other}
-        self.exited |= {other} if exited else set()
-        if self.agreement and other in self.members:
-            self.agreement.suspect(other, exited=exited)
-
-    def stop(self, how):
-        self.end = how
-
-    def install(self, epoch, members):
-        was_member, self.epoch, self.members = self.agreement is not None, epoch, members
-        if was_member or self.me in members:
-            self._post(range(self.model.size), Roster(members))
-        if self.me in members:
-            self.agreement = self.model.machine(self.me, members, self._decide())
-            for other in sorted(self.lost.intersection(members)):
-                self.agreement.suspect(other, exited=other in self.exited)
-        elif was_member:
-            self.end = "voted out"
-
-    def _decide(self):
-        joiners = self.model.joiners if self.epoch == 0 else ()
-        return lambda statuses: (*statuses, *joiners)
-
-    def _work(self):
-        while not self.end and (agreement := self.agreement):
-            if agreement.outbox:
-                self._do(agreement.outbox.pop(0))
-            elif (
-                self.is_idle
-                and not self.takes_its_time
-                and (agreement.suspects or agreement.reports)
-            ):
-                self.take_part()
-            else:
-                return
-
-    def _do(self, order):
-        if isinstance(order, Send):
-            self._post(order.to, order.message)
-        elif isinstance(order, Cut):
-            if order.member in self.agreement.exited and order.member not in self.cut:
-                self.lose(order.member, True)
-            self.cut |= {order.member}
-        elif isinstance(order, Chosen):
-            self.choices.append((self.epoch + 1, order.value))
-            self.install(self.epoch + 1, order.value)
-        else:
-            self.end = "no quorum"
-
-    def _post(self, others, message):
-        for other in others:
-            if other != self.me and other not in self.cut:
-                self.posts.append((other, ("receive", self.me, self.epoch, message)))
-
-
 class State(NamedTuple):
-    members: tuple  # Of `Member`. Equal ones are the same object.
-    wires: tuple  # For each receiver and sender, the numbers of the events on their way.
+    processes: tuple  # Equal ones are the same object.
+    wires: tuple  # For each receiver and sender, the events on their way.
     broken: frozenset  # Of pairs.
     faults: tuple  # The kinds that may still happen.
-    history: frozenset  # Every epoch that anyone has chosen, with its members.
+    epochs: frozenset  # Every one that anyone has chosen, with its proposal.
 
 
-@attrs.frozen
-class Outcome:
-    """A state in which nothing more happens, unless a fault does."""
+class Outcome(NamedTuple):
+    """A state in which nothing more happens."""
 
-    survivors: tuple
-    broken: frozenset
+    finishers: tuple  # Those whose programs have come to their end.
+    history: tuple  # For each call, `FAILED` or the members who committed it.
     ends: tuple
+    broken: frozenset
 
 
 @attrs.define
 class Model:
-    """With `asked`, the founders agree on a first epoch even if nothing fails, and each takes part
-    when it likes. Otherwise a member takes part when it suspects another or hears a report."""
-
     founders: int
-    joiners: tuple = ()  # Linked to all from the start, and admitted by the first agreement.
-    asked: bool = False
-    machine: type = Agreement
+    joiners: int = 0  # They are linked to all from the start.
+    steps: int = 1
+    hosts: str | None = None  # A letter for each process. By default launchers prove every exit.
+    manual: bool = False
+    relayed: bool = False
+    machine: type = Machine
     notices: bool = True
     states: int = attrs.field(default=0, init=False)
-    _members: dict = attrs.field(factory=dict, init=False)
-    _events: list = attrs.field(factory=list, init=False)
-    _numbers: dict = attrs.field(factory=dict, init=False)
+    _shared: dict = attrs.field(factory=dict, init=False)
     _answers: dict = attrs.field(factory=dict, init=False)
 
     @property
     def size(self):
-        return self.founders + len(self.joiners)
+        return self.founders + self.joiners
 
     def start(self, *faults):
-        first = ("install", 0, tuple(range(self.founders)))
-        members = tuple(self._share(Member(self, me).after(first)) for me in range(self.size))
+        first = ("install", 0, tuple(range(self.founders)), None)
+        processes = tuple(self._answer(Process(self, me), first)[0] for me in range(self.size))
         wires = (((),) * self.size,) * self.size
-        return State(members, wires, frozenset(), tuple(sorted(faults)), frozenset())
+        return State(processes, wires, frozenset(), tuple(sorted(faults)), frozenset())
 
-    def explore(self, start):
+    def explore(self, start, delays=None):
         """Return the outcomes of all runs from `start`, or raise a `Violation`."""
-        outcomes, seen, path = set(), {start}, {}
+        outcomes, seen, path = set(), {}, {}
 
-        def visit(state):
-            moves = list(self.moves(state))
-            if not moves:
+        def visit(state, budget):
+            if state in path:
+                raise Hang("the run can go round for ever")
+            if seen.get(state, -1) >= budget:
+                return
+            seen[state] = budget
+            if not (moves := self.moves(state)):
                 outcomes.add(self._outcome(state))
-            for move in itertools.chain(moves, self._faults(state)):
-                path[state] = move
-                following = self.apply(state, *move)
-                if following not in seen:
-                    seen.add(following)
-                    visit(following)
-                elif following in path:
-                    raise Hang("the run can go round for ever")
+            cost = 0 if delays is None else 1
+            choices = [(move, cost * bool(index)) for index, move in enumerate(moves)]
+            for move, price in choices + [(fault, 0) for fault in self._faults(state)]:
+                if price <= budget:
+                    path[state] = move
+                    visit(self.apply(state, *move), budget - price)
             path.pop(state, None)
 
         try:
-            visit(start)
+            visit(start, delays or 0)
         except Violation as violation:
-            steps = [self._describe(*move) for move in path.values()]
-            raise type(violation)("\n".join([str(violation), *steps])) from None
+            raise _with_run(violation, path.values()) from None
         finally:
             self.states = len(seen)
         return outcomes
 
+    def walk(self, start, seed):
+        """Return the outcome of one random run, or raise a `Violation`."""
+        dice, state, run = random.Random(seed), start, []
+        rate, speeds = dice.choice([0.02, 0.1]), [dice.choice([1, 5, 25]) for _ in range(self.size)]
+        try:
+            while moves := self.moves(state):
+                faults = list(self._faults(state)) if dice.random() < rate else []
+                weights = [speeds[me] for me, _ in moves]
+                run.append(dice.choice(faults) if faults else dice.choices(moves, weights)[0])
+                state = self.apply(state, *run[-1])
+                if len(run) > 2000:
+                    raise Hang("the run does not end")
+            return self._outcome(state)
+        except Violation as violation:
+            raise _with_run(violation, run) from None
+
+    # What can happen
+
     def moves(self, state):
         """What is bound to happen in the end, unless something else comes first."""
-        for me, member in enumerate(state.members):
-            if member.end:
+        living = [each for each in state.processes if not each.end]
+        if moves := [(each.me, event) for each in living for event in self._events(state, each)]:
+            return moves
+        timers = [(each.me, event) for each in living for event in self._timeouts(state, each)]
+        return [move for move in timers if move[1][1] in _SHORT_TIMERS] or timers
+
+    def _events(self, state, process):
+        yield from process.own_events(state.processes)
+        me, machine = process.me, process.machine
+        for other in state.processes:
+            if other is process:
                 continue
-            if member.agreement and member.is_idle and member.takes_its_time:
-                yield me, self.number("take_part")
-            for other, peer in enumerate(state.members):
-                if other == me or other in member.lost:
-                    continue
-                if wire := state.wires[me][other]:
-                    yield me, wire[0]
-                has_notice = self.notices and me in peer.lost and me not in peer.exited
-                is_cut = other in member.cut
-                if is_cut or has_notice or peer.end == "power" or (me, other) in state.broken:
-                    yield me, self.number("lose", other, False)
-                if peer.end and peer.end != "power" and not (has_notice or is_cut):
-                    yield me, self.number("lose", other, True)
+            if wire := state.wires[me][other.me]:
+                yield wire[0]
+            if other.me not in machine.exited and self._is_proved(state, other, me):
+                yield "lose", other.me, Evidence.EXIT
+            if other.me in machine.cut or other.me in machine.held:
+                continue
+            if me in other.machine.noticed and (me, other.me) not in state.broken:
+                yield "lose", other.me, Evidence.NOTICE
+            elif other.end in ("crash", "power") or (me, other.me) in state.broken:
+                yield "lose", other.me, Evidence.SILENCE
+            elif other.machine.adopted < 0 and not other.end and process.would_welcome(other.me):
+                yield "apply", other.me
+
+    def _is_proved(self, state, dead, me):
+        if dead.end in (None, "power") or (self.notices and me in dead.machine.noticed):
+            return False
+        has_said_farewell = dead.end != "crash" and (me, dead.me) not in state.broken
+        return has_said_farewell or self.hosts is None or self.hosts[me] == self.hosts[dead.me]
+
+    def _timeouts(self, state, process):
+        yield from (("timer", timer) for timer in Timer if timer in process.timers)
+        if missing := process.awaited(state.processes):
+            yield "overdue", missing
 
     def _faults(self, state):
-        living = [member.me for member in state.members if not member.end]
+        living = [each for each in state.processes if not each.end]
+        ids = [each.me for each in living]
         for kind in dict.fromkeys(state.faults):
-            if kind in ("crash", "power"):
-                yield from ((me, self.number("stop", kind), kind) for me in living)
-            elif kind == "suspicion":
-                for me, other in itertools.permutations(living, 2):
-                    if other not in state.members[me].cut:
-                        yield me, self.number("lose", other, False), kind
-            elif kind == "link":
-                for pair in itertools.combinations(living, 2):
+            if kind == "suspicion":
+                for one, other in itertools.permutations(living, 2):
+                    if other.me not in one.machine.cut:
+                        yield one.me, ("lose", other.me, Evidence.SILENCE), kind
+            elif kind == "close":
+                for pair in itertools.combinations(ids, 2):
                     yield None, _between(pair[:1], pair[1:]), kind
+            elif kind == "partition":
+                for size in range(1, len(ids)):
+                    for side in itertools.combinations(ids[1:], size):
+                        yield None, _between(side, set(ids).difference(side)), kind
+            elif kind == "haste":
+                for each in living:
+                    yield from ((each.me, event, kind) for event in self._timeouts(state, each))
             else:
-                for size in range(1, len(living)):
-                    for side in itertools.combinations(living[1:], size):
-                        yield None, _between(side, set(living).difference(side)), kind
+                yield from ((each.me, ("suffer", kind), kind) for each in living if each.may(kind))
+
+    # What it does
 
     def apply(self, state, me, event, fault=None):
-        members, wires, broken, faults, history = state
+        processes, wires, broken, faults, epochs = state
         if fault:
             index = faults.index(fault)
             faults = faults[:index] + faults[index + 1 :]
         if me is None:
-            return State(members, wires, broken | event, faults, history)
+            return State(processes, wires, broken | event, faults, epochs)
 
-        before = members[me]
-        member, posts, choices = self._answers.get((before, event)) or self._answer(before, event)
-        members = (*members[:me], member, *members[me + 1 :])
-        wires = list(wires)
-        inbox = list(wires[me])
-        if (what := self._events[event])[0] == "receive":
-            inbox[what[1]] = inbox[what[1]][1:]
-        if member.end or member.epoch != before.epoch or member.cut != before.cut:
-            inbox = [self._heeded(member, wire) for wire in inbox]
-        wires[me] = tuple(inbox)
+        process, posts, choices = self._answer(processes[me], event)
+        processes = (*processes[:me], process, *processes[me + 1 :])
+        wires, inbox = list(wires), list(wires[me])
+        if event[0] == "receive":
+            inbox[event[1]] = inbox[event[1]][1:]
+        wires[me] = tuple(wire and process.heeded(wire) for wire in inbox)
         for other, events in posts:
-            if (me, other) not in broken and (heeded := self._heeded(members[other], events)):
+            if (me, other) not in broken and (heeded := processes[other].heeded(events)):
                 row = wires[other]
                 wires[other] = (*row[:me], row[me] + heeded, *row[me + 1 :])
-        for epoch, value in choices:
-            if (rival := dict(history).get(epoch, value)) != value:
-                raise SplitBrain(f"epoch {epoch} is both {rival} and {value}")
-            history |= {(epoch, value)}
-        return State(members, tuple(wires), broken, faults, history)
-
-    def number(self, *event):
-        if event not in self._numbers:
-            self._numbers[event] = len(self._events)
-            self._events.append(event)
-        return self._numbers[event]
+        for number, proposal in choices:
+            if (rival := dict(epochs).get(number, proposal)) != proposal:
+                raise SplitBrain(f"epoch {number} is both {rival.members} and {proposal.members}")
+            epochs |= {(number, proposal)}
+        return State(processes, tuple(wires), broken, faults, epochs)
 
     def _answer(self, before, event):
-        member = before.after(self._events[event])
-        posts = {}
-        for other, each in member.posts:
-            posts[other] = (*posts.get(other, ()), self.number(*each))
-        answer = self._share(member), list(posts.items()), member.choices
-        self._answers[before, event] = answer
+        """Each process's answer to an event is worked out once."""
+        if (answer := self._answers.get((before, event))) is None:
+            try:
+                process = before.after(event)
+            except AssertionError as error:
+                raise WrongStep(str(error)) from error
+            posts = [(other, tuple(events)) for other, events in process.posts.items()]
+            answer = self._shared.setdefault(process.key(), process), posts, process.choices
+            self._answers[before, event] = answer
         return answer
 
-    def _share(self, member):
-        return self._members.setdefault(member.key(), member)
-
-    def _heeded(self, member, wire):
-        """What the receiver would ignore is dropped at once, which spares many states."""
-
-        def matters(_, sender, epoch, message):
-            is_current = epoch >= member.epoch + isinstance(message, Roster)
-            return is_current and sender not in member.cut
-
-        return () if member.end else tuple(each for each in wire if matters(*self._events[each]))
-
     def _outcome(self, state):
-        living = [member for member in state.members if member.agreement and not member.end]
-        survivors = tuple(member.me for member in living)
-        for member in living:
-            if not member.is_idle or member.members != survivors:
-                raise Hang(f"{member.me} waits for ever in epoch {member.epoch}")
-        return Outcome(survivors, state.broken, tuple(member.end for member in state.members))
+        finishers = [each for each in state.processes if each.end == "finished"]
+        for each in state.processes:
+            is_spare = each.machine.adopted < 0 and each.me not in each.machine.members
+            if not (each.end or is_spare or (each.place == "stuck" and not finishers)):
+                raise Hang(f"{each.me} is {each.place} for ever in epoch {each.machine.epoch}")
+        histories = [each.history for each in state.processes if each.end in ("finished", "left")]
+        longest = max(histories, key=lambda each: len(_settled(each)), default=())
+        for history in map(_settled, histories):
+            if history != longest[: len(history)]:
+                raise WrongStep(f"one member has had {history}, and another {longest}")
+        ends = tuple(each.end for each in state.processes)
+        return Outcome(tuple(each.me for each in finishers), longest, ends, state.broken)
 
-    def _describe(self, me, event, fault=None):
-        what = sorted(event) if me is None else f"{me}: {self._events[event]}"
-        return f"  {fault}! {what}" if fault else f"  {what}"
+
+def _settled(history):
+    """A member that ends its block after a failed call has left, and the others may try again."""
+    while history and history[-1] == FAILED:
+        history = history[:-1]
+    return history
 
 
 def _between(side, other_side):
@@ -338,11 +275,38 @@ def _between(side, other_side):
     return frozenset(pairs + [pair[::-1] for pair in pairs])
 
 
+def _with_run(violation, moves):
+    def describe(me, event, fault=None):
+        what = sorted(event) if me is None else f"{me}: {event}"
+        return f"  {fault}! {what}" if fault else f"  {what}"
+
+    return type(violation)("\n".join([str(violation), *(describe(*move) for move in moves)]))
+
+
+def main():
+    faults = "\n".join(f"  {name:<10} {text}" for name, text in FAULTS.items())
+    parser = argparse.ArgumentParser(epilog=faults, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("founders", type=int)
+    parser.add_argument("faults", nargs="*", metavar="fault")
+    for name in ("joiners", "steps", "delays", "walks"):
+        parser.add_argument(f"--{name}", type=int, default={"joiners": 0, "steps": 1}.get(name))
+    parser.add_argument("--hosts", help="a letter for each process: no launcher proves exits")
+    parser.add_argument("--manual", action="store_true")
+    parser.add_argument("--relayed", action="store_true")
+    given = parser.parse_args()
+    if unknown := set(given.faults).difference(FAULTS):
+        parser.error(f"{min(unknown)} is not a fault")
+    model = Model(
+        given.founders, given.joiners, given.steps, given.hosts, given.manual, given.relayed
+    )
+    start = model.start(*given.faults)
+    if given.walks:
+        outcomes = {model.walk(start, seed) for seed in range(given.walks)}
+    else:
+        outcomes = model.explore(start, given.delays)
+        print(f"{model.states:,} states.", end=" ")
+    print(f"No violation. Finishers: {sorted({each.finishers for each in outcomes})}")
+
+
 if __name__ == "__main__":
-    size, *words = sys.argv[1:]
-    model = Model(int(size), asked="asked" in words)
-    faults = [word for word in words if word != "asked"]
-    if unknown := set(faults).difference(FAULTS):
-        sys.exit(f"{min(unknown)} is neither 'asked' nor a fault: {', '.join(FAULTS)}")
-    survivors = sorted({each.survivors for each in model.explore(model.start(*faults))})
-    print(f"{model.states:,} states, no split brain, no hang. Survivors: {survivors}")
+    main()

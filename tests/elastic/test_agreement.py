@@ -4,7 +4,6 @@ A larger bound, which takes some minutes:  python tests/elastic/explorer.py 4 su
 """
 
 import pytest
-
 from nexus_elastic._agreement import Agreement, Report
 
 from .explorer import Hang, Model, SplitBrain

@@ -1,7 +1,6 @@
 import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
-
 from nexus_elastic._decree import Decree, Limits, Status, Tally, decide
 
 

@@ -43,7 +43,7 @@ class Rounds:
         self.reporter = Reporter(world, run)
         self.is_terminated = False
         self._world = world
-        self._membership = world._membership
+        self._driver = world._calls
         self._run = run
         self._options = run.options
         self._checkpoints = checkpoints
@@ -94,12 +94,12 @@ class Rounds:
         self._wants_stop |= stop
         self._asked = number = max(self._run.progress.round, self._reported + 1)
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._membership.nudge, number)
+            self._token.run_sync_soon(self._driver.request_sync, number)
 
     @property
     def _is_asked(self) -> bool:
         number = self._run.progress.round + (self._flight is not None)
-        return max(self._asked, self._membership.highest_nudge) >= number
+        return max(self._asked, self._driver.highest_sync) >= number
 
     # Batches
 

@@ -20,6 +20,7 @@ from .process import KEY, Crashed, Main, Process
 from .scheduler import Scheduler
 from .timeline import Timeline
 from .transport import Frame, transport_for
+from .witness import Witnesses
 
 _LAUNCHER = -1
 _SLACK = 5.0  # For the engine to act on a timeout.
@@ -35,6 +36,7 @@ class Job:
         self.sending: End | None = None  # Whose frame is being counted.
         self._scheduler = scheduler
         self._seed = seed
+        self._witnesses: Witnesses | None = None
         self._ips: dict[str, str] = {}
         self._hosts: Sequence[str] = ()
         self._start: Callable[[Process], None] | None = None
@@ -51,9 +53,10 @@ class Job:
     def is_over(self) -> bool:
         return self._over.is_set()
 
-    async def run(self, n: int, main: Main, hosts: Sequence[str]) -> None:
+    async def run(self, n: int, main: Main, hosts: Sequence[str], *, witnessed: bool) -> None:
         context = contextvars.copy_context()
         self.size, self._hosts = n, hosts
+        self._witnesses = Witnesses(self.timeline) if witnessed else None
         self.timeline.start()
         with ungrouped():
             async with trio.open_nursery() as nursery:
@@ -79,11 +82,12 @@ class Job:
             task_status.started(rendezvous)
             await trio.sleep_forever()
 
-    def _new_process(self, index: int, host: str, size: int | None) -> Process:
+    def _new_process(self, index: int, host: str, rank: int | None) -> Process:
         ip = self._ips.setdefault(host, "10.0.{}.{}".format(*divmod(len(self._ips), 256)))
         kernel = self.network.add_kernel(index, ip)
         transport = transport_for(self.network, kernel, self._transmit)
-        return Process(kernel, host, transport, size, self._seed)
+        size = None if rank is None else self.size
+        return Process(kernel, host, transport, self._witnesses, rank, size, self._seed)
 
     def _start_process(
         self, nursery: trio.Nursery, context: contextvars.Context, main: Main, process: Process
@@ -110,6 +114,8 @@ class Job:
         self._alive -= 1
         self.timeline.record(process.kernel.index, how)
         self.network.kill(process.kernel, silent=silent)
+        if self._witnesses is not None:
+            self._witnesses.see_end(process.kernel)
         self.network.note_activity()
         if self._rendezvous is not None and process.kernel.index < self.size and not silent:
             self._rendezvous.rank_exited(process.kernel.index, how)
@@ -130,14 +136,23 @@ class Job:
 
     # Faults. Each returns whether it struck.
 
-    def spawn(self, index: int) -> bool:
+    def spawn(self, index: int, like: Process | None = None) -> bool:
+        """With `like`, it has the host and the environment of that process."""
         if self._start is None or self._over.is_set():
             return False
         host = self._hosts[index] if index < len(self._hosts) else f"sim{index}"
-        size = self.size if index < self.size else None
-        process = self.processes[index] = self._new_process(index, host, size)
+        rank = index if index < self.size else None
+        if like is not None:
+            host, rank = like.host, like.rank
+        process = self.processes[index] = self._new_process(index, host, rank)
         self._alive += 1
         self._start(process)
+        return True
+
+    def restart(self, index: int, as_index: int) -> bool:
+        if index not in self.processes or not self.spawn(as_index, self.processes[index]):
+            return False
+        self.crash(index, silent=False)  # Only now, or the job might end in between.
         return True
 
     def crash(self, index: int, silent: bool) -> bool:

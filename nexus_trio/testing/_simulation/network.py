@@ -61,16 +61,18 @@ class End:
         self.ending: Exception | None = None  # What to raise when `received` runs out.
         self.closed = False
         self.is_link = False
+        self.address = ""  # The one that was called.
         self.unread = 0  # Bytes of frames that were sent to this end, and not yet released.
         self.changed = trio.lowlevel.ParkingLot()
         self.on_open: Callable[[], bool] = bool  # Says whether anyone listens.
         self._network = network
+        self._is_severed = False
         self._in_flight: deque[tuple[float, Any]] = deque()
         kernel.ends[self] = None
 
     def transmit(self, item: Any, size: int = 0, *, idle: bool = False) -> None:
         """`size` is what counts against the bandwidth. What is `idle` is no sign of progress."""
-        if self.closed or self.kernel.silent:
+        if self.closed or self._is_severed or self.kernel.silent:
             return
         arrival = self._network.arrival(self.kernel, self.other.kernel, size)
         if not self._in_flight:
@@ -94,6 +96,12 @@ class End:
             self.closed = True
             self.ending = self.ending or why
             self.changed.unpark_all()
+
+    def sever(self, signal: Signal) -> None:
+        """Something on the way ends the connection. What is in flight is lost."""
+        self._in_flight = deque((arrival, None) for arrival, _ in self._in_flight)
+        self._is_severed = True
+        self._arrive(signal)
 
     def resume(self) -> None:
         arrival = self._network.arrival(self.kernel, self.other.kernel, 0)
@@ -178,6 +186,7 @@ class Network:
             raise ConnectionRefusedError(f"nothing listens on {address}")
         ours, theirs = End(self, kernel, keepalive), End(self, self.owners[address], keepalive)
         ours.other, theirs.other = theirs, ours
+        ours.address = theirs.address = address
 
         def on_open() -> bool:
             port = self.ports.get(address)
@@ -190,6 +199,20 @@ class Network:
         theirs.on_open = on_open
         ours.transmit(Signal.OPEN)
         return ours
+
+    def sever(self, one: int, other: int, signal: Signal, *, link: bool) -> bool:
+        """End the link or the lifeline between two processes, if they have one."""
+        kernels = (kernel for kernel in self._kernels if kernel.index == one)
+        ends = [end for each in kernels for end in each.ends if end.other.kernel.index == other]
+        # A lifeline leads to the same address as its link, and a rendezvous has another.
+        addresses = {end.address for end in ends if end.is_link}
+        for end in ends:
+            if end.address in addresses and end.is_link == link and end.ending is None:
+                end.sever(signal)
+                end.other.sever(signal)
+                self.note_activity()
+                return True
+        return False
 
     def kill(self, kernel: Kernel, *, silent: bool) -> None:
         kernel.dead, kernel.silent = True, silent

@@ -15,9 +15,11 @@ from ..._engine.engine import Engine
 from ..._errors import NexusError
 from ..._member import FIRST_JOINER_ID, name_rank
 from ..._site import Site
+from ..._witness import Witness
 from .network import Kernel
 from .scheduler import will_wake
 from .transport import SCHEME
+from .witness import Witnesses
 
 T = TypeVar("T")
 Main = Callable[[], Awaitable[Any]]
@@ -37,13 +39,21 @@ class Crashed(NexusError):
 
 
 class Process(Site):
-    """`size` is None for a joiner."""
+    """`rank` and `size` are those in its environment, and None for a joiner."""
 
     is_simulated = True
 
     def __init__(
-        self, kernel: Kernel, host: str, transport: type, size: int | None, seed: int
+        self,
+        kernel: Kernel,
+        host: str,
+        transport: type,
+        witnesses: Witnesses | None,
+        rank: int | None,
+        size: int | None,
+        seed: int,
     ) -> None:
+        self.rank = rank
         self.kernel = kernel
         self.name = name_rank(kernel.index, host, _FIRST_PID + kernel.index)
         self.scope = trio.CancelScope()
@@ -53,6 +63,7 @@ class Process(Site):
         self.patience = 0.0  # The longest of its timeouts.
         self._host = host
         self._transport = transport
+        self._witnesses = witnesses
         self._size = size
         self._random = random.Random(f"process {kernel.index} {seed}")
         self._task: Task | None = None
@@ -83,7 +94,7 @@ class Process(Site):
         settings = {
             "rendezvous": config.rendezvous if simulated else RENDEZVOUS,
             "size": self._size,
-            "rank": None if self._size is None else self.kernel.index,
+            "rank": self.rank,
             "key": KEY,
             "job": None,
             "advertise": None,
@@ -95,6 +106,9 @@ class Process(Site):
         timeouts = (config.timeout, config.stall_timeout, config.unreachable_timeout)
         self.patience = max([self.patience, *filter(lambda each: each < float("inf"), timeouts)])
         return adapted
+
+    def call_witness(self) -> Witness | None:
+        return None if self._witnesses is None else self._witnesses.call(self.kernel)
 
     def observe(self, engine: Engine) -> None:
         self._engines = [*(each for each in self._engines if not each.farewell), engine]

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterab
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import trio
 
@@ -14,6 +14,7 @@ from ..._errors import NexusError
 from ..._rank import require_trio
 from .faults import ALL_FRAMES, Fault, check_amount, check_count, check_ranks
 from .job import Job
+from .network import Signal
 from .scheduler import take_over
 from .timeline import Timeline
 
@@ -46,10 +47,10 @@ async def open_simulation(
 class Simulation:
     """A job to run, and the faults that befall it.
 
-    Faults name ranks as they started, and joiners after them in the order of the `join` calls.
-    Each happens `at` so many seconds from the start of `run`, or `after_frames` frames have been
-    sent, or with neither at once. For `crash` and `stall` the frames are those that the rank sent,
-    and otherwise everyone's. Heartbeats are not counted.
+    Faults name ranks as they started, and joiners after them in the order of the `join` and
+    `restart` calls. Each happens `at` so many seconds from the start of `run`, or `after_frames`
+    frames have been sent, or with neither at once. For `crash`, `stall` and `restart` the frames
+    are those that the rank sent, and otherwise everyone's. Heartbeats are not counted.
 
     A task that sets off its own rank's crash or stall, as by sending a frame, stops when it next
     yields. Nothing that it sends after a crash arrives.
@@ -79,6 +80,7 @@ class Simulation:
         main: Callable[..., Awaitable[Any]],
         *args: Any,
         hosts: Sequence[str] | None = None,
+        launcher: bool = True,
     ) -> list[Any]:
         """Run ``main(*args)`` as `n` ranks, and as each joiner, until all have ended or crashed.
 
@@ -87,6 +89,8 @@ class Simulation:
 
         Args:
             hosts: The name of each rank's host. Joiners may follow. By default each has its own.
+            launcher: Whether a launcher proves each crash to an elastic world, as `nexus-trio run`
+                does. Without one, the members see only that connections have closed.
         """
         job, n = self._job, check_count(n, "n", 1)
         if not callable(main):
@@ -96,7 +100,7 @@ class Simulation:
         hosts = () if hosts is None else _check_hosts(hosts, n)
         for fault in job.faults.all:
             self._check_exist(fault, n)
-        await job.run(n, partial(main, *args), hosts)
+        await job.run(n, partial(main, *args), hosts, witnessed=launcher)
         unfired = [fault.text for fault in job.faults.all if not fault.fired]
         results = [
             job.processes[index].result if index in job.processes else None
@@ -171,6 +175,41 @@ class Simulation:
         self._check_moment(at, after_frames)
         self._joiners += 1
         self._plan(Fault("join()", (), lambda: job.spawn(job.size + earlier)), at, after_frames)
+
+    def restart(
+        self, rank: int, *, at: float | None = None, after_frames: int | None = None
+    ) -> None:
+        """Crash a rank, if it is running, and start `main` again with its host and environment.
+
+        The new process is numbered as a joiner is.
+        """
+        job, earlier, rank = self._job, self._joiners, check_count(rank, "rank")
+        fault = Fault(f"restart({rank})", (rank,), lambda: job.restart(rank, job.size + earlier))
+        self._check_moment(at, after_frames)
+        self._check_exist(fault, job.size)
+        self._joiners += 1
+        self._plan(fault, at, after_frames, rank)
+
+    def close(
+        self,
+        rank: int,
+        other_rank: int,
+        connection: Literal["lifeline", "link"] = "lifeline",
+        *,
+        reset: bool = False,
+        at: float | None = None,
+        after_frames: int | None = None,
+    ) -> None:
+        """End one of the two connections between two live ranks, as a proxy between them would.
+
+        Both see a clean close, or with `reset` a reset. What is on its way is lost.
+        """
+        pair, signal = self._pair(rank, other_rank), Signal.RESET if reset else Signal.CLOSED
+        if connection not in ("lifeline", "link"):
+            raise ValueError(f"connection must be 'lifeline' or 'link', not {connection!r}")
+        strike = partial(self._job.network.sever, *pair, signal, link=connection == "link")
+        text = f"close({rank}, {other_rank}, {connection!r})"
+        self._plan(Fault(text, pair, strike), at, after_frames)
 
     def drop(self, src: int, dst: int, nth: int) -> None:
         """Lose the `nth` frame from one rank to another, counting from 1.

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 import trio
 
 from nexus_trio import Config, Traits, TransportUnavailable
+from nexus_trio._internal import UnixSockets
 from nexus_trio.lowlevel import DeviceLink
 
-from .._unix import UnixSockets
 from . import _driver as driver
 from ._link import IpcLink
 

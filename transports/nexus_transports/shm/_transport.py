@@ -18,9 +18,9 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 import trio
 
 from nexus_trio import Config, Traits, TransportUnavailable
+from nexus_trio._internal import UnixSockets
 from nexus_trio.lowlevel import Link, close_on_fork
 
-from .._unix import UnixSockets
 from ._bell import Bell
 from ._link import ShmLink
 from ._memory import create_memory, map_memory

@@ -15,16 +15,16 @@ exited.
 Why at most one value is chosen
 -------------------------------
 
-Before a member suspects another, it writes a notice on their lifeline and stops talking to it. A
-member has *exited* only in the eyes of one who saw its lifeline close with no notice on it, and of
-those who hear that from a member whom they do not suspect.
+Before a member suspects another, it stops talking to it, and leaves a notice with its own host. A
+member has *exited* only in the eyes of one who has it from that host that it has ended, with no
+notice for the one who asks; and of those who hear that from a member whom they do not suspect.
 
 1. Any two ballots that get as far as a proposal share a voter. If both have a majority, or half
    with the same member in it, that is arithmetic. Otherwise say that all suspects of ballot B have
    exited, and that the voters of A are among them. Take the first time that anyone outside A's
-   voters learnt of the exit of one of them, v. It did not see that itself, since v had reported A,
-   and so had left it a notice. So it heard it from a voter w of A. But w's report of A does not
-   suspect v, so w learnt of the exit after that report, when it talked to no outsider any more.
+   voters learnt of the exit of one of them, v. It did not have that from v's host, since v had
+   reported A, and so had left a notice. So it heard it from a voter w of A. But w's report of A
+   does not suspect v, so w learnt of the exit after that, when it talked to no outsider any more.
 
 2. That voter has been in both ballots, so one contains the other. Proposals are thus in a line.
 
@@ -37,8 +37,8 @@ Why it ends
 
 Suspects grow until all voters have the same. An exit is believed from anyone. Other accusations go
 through the leader: it believes a member that is senior to the accused, and the voters believe it.
-An accused that lives finds the notice and accuses back, so every quarrel reaches the leader from
-its senior side.
+An accused that lives finds itself cut off and accuses back, so every quarrel reaches the leader
+from its senior side.
 
 A broken link between two members thus costs only the junior one. That one goes on to accuse all who
 cut it off, but by then the leader no longer listens to it, and nobody else ever did.
@@ -80,7 +80,7 @@ class Send(Generic[Status, Value]):
 
 @attrs.frozen
 class Cut:
-    """Write the notice, stop talking to this member, and then call `suspect`."""
+    """Stop talking to this member, and leave the notice. Only then may it be suspected."""
 
     member: int
 
@@ -94,7 +94,7 @@ class Chosen(Generic[Value]):
 
 @attrs.frozen
 class NoQuorum:
-    """This member and all that it can reach are too few, and always will be."""
+    """This member and all that it can reach are too few, unless more exits are proved."""
 
 
 class Agreement(Generic[Status, Value]):
@@ -115,6 +115,7 @@ class Agreement(Generic[Status, Value]):
         self.accepted: tuple[Ballot, Value] | None = None
         self.reports: dict[int, Report[Status, Value]] = {}  # The latest from each.
         self.votes: frozenset[int] | None = None  # Once it has proposed in its present ballot.
+        self.lacks_quorum = False
         self.is_over = False
         self._decide = decide
 
@@ -147,12 +148,11 @@ class Agreement(Generic[Status, Value]):
             self._count(sender)
 
     def has_quorum(self) -> bool:
-        twice = 2 * len(self.voters)
-        return (
-            twice > len(self.members)
-            or (twice == len(self.members) and self.members[0] not in self.suspects)
-            or self.suspects <= self.exited
-        )
+        return self._has_majority() or self.suspects <= self.exited
+
+    def _has_majority(self) -> bool:
+        """The most senior member breaks a tie."""
+        return 2 * len(self.voters) + (self.members[0] not in self.suspects) > len(self.members)
 
     def _on_report(self, sender: int, report: Report[Status, Value]) -> None:
         self.reports[sender] = report
@@ -163,11 +163,13 @@ class Agreement(Generic[Status, Value]):
         if self.is_over:
             return
         is_new_ballot = not suspects <= self.suspects
+        is_wanted_proof = not exited <= self.exited and not self._has_majority()
         self.suspects |= suspects
         self.exited |= exited
         self.outbox += map(Cut, sorted(self._accused() - self.suspects))
         if is_new_ballot:
-            self.votes = None
+            self.votes, self.lacks_quorum = None, False
+        if is_new_ballot or is_wanted_proof:
             self._report()
         else:
             self._advance()
@@ -197,8 +199,9 @@ class Agreement(Generic[Status, Value]):
             return
         if any(report.suspects != self.suspects for report in reports.values()):
             return
-        if not self.has_quorum():
-            self._end(NoQuorum())
+        lacked, self.lacks_quorum = self.lacks_quorum, not self.has_quorum()
+        if self.lacks_quorum:
+            self.outbox += [] if lacked else [NoQuorum()]
         elif voters[0] == self.me:
             self._propose(reports)
 
@@ -215,11 +218,8 @@ class Agreement(Generic[Status, Value]):
         assert self.votes is not None and self.accepted is not None
         self.votes |= {voter}
         if len(self.votes) == len(self.voters):
-            self._end(Chosen(self.accepted[1]))
+            self.is_over = True
+            self.outbox.append(Chosen(self.accepted[1]))
 
     def _send_to_voters(self, message: Report[Status, Value] | Accept[Value]) -> None:
         self.outbox.append(Send(tuple(each for each in self.voters if each != self.me), message))
-
-    def _end(self, outcome: Chosen[Value] | NoQuorum) -> None:
-        self.is_over = True
-        self.outbox.append(outcome)

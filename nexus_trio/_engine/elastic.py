@@ -7,16 +7,12 @@ A peer that has a link but is not on the roster is a *guest*: it wants to join, 
 On a sparse topology the graph is drawn over the members that have not failed. So it heals as soon
 as the news of a failure has spread, and the agreement that follows always has a path.
 
-That news is believed from any member, so the two ends of a broken link would have each other cut
-off. Therefore the junior end keeps quiet for a while, and so does a rank that another has given up.
-If the other lives, its word has spread by then, and nobody listens to this rank any more.
+It passes no verdict. It tells its listener of every sign that a peer is lost, and cuts a peer off
+only when it is told to.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Protocol
-
-import trio
 
 from .._config import Config
 from .._member import name_rank
@@ -31,23 +27,27 @@ from .peer import Peer
 
 
 class Listener(Protocol):
-    def on_loss(self, id_: int, cause: Cause) -> None:
-        """A peer has failed. Unless it has exited, its lifeline already holds our notice."""
+    def on_loss(self, id_: int, cause: Cause, *, hearsay: bool) -> None:
+        """If `cause` names this rank, the peer has given it up. It may come again, with proof."""
+
+    def on_cut(self, id_: int) -> None:
+        """Follows `cut`, once our notice is on the peer's lifeline if it needs one."""
 
     def on_links_changed(self) -> None: ...
 
+    def on_tick(self) -> None: ...
 
-class Overlay(Engine):
+
+class ElasticEngine(Engine):
     def __init__(self, config: Config, me: Profile, listener: Listener, *, aborts: bool) -> None:
         super().__init__(config, me, aborts=aborts)
         self.epoch = -1
         self.roster: dict[int, None] = {}
-        self.departed: dict[int, Cause] = {}  # Every peer that has ever failed here, or gone.
-        self.accuser: Cause | None = None  # Set once a member has given this rank up.
+        self.departed: dict[int, Cause] = {}  # Every peer that has ever been cut off here.
         self._listener = listener
         self._announcement: Frame | None = None
         self._unnoticed: set[Peer] = set()
-        self._quiet_until = math.inf  # A rank hesitates once in an epoch.
+        self._serving: set[int] = set()  # Former members that have remote calls of ours to finish.
         self._handlers[Kind.LINKED] = self._on_linked
 
     def handle(self, kind: Kind, handler: Handler) -> None:
@@ -58,7 +58,7 @@ class Overlay(Engine):
         return self.me.member.id in self.roster
 
     @property
-    def _is_sparse(self) -> bool:
+    def is_sparse(self) -> bool:
         return self.config.topology != "full_mesh"
 
     # Epochs
@@ -66,7 +66,7 @@ class Overlay(Engine):
     def install(self, epoch: int, profiles: Sequence[Profile], announcement: Frame) -> Group | None:
         """Begin an epoch. Return its communicator, if this rank is a member."""
         was_member, former = self.is_member, self.others
-        self.epoch, self._announcement, self._quiet_until = epoch, announcement, math.inf
+        self.epoch, self._announcement = epoch, announcement
         self.roster = dict.fromkeys(profile.member.id for profile in profiles)
         if was_member or self.is_member:
             for peer in self.neighbours:
@@ -83,25 +83,23 @@ class Overlay(Engine):
             peer.name = name_rank(rank, peer.member.host, peer.member.pid)
             if not peer.failed:
                 peer.cause = None
-        self._reroute()
         for peer in former:
             if peer.member.id not in self.roster and peer not in self.neighbours:
-                self.lose(peer, _gone(peer))
+                if self.tasks.awaits(peer) and not peer.failed:
+                    self._serving.add(peer.member.id)  # Nobody relays for it, so it gets a link.
+                else:
+                    self.lose(peer, _gone(peer))
+        self._reroute()
         graph = build_graph(self.config.topology, len(peers))
         group = Group(self, peers, contexts.world_context(epoch), graph=graph)
         self.groups[group.context] = group
         self.waiting.notify_all()
         return group
 
-    def losses(self) -> list[tuple[int, Cause]]:
-        """The members of which the listener has been told, or would have been."""
-        failed = (peer for peer in self.others if peer.failed and peer not in self._unnoticed)
-        return [(peer.member.id, peer.cause) for peer in failed if peer.cause]
-
     def retire(self, epoch: int) -> None:
         """Close the communicators of all earlier epochs, and drop what is left of their traffic."""
         for context in [each for each in self.groups if contexts.is_before(each, epoch)]:
-            self.groups[context].discard()
+            self.groups[context].retire()
         self.calls.retire(epoch)
         self.inbox.retire(epoch)
         self.anyone_gone = any(peer.cause for peer in self.others)
@@ -148,22 +146,26 @@ class Overlay(Engine):
         hops, links = self._router.hops, self._router.links
         return [self.peers[id_] for id_ in hops if hops[id_] == id_ and not links[id_].retired]
 
+    def tick(self) -> None:
+        self._listener.on_tick()
+
     def watched(self) -> list[Peer]:
         return self.neighbours + self.unlinked()
 
     def _news(self) -> list[Frame]:
         assert self._announcement is not None
-        lost = [id_ for id_ in self.roster if id_ in self.departed] if self._is_sparse else []
+        lost = [id_ for id_ in self.roster if id_ in self.departed] if self.is_sparse else []
         return [self._announcement, *(self._obituary(id_, self.departed[id_]) for id_ in lost)]
 
     def _reroute(self) -> None:
         living = [id_ for id_ in self.roster if id_ not in self.departed] if self.is_member else []
+        me = self.me.member.id
         if (graph := build_graph(self.config.topology, len(living))) is None:
-            me = self.me.member.id
-            self._router.reroute({me: [id_ for id_ in living if id_ != me]})
+            near = {me: [id_ for id_ in living if id_ != me]}
         else:
-            near = ([living[rank] for rank in ranks] for ranks in graph)
-            self._router.reroute(dict(zip(living, near, strict=True)))
+            lists = ([living[rank] for rank in ranks] for ranks in graph)
+            near = dict(zip(living, lists, strict=True))
+        self._router.reroute(near | {me: [*near.get(me, ()), *self._serving]})
         self._listener.on_links_changed()
 
     # Failures
@@ -174,50 +176,44 @@ class Overlay(Engine):
     def _on_lost(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         id_ = frames.HEAD.unpack_from(head)[3]
         is_news = id_ in self.roster and id_ in self.peers and id_ != self.me.member.id
-        if is_news and self.is_member and peer.member.id in self.roster:
-            self.lose(self.peers[id_], decode_cause(payload))
+        if is_news and self.is_member and peer.member.id in self.roster and not self.farewell:
+            self._listener.on_loss(id_, decode_cause(payload), hearsay=True)
 
     def all_have_left(self, witness: Peer) -> None:
         self.lose(witness, _gone(witness))
 
-    async def hesitate(self, peer: Peer, cause: Cause) -> None:
-        if not self._is_sparse or self.aborts or cause.is_exit or peer not in self.others:
-            return
-        ids, me = list(self.roster), self.me.member.id
-        if me in cause.members or ids.index(peer.member.id) < ids.index(me):
-            later = trio.current_time() + self.config.unreachable_timeout / 2
-            self._quiet_until = min(self._quiet_until, later)
-            await trio.sleep_until(self._quiet_until)
-
     def lose(self, peer: Peer, cause: Cause) -> None:
-        if not self.needs(peer):
+        if self.needs(peer) or (cause.is_exit and not self.farewell):
+            self._listener.on_loss(peer.member.id, cause, hearsay=False)
+
+    def cut(self, id_: int, cause: Cause) -> None:
+        """Talk to a process no more, and fail every call that needs it."""
+        if self.farewell:
             return
-        id_, matters = peer.member.id, self.is_member and peer.member.id in self.roster
+        peer, matters = self.peers.get(id_), self.is_member and id_ in self.roster
         if matters and self.aborts:
             self._abort(cause)
-        if self.me.member.id in cause.members:
-            self.accuser = self.accuser or (cause if matters else None)
+        if self.me.member.id in cause.members and peer is not None:
             text = f"{peer.name} has given up {self.me.name}, since {cause.text}"
             cause = Cause("unreachable", (id_,), clip(text))
         self.departed[id_] = cause
-        linked = peer in self.neighbours
-        self._peer_went(peer, cause)
-        self._forget(peer)
-        if matters:
-            for other in self.neighbours if self._is_sparse else ():
-                other.post(*self._obituary(id_, cause))
-            self._reroute()
-        else:
-            self._listener.on_links_changed()
-        if linked and not cause.is_exit:
+        self._serving.discard(id_)
+        needs_notice = peer in self.neighbours and not cause.is_exit
+        if peer is not None:
+            self._peer_went(peer, cause)
+            self._forget(peer)
+        for other in self.neighbours if matters and self.is_sparse else ():
+            other.post(*self._obituary(id_, cause))
+        self._reroute()
+        if peer is not None and needs_notice:
             self._unnoticed.add(peer)
         else:
-            self._listener.on_loss(id_, cause)
+            self._listener.on_cut(id_)
 
     def parted(self, peer: Peer) -> None:
-        if peer in self._unnoticed and peer.cause is not None:
+        if peer in self._unnoticed:
             self._unnoticed.remove(peer)
-            self._listener.on_loss(peer.member.id, peer.cause)
+            self._listener.on_cut(peer.member.id)
 
     def _forget(self, peer: Peer) -> None:
         del self.peers[peer.member.id], self._router.links[peer.member.id]
@@ -225,4 +221,4 @@ class Overlay(Engine):
 
 
 def _gone(peer: Peer) -> Cause:
-    return Cause("exited", (peer.member.id,), f"{peer.name} has left the world")
+    return Cause("exited", (peer.member.id,), f"{peer.name} has left the world", proven=True)

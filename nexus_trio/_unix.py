@@ -1,4 +1,4 @@
-"""How the transports that stay on one host meet."""
+"""How processes on one host meet."""
 
 import secrets
 import socket

@@ -1,0 +1,83 @@
+"""What a member of an elastic world and the launcher on its host tell each other.
+
+A connection between hosts may close while both ends live. The launcher is the member's witness: its
+own kernel tells it when the member has ended, and it tells the other hosts. It adds whom the member
+had given up, since for those the exit proves nothing. `nexus_elastic._protocol` says why.
+
+    member                      its launcher
+      Enter             ->
+      Notice            ->      before it acts on a suspicion
+      VotedOut          ->      another member is out, and may still be running
+                        <-      Exited, for every member on any host
+"""
+
+import os
+import socket
+from contextlib import suppress
+from typing import Protocol
+
+import msgspec
+import trio
+
+from ._fork import close_on_fork
+
+VARIABLE = "NEXUS_LAUNCHER_SOCKET"
+MAX_MESSAGE = 2**17
+
+
+class Enter(msgspec.Struct, frozen=True, tag=True):
+    token: bytes  # As on its card. Member ids are unique only within one world.
+
+
+class Notice(msgspec.Struct, frozen=True, tag=True):
+    member: int
+
+
+class VotedOut(msgspec.Struct, frozen=True, tag=True):
+    token: bytes
+
+
+class Exited(msgspec.Struct, frozen=True, tag=True):
+    token: bytes
+    given_up: frozenset[int]
+
+
+class Witness(Protocol):
+    def tell(self, message: Enter | Notice | VotedOut) -> None:
+        """Once this has returned, the message arrives even if the process is killed."""
+
+    async def hear(self) -> Exited:
+        """If the launcher has gone, this waits for ever."""
+
+    def close(self) -> None:
+        """To the launcher, the member has then exited."""
+
+
+class _Launcher:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self.close = sock.close
+        close_on_fork(sock)
+
+    def tell(self, message: Enter | Notice | VotedOut) -> None:
+        with suppress(OSError):  # A launcher that has gone proves nothing.
+            self._socket.send(msgspec.msgpack.encode(message), socket.MSG_NOSIGNAL)
+
+    async def hear(self) -> Exited:
+        await trio.lowlevel.wait_readable(self._socket)
+        with suppress(OSError):
+            if message := self._socket.recv(MAX_MESSAGE):
+                return msgspec.msgpack.decode(message, type=Exited)
+        return await trio.sleep_forever()
+
+
+def call_launcher() -> Witness | None:
+    if not (name := os.environ.get(VARIABLE)):
+        return None
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        sock.connect(f"\0{name}")
+    except OSError:  # The variable has been passed on to another host or container.
+        sock.close()
+        return None
+    return _Launcher(sock)
