@@ -181,6 +181,8 @@ class Model:
     def _is_proved(self, state, dead, me):
         if dead.end in (None, "power") or (self.notices and me in dead.machine.noticed):
             return False
+        if dead.end in ("finished", "left") and state.wires[me][dead.me]:
+            return False  # It has flushed its links.
         has_said_farewell = dead.end != "crash" and (me, dead.me) not in state.broken
         return has_said_farewell or self.hosts is None or self.hosts[me] == self.hosts[dead.me]
 
@@ -251,8 +253,7 @@ class Model:
     def _outcome(self, state):
         finishers = [each for each in state.processes if each.end == "finished"]
         for each in state.processes:
-            is_spare = each.machine.adopted < 0 and each.me not in each.machine.members
-            if not (each.end or is_spare or (each.place == "stuck" and not finishers)):
+            if not (each.end or _may_stay(each, state.processes)):
                 raise Hang(f"{each.me} is {each.place} for ever in epoch {each.machine.epoch}")
         histories = [each.history for each in state.processes if each.end in ("finished", "left")]
         longest = max(histories, key=lambda each: len(_settled(each)), default=())
@@ -261,6 +262,14 @@ class Model:
                 raise WrongStep(f"one member has had {history}, and another {longest}")
         ends = tuple(each.end for each in state.processes)
         return Outcome(tuple(each.me for each in finishers), longest, ends, state.broken)
+
+
+def _may_stay(process, processes):
+    """Whether it is stuck, or a joiner that is not let in or waits for one that is stuck."""
+    machine = process.machine
+    if process.place == "taking":
+        return processes[machine.givers()[process.me]].place == "stuck"
+    return process.place == "stuck" or (machine.adopted < 0 and process.me not in machine.members)
 
 
 def _settled(history):
@@ -293,7 +302,7 @@ def main():
     parser.add_argument("--hosts", help="a letter for each process: no launcher proves exits")
     parser.add_argument("--manual", action="store_true")
     parser.add_argument("--relayed", action="store_true")
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     if unknown := set(given.faults).difference(FAULTS):
         parser.error(f"{min(unknown)} is not a fault")
     model = Model(

@@ -92,7 +92,9 @@ class Process:
             yield ("wake",)
         elif self.place == "holding":
             others = [processes[each] for each in machine.members if each != self.me]
-            busy = (each for each in others if not each.end and each.place != "stuck")
+            busy = (
+                each for each in others if not each.end and each.place not in ("stuck", "taking")
+            )
             if all(len(each.history) >= len(self.history) for each in busy):
                 yield ("begin",)
         elif self.place in _IN_AN_ATTEMPT:

@@ -1,5 +1,7 @@
 """Elastic worlds that span network namespaces, between which all packets vanish."""
 
+import signal
+
 import pytest
 
 from support.crew import Crew
@@ -54,7 +56,7 @@ def test_a_joiner_on_another_host_gets_in_through_rank_0_and_outlives_it(hosts, 
     a, b = hosts.add(2)
     crew = found_on([a], processes, "tcp")
     crew.join(under=b.under)
-    crew.remove(crew.members[0])
+    crew.remove(crew.members[0], signal.SIGTERM)
     crew.join(under=a.under, rendezvous=crew.members[0].address)
     crew.finish()
 

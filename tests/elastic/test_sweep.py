@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from .elastic_scenario import live
+from .scenario import live
 
 
 @pytest.mark.sim_seeds(range(20, 60))  # The last test here runs the first 20.

@@ -232,7 +232,7 @@ class Machine:
         """The attempt has waited for these members for the whole timeout, or they for this one."""
         attempt = self.attempt
         assert attempt is not None
-        if not attempt.interrupted:
+        if self.has_state and not attempt.interrupted:  # A joiner must cost no member.
             attempt.missing = frozenset(missing)
             attempt.blocked = self.me not in attempt.missing
             self._take_part()

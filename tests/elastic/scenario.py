@@ -1,16 +1,27 @@
 """A random life of an elastic world in the simulator, and what must hold at its end."""
 
+import math
 import random
+from contextlib import suppress
 
 import numpy as np
 import trio
 
-from nexus_collectives import all_reduce
+from nexus_collectives import all_reduce, start
 from nexus_elastic import open_elastic_world
-from nexus_trio import Config, Evicted, PeerFailed, QuorumLost, TransportUnavailable
+from nexus_trio import (
+    CollectiveAborted,
+    Config,
+    Evicted,
+    PeerFailed,
+    QuorumLost,
+    TransportUnavailable,
+)
 from nexus_trio.testing import Crashed, open_simulation
 
 STEPS = 12
+FAILED = "failed"
+FAULTS = ["crash", "crash", "restart", "power", "stall", "partition", "drop", "close", "close"]
 TIMEOUTS = {"unreachable_timeout": 1, "stall_timeout": 2.5, "timeout": 30}
 
 
@@ -18,9 +29,21 @@ def share(member_id, step):
     return (member_id + 1) * (step + 7) % 1009
 
 
-async def add_shares(comm, step, pause):
+class BadBatch(Exception):
+    pass
+
+
+async def add_shares(comm, step, x, pause, raiser):
+    """It reduces its argument in place: within the even and the odd ranks, and then among all."""
     await trio.sleep(pause)
-    total = await all_reduce(comm, np.full(3, share(comm.members[comm.rank].id, step)))
+    if raiser == comm.members[comm.rank].id:
+        raise BadBatch
+    half = comm.subgroup(range(comm.rank % 2, comm.size, 2))
+    async with trio.open_nursery() as nursery:
+        count = start(nursery, all_reduce, comm, 1, tag=1)
+        await all_reduce(half, x)
+    total = await all_reduce(comm, x * (half.rank == 0))
+    assert await count.wait() == comm.size
     return [int(total[0]), [member.id for member in comm.members]]
 
 
@@ -33,7 +56,14 @@ class Life:
         self.policy = dice.choice(["recover", "recover", "recover", "manual"])
         self.pause = dice.choice([0, 0.001, 0.3])
         self.leaves = {dice.randrange(STEPS): dice.random() for _ in range(dice.randint(0, 2))}
-        self.only_exits = True
+        self.launcher = dice.random() < 0.75
+        self.raisers = {
+            dice.randrange(STEPS): dice.randrange(self.n) for _ in range(dice.randint(0, 2))
+        }
+        self.cancels = {
+            dice.randrange(STEPS): dice.randrange(self.n) for _ in range(dice.randint(0, 1))
+        }
+        self.only_exits = self.launcher and not self.cancels
         self.epochs = {}  # What each epoch has been to anyone.
         self.formed = 0
 
@@ -45,10 +75,16 @@ class Life:
             sim.join(after_frames=dice.randrange(1, 40 * self.n))
         for _ in range(dice.randint(1, 4)):
             rank, frames = dice.randrange(total), dice.randrange(1, 60)
-            kind = dice.choice(["crash", "crash", "crash", "power", "stall", "partition", "drop"])
-            self.only_exits &= kind == "crash"
+            kind = dice.choice(FAULTS)
+            self.only_exits &= kind in ("crash", "restart")
             if kind in ("crash", "power"):
                 sim.crash(rank, silent=kind == "power", after_frames=frames)
+            elif kind == "restart":
+                sim.restart(rank, after_frames=frames)
+            elif kind == "close":
+                connection, reset = dice.choice(["lifeline", "link"]), dice.random() < 0.5
+                other = (rank + dice.randrange(1, total)) % total
+                sim.close(rank, other, connection, reset=reset, after_frames=frames * self.n)
             elif kind == "stall":
                 sim.stall(rank, dice.choice([0.1, 2.4, 2.6, 8]), after_frames=frames)
             elif kind == "drop":
@@ -72,13 +108,22 @@ class Life:
                     world.request_leave(int(self.leaves.pop(step) * world.comm.size))
                 if step % 4 == 3:
                     await self.insist(world, world.boundary)
-                pause = self.pause * self.dice.random()
-                entry = await self.insist(
-                    world, world.step, add_shares, step, pause, admit=step % 4 < 2
-                )
-                assert entry[1] == [member.id for member in world.comm.members]
-                state["history"].append(entry)
+                state["history"].append(await self.take_step(world, step))
         return state["history"]
+
+    async def take_step(self, world, step):
+        me = world.comm.members[world.comm.rank].id
+        x, pause = np.full(3, share(me, step)), self.pause * self.dice.random()
+        patience = (
+            pause + self.dice.uniform(0, 0.0006) if self.cancels.get(step) == me else math.inf
+        )
+        arguments = (add_shares, step, x, pause, self.raisers.get(step))
+        with trio.move_on_after(patience), suppress(BadBatch, CollectiveAborted):
+            entry = await self.insist(world, world.step, *arguments, admit=step % 4 < 2)
+            assert entry[1] == [member.id for member in world.comm.members]
+            return entry
+        assert (x == share(me, step)).all()
+        return FAILED
 
     async def insist(self, world, call, *args, **options):
         while True:
@@ -95,10 +140,19 @@ class Life:
 
     def check(self, results):
         histories = sorted((each for each in results if isinstance(each, list)), key=len)
+        is_complete = bool(histories) and len(histories[-1]) == STEPS
+        for history in histories:  # After a member's last call has failed, the rest may try again.
+            while history[-1:] == [FAILED]:
+                history.pop()
+        longest = max(histories, key=len, default=[])
         for history in histories:
-            assert history == histories[-1][: len(history)]
-        for step, (total, ids) in enumerate(histories[-1] if histories else []):
-            assert total == sum(share(each, step) for each in ids)
+            assert history == longest[: len(history)]
+        for step, entry in enumerate(longest):
+            if entry == FAILED:
+                assert step in self.raisers or step in self.cancels
+            else:
+                assert entry[0] == sum(share(each, step) for each in entry[1])
+                assert self.raisers.get(step) not in entry[1]
 
         for index, result in enumerate(results):
             # A joiner may come too late, or be the only one left and have no state.
@@ -109,7 +163,7 @@ class Life:
                 expected += [Evicted, QuorumLost]
             if not isinstance(result, tuple(expected)):
                 raise AssertionError(f"process {index} has ended badly") from result
-        return bool(histories) and len(histories[-1]) == STEPS
+        return is_complete
 
 
 async def live(seed):
@@ -117,4 +171,4 @@ async def live(seed):
     async with open_simulation(seed, require_faults=False) as sim:
         life = Life(sim)
         with trio.fail_after(300):
-            return life.check(await sim.run(life.n, life.main))
+            return life.check(await sim.run(life.n, life.main, launcher=life.launcher))
