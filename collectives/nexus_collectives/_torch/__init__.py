@@ -4,6 +4,7 @@
     overloads   the short forms of its methods
     tensors     operators, and the views and copies that make PyTorch's layouts fit ours
     work        one call on its way, and how its outcome reaches threads and futures
+    callbacks   the threads in which futures' callbacks run
     world       the thread in which a group's event loop runs, from its start to the process's exit
     meeting     how ranks find each other through PyTorch's store
     errors      our errors, as a PyTorch script expects them

@@ -12,6 +12,7 @@ import trio
 
 from nexus_trio import CollectiveTimeout, Communicator
 
+from .callbacks import Callbacks
 from .errors import for_pytorch
 
 if TYPE_CHECKING:
@@ -55,7 +56,6 @@ class Work(dist.Work):  # type: ignore[misc]
         self._unfinished.acquire()
         self._promise: torch.futures.Future | None = None
         self._future: torch.futures.Future | None = None
-        self._called_back: threading.Event | None = None
 
     def add(self, function: Callable[..., Awaitable[object]], *args: Any, **options: Any) -> None:
         """Add the step ``await function(comm, *args, **options)``."""
@@ -82,8 +82,8 @@ class Work(dist.Work):  # type: ignore[misc]
         self._error = reason
         self._scope.cancel()
 
-    def finish(self, error: Exception | None, afterwards: Callable[[], object]) -> None:
-        """Only the first outcome counts. `afterwards` follows the future's callbacks."""
+    def finish(self, error: Exception | None, callbacks: Callbacks) -> None:
+        """Only the first outcome counts."""
         with self._lock:
             if self._done:
                 return
@@ -92,31 +92,13 @@ class Work(dist.Work):  # type: ignore[misc]
             promise = self._promise
             self._done = True
             self._unfinished.release()
-        if promise is None:
-            afterwards()
-            return
-        called_back = self._called_back = threading.Event()
-
-        def end(outcome: object) -> None:
-            afterwards()
-            called_back.set()
-
-        # A callback may make another call and wait for its future, as PowerSGD's hook does. So it
-        # can run neither in the loop's thread nor in one that other futures need.
-        try:
-            trio.lowlevel.start_thread_soon(lambda: self._keep(promise), end, "nexus-trio")
-        except RuntimeError:  # Python 3.12 starts no thread at exit.
-            self._keep(promise)
-            end(None)
+        if promise is not None:
+            callbacks.start(lambda: self._keep(promise))
 
     def _keep(self, promise: torch.futures.Future) -> None:
         """Callbacks run on the GPU that is current now."""
         with nullcontext() if self.gpu is None else torch.cuda.device(self.gpu):
             promise.set_result(None)
-
-    def wait_for_callbacks(self, seconds: float) -> None:
-        if self._called_back is not None:
-            self._called_back.wait(seconds)
 
     # For PyTorch
 

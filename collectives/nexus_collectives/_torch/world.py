@@ -19,10 +19,10 @@ import trio
 
 from nexus_trio import Communicator, Config, NexusError, open_world
 
+from .callbacks import Callbacks
 from .work import Lane, Work
 
 _LINGER = 0.02
-_CALLBACK_TIME = 5.0  # For a future's callbacks to end, once the world has.
 
 # Those of this process that have not ended. A forked child inherits the entries, not the threads.
 _worlds: dict["World", None] = {}
@@ -47,7 +47,8 @@ class World:
         self._crash: BaseException | None = None
         self._lock = threading.Lock()  # Nothing is submitted after `close`.
         self._closed = False
-        self._pending: dict[Work, None] = {}  # Until their futures' callbacks have run.
+        self._pending: dict[Work, None] = {}
+        self._callbacks = Callbacks()
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lingering = False  # The loop will look at `_orders` without being woken.
 
@@ -122,12 +123,9 @@ class World:
             self._closed = True
         self._running.set()
         self._opened.set()
-        left = list(self._pending)
-        for work in left:
+        for work in list(self._pending):
             self._finish(work, _destroyed(work, self._crash))
-        # The interpreter must not end while another thread is inside PyTorch: that aborts.
-        for work in left:
-            work.wait_for_callbacks(_CALLBACK_TIME)
+        self._callbacks.wait()
         del _worlds[self]
 
     async def _hold_world(self) -> None:
@@ -207,7 +205,8 @@ class World:
             self._finish(work, reason)
 
     def _finish(self, work: Work, error: Exception | None) -> None:
-        work.finish(error, lambda: self._pending.pop(work, None))
+        work.finish(error, self._callbacks)
+        self._pending.pop(work, None)
 
 
 def _destroyed(work: Work, cause: BaseException | None = None) -> NexusError:

@@ -34,6 +34,37 @@ def test_importing_torch_loads_two_small_modules_and_changes_no_other_backend(pr
     assert (result.stdout, result.stderr) == ("2000000.0\n", "")
 
 
+def test_the_interpreter_outlasts_a_callbacks_thread_that_is_freeing_a_tensor(processes):
+    def main():
+        import threading
+        import weakref
+
+        dropped, freeing = threading.Event(), threading.Event()
+
+        def free(_):  # Called by the tensor's destructor, which can be preempted for as long.
+            freeing.set()
+            time.sleep(0.3)
+            print("freed")
+
+        init()
+        store = dist.group.WORLD.get_group_store()
+        if rank == 0:
+            work = dist.all_reduce(x := torch.ones(1), async_op=True)
+            watch = weakref.ref(x, free)
+            work.get_future().then(lambda _: dropped.wait())
+            del work, x
+            store.set("has its future", "")
+        else:
+            store.wait(["has its future"])
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()  # After this, the loop has let go of the first call too.
+        dropped.set()
+        assert rank or (freeing.wait(60) and watch() is None)
+
+    first, _ = check_ranks(processes, 2, main)
+    assert (first.stdout, first.stderr) == ("freed\n", "")
+
+
 def test_a_pytorch_that_does_not_fit_can_still_be_imported(monkeypatch):
     def stand_in(**names):
         distributed = types.SimpleNamespace(**names)
