@@ -1,6 +1,7 @@
 """What the packages beside the core need, and users do not. Any release may change it."""
 
+from ._journal import JOURNALS
 from ._site import new_token
-from ._subclasses import check_scalar
+from ._subclasses import check_scalar, is_instance
 
-__all__ = ["check_scalar", "new_token"]
+__all__ = ["JOURNALS", "check_scalar", "is_instance", "new_token"]
