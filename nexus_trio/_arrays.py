@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ._gpu.array import GpuArray
 from ._gpu.libraries import is_on_gpu, view_gpu_array
+from ._journal import JOURNALS
 from ._subclasses import check_array
 
 Array: TypeAlias = NDArray[Any]
@@ -36,13 +37,18 @@ def as_array(value: Any, *, writable: bool = False) -> Array:
 
     Raises `TypeError` for anything else, for dtypes that are not numbers or bool, and for
     subclasses other than memory maps and `nn.Parameter`. Raises `ValueError` if the array has to be
-    `writable` and is not.
+    `writable` and is not. Ask for that before any write: an elastic step then saves the contents,
+    to put them back if it has to run again.
     """
+    for journal in (journals := JOURNALS.get()):
+        journal.before_use(value)
     array = value if type(value) is np.ndarray else _view(value)
     dtype = array.dtype
     if dtype.type not in NUMERIC and dtype.type.__name__ != "bfloat16":
         raise TypeError(f"arrays of dtype {dtype} are not supported: only numbers and bool are")
     if writable:
+        for journal in journals:
+            journal.before_write(value, array)
         flags = array.flags
         if not flags.writeable:
             raise ValueError("a read-only array cannot take a result: pass a writable one")

@@ -44,7 +44,7 @@ def input_array(x: Any, *, writable: bool = False) -> Array:
         check_scalar(x)
         if isinstance(x, int) and not -(2**63) <= x < 2**63:
             raise ValueError(f"this call takes a Python int as an int64, and {x} does not fit one")
-        x = np.array(x)
+        return as_array(np.array(x))
     return as_array(x, writable=writable)
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 import numpy as np
 
 from nexus_trio import Communicator
+from nexus_trio._internal import JOURNALS
 from nexus_trio.lowlevel import GpuArray, as_array, decode_value, describe_array, encode_value
 
 from ._broadcast import broadcast_bytes
@@ -36,6 +37,8 @@ async def all_reduce_compressed(
             raise TypeError(f"only real floats can be compressed, not {array.dtype}")
         if isinstance(compressor, type) or not hasattr(compressor, "add_to"):
             raise TypeError(f"compressor must be an object such as TopK(0.01), not {compressor!r}")
+        for journal in JOURNALS.get():
+            journal.before_change(compressor)
         reduction = resolve_reduction(op, array.dtype, call.size)
         values = array.astype(reduction.accumulator, order="C").reshape(-1)
         if (residual := compressor.residual) is not None:

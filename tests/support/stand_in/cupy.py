@@ -121,7 +121,7 @@ class ndarray:
         self._block, self._values = block, values
         self.device = Device(block.device)
         self.shape, self.dtype, self.strides = values.shape, values.dtype, values.strides
-        self.size, self.ndim = values.size, values.ndim
+        self.size, self.ndim, self.nbytes = values.size, values.ndim, values.nbytes
 
     @property
     def data(self):
@@ -130,6 +130,19 @@ class ndarray:
     @property
     def T(self):
         return ndarray(self._block, self._values.T)
+
+    @property
+    def base(self):
+        return (
+            None if self.nbytes == len(self._block.data) else ndarray(self._block, self._block.data)
+        )
+
+    def copy(self):
+        copyto(result := empty(self.shape, self.dtype), self)
+        return result
+
+    def __setitem__(self, index, source):
+        copyto(self[index], source)
 
     def __len__(self):
         return len(self._values)
