@@ -32,7 +32,11 @@ class Steps:
 
     @trio.lowlevel.enable_ki_protection
     async def call(
-        self, signature: str, work: Callable[[], Awaitable[None]] | None, admit: bool
+        self,
+        signature: str,
+        work: Callable[[], Awaitable[None]] | None,
+        admit: bool,
+        undo: Callable[[], None] = lambda: None,
     ) -> Change | None:
         membership = self._begin()
 
@@ -51,6 +55,7 @@ class Steps:
                 # A boundary votes again after a change, since that is a joiner's first vote.
                 if attempt.committed and (work is not None or not attempt.news):
                     return self.view.take_change()
+                undo()  # Before the state can go to a joiner.
         except BaseException:
             membership.abandon()
             raise
@@ -222,8 +227,7 @@ class Steps:
         async def receive(attempt: Attempt) -> None:
             saved = await receive_state(self.view.own_comm, self.view.givers()[self.view.comm.rank])
             if not attempt.scope.cancel_called:  # Or else it has reported that it has none.
-                if saved is not None:
-                    restore(self._state, saved)
+                restore(self._state, saved)
                 attempt.committed = membership.has_state = True
 
         while True:

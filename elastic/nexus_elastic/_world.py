@@ -14,6 +14,7 @@ from nexus_trio.lowlevel import Node, open_node
 from ._change import Change, Reader
 from ._decree import Limits
 from ._membership import Membership
+from ._rollback import Journal, Rollback
 from ._state import check_state
 from ._steps import Steps
 
@@ -55,7 +56,7 @@ async def open_elastic_world(
     async with open_node(observe, config, aborts=on_failure == "abort") as observer:
         try:
             await observer.steps.enter()
-            yield ElasticWorld(observer, observer.steps)
+            yield ElasticWorld(observer, observer.steps, state)
         finally:
             observer.steps.view.feed.end(None)
 
@@ -87,7 +88,8 @@ class _Observer(Membership):
 class ElasticWorld:
     """One member's view of its world. The view moves on only at the start of a call."""
 
-    def __init__(self, membership: Membership, steps: Steps) -> None:
+    def __init__(self, membership: Membership, steps: Steps, state: Any) -> None:
+        self._rollback = Rollback(state)
         self._membership = membership
         self._node = membership.node
         self._steps = steps
@@ -129,11 +131,35 @@ class ElasticWorld:
             admit: Whether waiting joins and leaves take effect first. Pass False where the state
                 is not yet up to date, as in the later steps of one iteration.
         """
+        return await self._step(fn, args, admit, guarded=True)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _step(
+        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...], admit: bool, *, guarded: bool
+    ) -> T:
+        """Unless it is `guarded`, nothing is undone, and `fn` must itself be fit to run again."""
         if not callable(fn):
             raise TypeError(f"fn must be an async function, not {type(fn).__name__}")
         results: list[T] = []
-        work = partial(self._work, fn, args, results)
-        await self._steps.call(f"step({_name(fn)}, admit={bool(admit)})", work, admit)
+        journals: list[Journal] = []
+
+        def undo() -> None:
+            if journals:
+                journals.pop().undo()
+
+        async def work() -> None:
+            if not guarded:
+                await self._work(fn, args, results)
+                return
+            with self._rollback.record(fn, args) as journal:
+                journals.append(journal)
+                await self._work(fn, args, results)
+
+        try:
+            await self._steps.call(f"step({_name(fn)}, admit={bool(admit)})", work, admit, undo)
+        except BaseException:
+            undo()
+            raise
         return results[0]
 
     @trio.lowlevel.disable_ki_protection
