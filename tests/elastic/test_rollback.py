@@ -1,0 +1,516 @@
+"""A step that runs again gives the right value, or its mistake raises the first time."""
+
+import dataclasses
+import functools
+import gc
+import itertools
+import random
+import tracemalloc
+import weakref
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+import trio
+
+from nexus_collectives import (
+    Quantize8,
+    RandomK,
+    TopK,
+    all_reduce,
+    all_reduce_compressed,
+    all_reduce_many,
+    barrier,
+    broadcast,
+)
+from nexus_elastic import open_elastic_world
+from nexus_elastic._rollback import Rollback
+from nexus_trio.lowlevel import as_array
+from support import MiB
+from support.lazy import nn, torch
+from support.simulated import simulate
+
+LARGE = MiB // 8 + 1  # Elements of float64.
+
+
+async def check_at_each_frame(program, steps=1):
+    """`program(world, state)` sets up, and returns a function that makes a step and describes all
+    that it has changed. With rank 2 killed at each of its frames in turn, the survivors must see
+    what they do when it leaves in good order between two steps."""
+
+    async def main(leaves_before=None):
+        seen = []
+        async with open_elastic_world(state := {}) as world:
+            step = program(world, state)
+            for index in range(steps):
+                if world.comm.rank == 2 and index == leaves_before:
+                    break
+                seen.append(repr(await step()))
+        return seen
+
+    expected = [(await simulate(3, main, index))[1][:2] for index in range(steps + 1)]
+    outcomes = set()
+    for frames in itertools.count(1):
+
+        def plan(sim, frames=frames):
+            sim.crash(2, after_frames=frames)
+
+        _, results = await simulate(3, main, plan=plan, require_faults=False)
+        if isinstance(results[2], list):
+            break
+        if not any(isinstance(each, Exception) for each in results[:2]) or outcomes:
+            assert results[:2] in expected, f"after {frames} frames"
+            outcomes.add(expected.index(results[:2]))
+    assert outcomes >= set(range(steps))
+
+
+def write(value, fill=7):
+    """As a collective does."""
+    as_array(value, writable=True)[...] = fill
+
+
+def undone(fn, *args, state=None, rollback=None):
+    with (rollback or Rollback(state)).record(fn, args) as journal:
+        fn(*args)
+    journal.undo()
+
+
+def committed(fn, *args, state=None, rollback=None):
+    with (rollback or Rollback(state)).record(fn, args):
+        return fn(*args)
+
+
+# Collectives
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("length", [4, LARGE])
+async def test_a_reduction_in_place_gives_the_right_value(library, length):
+    async def average(comm, x):
+        flat = await all_reduce(comm, x.reshape(-1))
+        flat /= 2
+        x += 1
+
+    def program(world, state):
+        x = (np if library == "numpy" else torch).ones((1, length))
+
+        async def step():
+            await world.step(average, x)
+            return x.min(), x.max()
+
+        return step
+
+    await check_at_each_frame(program)
+
+
+async def test_every_kind_of_call_has_its_writes_taken_back():
+    def program(world, state):
+        hidden = iter([np.full(6, world.comm.rank + 1.0)] * 100)  # No search can find this.
+
+        async def everything(comm):
+            x = next(hidden)
+            await all_reduce(comm, x[2:4], out=x[:2])
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(all_reduce_many, comm, [x[1:3], x[4:]])
+            await comm.sendrecv(
+                x[:3] * 2, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, out=x[3:]
+            )
+            await broadcast(comm, x[::2])
+            return x
+
+        return functools.partial(world.step, everything)
+
+    await check_at_each_frame(program)
+
+
+class Dithered:
+    """A compressor of the program's own, which changes all that it has in place."""
+
+    def __init__(self):
+        self.residual, self.inner = None, RandomK(0.5)
+        self.dice, self.history = np.random.default_rng(0), np.zeros(LARGE)
+
+    def compress(self, values):
+        self.history += self.dice.random()
+        return self.inner.compress(values + self.history[0])
+
+    def add_to(self, total, payload):
+        self.inner.add_to(total, payload)
+
+
+@pytest.mark.parametrize("make", [lambda: TopK(0.3), lambda: RandomK(0.3), Quantize8, Dithered])
+async def test_a_compressor_starts_again_from_what_it_was(make):
+    def program(world, state):
+        compressor = make()
+
+        async def compress(comm):
+            x = await all_reduce_compressed(comm, np.arange(8.0) + comm.rank, compressor)
+            return x, compressor.residual
+
+        return functools.partial(world.step, compress)
+
+    await check_at_each_frame(program, steps=2)
+
+
+def test_the_copy_of_an_array_that_the_step_made_goes_with_that_array():
+    def churn():
+        for _ in range(20):
+            write(np.ones(MiB, np.uint8))
+        return tracemalloc.get_traced_memory()[1]
+
+    tracemalloc.start()
+    try:
+        assert committed(churn) < 5 * MiB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_torch_tensor_is_put_back_for_as_long_as_its_memory_lives():
+    hidden = iter([kept := torch.zeros(2, 3)])
+
+    def change():
+        write(next(hidden).data[:, 1])
+        write(own := torch.zeros(3))
+        storage = weakref.ref(own.untyped_storage())
+        del own
+        assert storage() is None
+
+    undone(change)
+    assert not kept.any()
+
+
+def test_numpy_memory_is_put_back_after_the_torch_tensor_that_borrowed_it_has_gone():
+    hidden = iter([kept := np.zeros(3)])
+    undone(lambda: write(torch.from_numpy(next(hidden))))
+    assert not kept.any()
+
+
+def test_a_committed_steps_copies_are_freed_at_once():
+    gc.disable()
+    tracemalloc.start()
+    try:
+        committed(write, x := np.zeros(8 * MiB, np.uint8))
+        committed(lambda hidden: write(next(hidden)), iter([x]))
+        assert tracemalloc.get_traced_memory()[0] < 9 * MiB
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+async def test_a_task_that_outlives_the_attempt_is_not_recorded(nursery):
+    x = np.zeros(1)
+
+    async def later():
+        write(x)
+
+    with Rollback(None).record(barrier, ()) as journal:
+        nursery.start_soon(later)
+    await trio.testing.wait_all_tasks_blocked()
+    journal.undo()
+    assert x == 7
+
+
+async def test_a_task_that_outlives_the_attempt_does_not_keep_its_copies(nursery):
+    with Rollback(None).record(barrier, ()) as journal:
+        nursery.start_soon(trio.sleep_forever)
+    journal = weakref.ref(journal)
+    assert journal() is None
+
+
+def test_a_step_inside_a_step_of_another_world_is_taken_back_with_it():
+    hidden = iter([x := np.zeros(1)])
+    undone(lambda: committed(write, next(hidden)))
+    assert x == 0
+
+
+# Arguments and state
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    count: int
+    parts: list
+
+
+class Cursor:
+    def __init__(self):
+        self.position, self.seen, self.loads = 0, [], 0
+
+    def state_dict(self):
+        return {"position": self.position, "seen": self.seen}
+
+    def load_state_dict(self, saved):
+        self.position, self.loads = saved["position"], self.loads + 1
+        self.seen.clear()
+        self.seen.extend(saved["seen"])
+
+
+async def test_what_a_step_changes_in_its_arguments_and_the_state_is_put_back_in_place():
+    def program(world, state):
+        weights, log, cursor = np.ones(2), [0], Cursor()
+        state |= {"step": 0, "old": 1, "deep": ({"weights": weights}, log), "cursor": cursor}
+        args = (Tally(0, [set()]), deque([1], 2), Counter("a"), bytearray(b"a"))
+        dice = (np.random.default_rng(0), np.random.RandomState(0), random.Random(0))
+
+        async def change(comm, tally, recent, words, text, dice):
+            state["step"] += state.pop("old", 5)
+            state["deep"][0]["weights"] *= 2
+            log.append([each.random() for each in dice])
+            cursor.position += 1
+            cursor.seen.append(comm.size)
+            tally.count += 1
+            tally.parts[0].add(comm.size)
+            recent.append(comm.size)
+            words.update("ab")
+            text += b"b"
+            await barrier(comm)
+
+        async def step():
+            await world.step(change, *args, dice)
+            return list(state), state["step"], weights, log, cursor.state_dict(), args
+
+        return step
+
+    await check_at_each_frame(program, steps=2)
+
+
+@pytest.mark.parametrize("where", ["state", "closure"])
+async def test_a_torch_model_learns_as_if_no_attempt_had_failed(where):
+    def program(world, state):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        data = torch.rand(3, 2) + world.comm.rank
+        if where == "state":
+            state |= {"model": model, "optimizer": optimizer}
+
+        async def learn(comm):
+            model(data)[0].sum().backward()  # It adds to the last step's gradients.
+            await all_reduce_many(comm, [each.grad for each in model[0].parameters()])
+            await all_reduce_many(comm, [each.grad for each in model[1].parameters()])
+            if where == "state":
+                optimizer.step()
+
+        async def step():
+            await world.step(learn)
+            return [(each.tolist(), each.grad.tolist()) for each in model.parameters()]
+
+        return step
+
+    await check_at_each_frame(program, steps=2)
+
+
+def test_an_object_is_loaded_only_if_it_has_changed():
+    cursor = Cursor()
+    undone(lambda: cursor.seen.append(1), state=cursor)
+    assert (cursor.seen, cursor.loads) == ([], 0)
+    undone(lambda: setattr(cursor, "position", 1), state=cursor)
+    assert (cursor.position, cursor.loads) == (0, 1)
+
+
+async def test_a_step_that_raises_or_is_cancelled_has_changed_nothing(sim):
+    async def change(comm, x, then):
+        x += 1
+        await then()
+
+    async def main():
+        async with open_elastic_world() as world:
+            with pytest.raises(ZeroDivisionError):
+                await world.step(change, x := np.zeros(1), lambda: 1 / 0)
+            with trio.move_on_after(1):
+                await world.step(change, x, trio.sleep_forever)
+        return x[0]
+
+    assert await sim.run(1, main) == [0]
+
+
+async def test_channels_and_a_closures_counters_are_left_alone():
+    send, receive = trio.open_memory_channel(1)
+    attempts = []
+    undone(lambda channel: (channel.send_nowait(1), attempts.append(1)), send)
+    assert (receive.receive_nowait(), attempts) == (1, [1])
+
+
+# Large arrays
+
+
+@pytest.mark.parametrize("pieces", [1, 128])
+def test_a_large_state_that_is_only_read_is_not_copied(pieces):
+    state = {"model": [np.ones(64 * MiB // pieces, np.uint8) for _ in range(pieces)]}
+    tracemalloc.start()
+    try:
+        committed(lambda: state["model"][0][0], state=state)
+        assert tracemalloc.get_traced_memory()[1] < 9 * MiB
+    finally:
+        tracemalloc.stop()
+    assert all(each.flags.writeable for each in state["model"])
+
+
+MISTAKES = {
+    "one element": lambda x, older: x.__setitem__(1, 5),
+    "through an older view": lambda x, older: older.__iadd__(1),
+    "before a collective": lambda x, older: (older.__iadd__(1), write(x)),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_direct_change_to_a_large_array_raises_the_first_time(library, mistake):
+    x = np.zeros(LARGE) if library == "numpy" else torch.zeros(2 * LARGE)
+    older = x[:] if library == "numpy" else x.data
+    with pytest.raises(ValueError, match="Compute into a new array"):
+        committed(lambda: MISTAKES[mistake](x, older), state={"x": x})
+    x += 1
+
+
+def test_a_direct_change_to_a_large_torch_tensor_raises_also_in_an_attempt_that_fails():
+    def change(x):
+        x += 1
+        raise ConnectionError
+
+    with pytest.raises(ValueError, match="Compute into a new array"):
+        committed(change, torch.zeros(2 * LARGE))
+
+
+def test_every_array_is_as_writable_after_a_step_as_before_also_a_view_of_torch_memory():
+    whole, frozen = np.zeros(2 * LARGE), np.zeros(LARGE)
+    frozen.flags.writeable = False
+    arrays = [whole[LARGE:], whole, whole[:LARGE], torch.zeros(2 * LARGE).numpy(), frozen]
+    with pytest.raises(ZeroDivisionError):
+        committed(lambda *arrays: 1 / 0, *arrays)
+    assert [each.flags.writeable for each in arrays] == [True] * 4 + [False]
+    with pytest.raises(ValueError, match="read-only array cannot take a result"):
+        committed(write, frozen)
+
+
+# Arrays that the function finds by name
+
+TOTALS = {}
+
+
+class Summer:
+    def __init__(self):
+        self.total = np.ones(2)
+
+    def add(self):
+        self.total += 1
+        return self.total
+
+    async def __call__(self, comm):
+        return await all_reduce(comm, self.add())
+
+
+def by_closure(rank):
+    first, second = np.ones(2), np.ones(LARGE)
+
+    async def fn(comm):
+        nonlocal first
+        first += 1
+        second[:] += 1
+        await all_reduce(comm, first)
+        return first, (await all_reduce(comm, second))[0]
+
+    return fn
+
+
+def by_global(rank):
+    TOTALS[rank] = np.ones(2)
+
+    async def fn(comm):
+        TOTALS[rank] = TOTALS[rank] + 1
+        return await all_reduce(comm, TOTALS[rank])
+
+    return fn
+
+
+def only_read(rank):
+    total = np.ones(2)
+
+    async def fn(comm):
+        total[:] += 1
+        return await all_reduce(comm, total, out=np.empty(2))
+
+    return fn
+
+
+def by_partial(rank):
+    async def fn(comm, total):
+        total += 1
+        return await all_reduce(comm, total)
+
+    return functools.partial(fn, total=np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [by_closure, by_global, only_read, by_partial, lambda _: Summer(), lambda _: Summer().__call__],
+    ids=["closure", "global", "only read", "partial", "object", "method"],
+)
+async def test_an_array_that_is_changed_before_it_is_reduced_comes_out_right(make):
+    def program(world, state):
+        return functools.partial(world.step, make(world.comm.rank))
+
+    await check_at_each_frame(program, steps=2)
+
+
+def test_an_array_in_an_argument_of_the_programs_own_class_comes_out_right():
+    summer = Summer()
+    undone(lambda summer: write(summer.add()), summer)
+    assert summer.total.tolist() == [1, 1]
+
+
+def test_a_buffer_that_no_collective_takes_is_the_functions_own():
+    buffer, rollback = np.zeros(2), Rollback(None)
+
+    def fill():
+        buffer[:] += 1
+
+    committed(fill, rollback=rollback)
+    undone(fill, rollback=rollback)
+    assert buffer[0] == 2
+
+
+def test_a_large_array_in_a_closure_that_is_only_read_is_copied_once_at_most():
+    data, rollback = np.ones(8 * MiB, np.uint8), Rollback(None)
+
+    def read():
+        return data[0]
+
+    committed(read, rollback=rollback)
+    tracemalloc.start()
+    try:
+        committed(read, rollback=rollback)
+        assert tracemalloc.get_traced_memory()[1] < MiB
+    finally:
+        tracemalloc.stop()
+
+
+# Real processes
+
+
+async def reduce_while_one_dies(on_gpu):
+    import os
+
+    from nexus_elastic import open_elastic_world
+    from support.gpus import open_gpu
+
+    gpu = open_gpu() if on_gpu else None
+    put, get = (gpu.put, gpu.get) if on_gpu else (np.array, np.array)
+
+    async def reduce(comm, *arrays):
+        await all_reduce_many(comm, arrays)
+        if comm.rank == 2:
+            os._exit(0)
+
+    async with open_elastic_world() as world:
+        await world.step(reduce, *(arrays := [put(np.ones(4)), put(np.ones(MiB))]))
+        print([np.unique(get(each)).tolist() for each in arrays])
+
+
+def test_survivors_get_their_own_sum_when_a_process_dies_after_the_reduction(processes):
+    assert processes.check(3, reduce_while_one_dies, False).stdout.count("[[2.0], [2.0]]") == 2
+
+
+def test_gpu_arrays_are_put_back_too(processes, gpu):
+    job = processes.check(3, reduce_while_one_dies, True, env=gpu)
+    assert job.stdout.count("[[2.0], [2.0]]") == 2
