@@ -86,7 +86,10 @@ def to_plain_data(value: Any) -> Any:
 
 
 def _spell(path: Path) -> str:
-    shown = "".join(f"[{key!r:.60}]" for key in path[:8])
+    try:
+        shown = "".join(f"[{key!r:.60}]" for key in path[:8])
+    except Exception:  # A key is the program's object, and so is its repr.
+        shown = "[?]"
     return f"state{shown}{'...' if path[8:] else ''}"
 
 

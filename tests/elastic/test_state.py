@@ -203,3 +203,8 @@ async def test_state_that_cannot_be_sent_is_refused_as_the_world_opens(cause):
     with pytest.raises(TypeError, match=rf"to a joiner: state\['last'\].*{cause}"):
         async with open_elastic_world({"last": UNFIT[cause]()}):
             pass
+
+
+async def test_a_key_that_cannot_be_shown_does_not_hide_the_cause():
+    _, joiner = await join(dict, lambda state: state.update({10**5000: object()}))
+    assert isinstance(joiner, TypeError) and "not object" in str(joiner)
