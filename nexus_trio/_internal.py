@@ -2,13 +2,15 @@
 
 from ._awake import sleep_awake
 from ._engine.causes import Cause, cause_of, clip
+from ._journal import JOURNALS
 from ._member import name_member
 from ._node import Epoch, Node, open_node
 from ._site import new_token
-from ._subclasses import check_scalar
+from ._subclasses import check_scalar, is_instance
 from ._unix import UnixSockets
 
 __all__ = [
+    "JOURNALS",
     "Cause",
     "Epoch",
     "Node",
@@ -16,6 +18,7 @@ __all__ = [
     "cause_of",
     "check_scalar",
     "clip",
+    "is_instance",
     "name_member",
     "new_token",
     "open_node",

@@ -1,6 +1,6 @@
 """Takes the program's task through its calls, by doing what the machine orders."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -13,8 +13,7 @@ from ._protocol.proposal import Limits
 from ._protocol.words import Call, Failure, Order
 from ._state import receive_state, restore, send_state
 from ._vote import vote
-
-Work = Callable[[], Awaitable[None]]
+from ._work import Work
 
 _ATTEMPTS = (Order.ATTEMPT, Order.CALL_THE_ROLL, Order.TAKE_STATE)
 
@@ -43,7 +42,7 @@ class Calls(Driver):
         await self.run(Call.END)
 
     @trio.lowlevel.enable_ki_protection
-    async def run(self, call: Call, signature: str = "", work: Work | None = None) -> None:
+    async def run(self, call: Call, signature: str = "", work: Work[Any] | None = None) -> None:
         machine = self.machine
         self.node.check_open()
         if machine.call is not None:
@@ -113,8 +112,12 @@ class Calls(Driver):
 
     # Attempts
 
-    async def _attempt(self, order: Order, signature: str, work: Work | None) -> Exception | None:
+    async def _attempt(
+        self, order: Order, signature: str, work: Work[Any] | None
+    ) -> Exception | None:
         """Raise what is the program's own, and return any other error."""
+        if work is not None:
+            work.undo()  # Before the state can go to a joiner.
         self.scope = scope = trio.CancelScope()
         token = WORK.set(scope)
         try:
@@ -138,18 +141,18 @@ class Calls(Driver):
 
     async def _take_state(self) -> bool:
         saved = await receive_state(self.view.own_comm, self._givers[self.view.comm.rank])
-        if saved is not None and not self.scope.cancel_called:
+        if not self.scope.cancel_called:
             restore(self._state, saved)
         return False
 
-    async def _work_and_vote(self, signature: str, work: Work | None) -> bool:
+    async def _work_and_vote(self, signature: str, work: Work[Any] | None) -> bool:
         comm, callers = self.view.own_comm, self.node.callers
         while self._givers:
             taker, giver = self._givers.popitem()
             if giver == comm.rank:
                 await send_state(comm, self._state, taker)
         if work is not None:
-            await work()
+            await work.run(self.view.comm)
         if callers.is_due():
             await callers.linger()
         return await vote(comm, signature, self.machine.cast_vote())

@@ -15,7 +15,9 @@ from ._calls import Calls
 from ._change import Change, Reader
 from ._protocol.proposal import Limits
 from ._protocol.words import Call
+from ._rollback import Rollback
 from ._state import check_state
+from ._work import Work
 
 T = TypeVar("T")
 
@@ -55,7 +57,7 @@ async def open_elastic_world(
     async with open_node(drive, config, aborts=on_failure == "abort") as calls:
         try:
             await calls.enter()
-            yield ElasticWorld(calls)
+            yield ElasticWorld(calls, Rollback(state))
         finally:
             calls.view.feed.end(None)
 
@@ -78,7 +80,8 @@ def _limits(min_size: int, max_size: int | None) -> Limits:
 class ElasticWorld:
     """One member's view of its world. The view moves on only at the start of a call."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, rollback: Rollback) -> None:
+        self._rollback = rollback
         self._calls = calls
         self._node = calls.node
         self._view = calls.view
@@ -110,28 +113,31 @@ class ElasticWorld:
     async def step(self, fn: Callable[..., Awaitable[T]], *args: Any, admit: bool = True) -> T:
         """Return ``await fn(comm, *args)``, on all surviving members or on none.
 
-        If a member fails, `fn` is cancelled and runs again among the rest. So it must change
-        neither the state nor its own inputs. Any other exception propagates, a cancellation too.
-        If this member then goes on, the step raises `CollectiveAborted` on the others.
+        If a member fails, `fn` is cancelled and runs again among the rest. Any other exception
+        propagates, a cancellation too. If this member then goes on, the step raises
+        `CollectiveAborted` on the others. In each case, what the attempt has changed in its
+        arguments, in the state, and through collectives and receives is put back first.
 
         Args:
             admit: Whether waiting joins and leaves take effect first. Pass False where the state
                 is not yet up to date, as in the later steps of one iteration.
         """
-        if not callable(fn):
-            raise TypeError(f"fn must be an async function, not {type(fn).__name__}")
-        results: list[T] = []
-        work = partial(self._work, fn, args, results)
-        call = Call.STEP if admit else Call.STEP_WITHOUT_ADMITTING
-        await self._calls.run(call, f"step({_name(fn)}, admit={bool(admit)})", work)
-        self._view.take_change()
-        return results[0]
+        return await self._step(Work(fn, args, self._rollback), admit=admit)
 
-    @trio.lowlevel.disable_ki_protection
-    async def _work(
-        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...], results: list[T]
-    ) -> None:
-        results[:] = [await fn(self.comm, *args)]
+    async def _step_as_it_is(self, fn: Callable[[Communicator], Awaitable[T]], *, admit: bool) -> T:
+        """For training, whose functions are fit to run again, and which goes on during them."""
+        return await self._step(Work(fn, (), None), admit=admit)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _step(self, work: Work[T], *, admit: bool) -> T:
+        call = Call.STEP if admit else Call.STEP_WITHOUT_ADMITTING
+        try:
+            await self._calls.run(call, f"step({work.name}, admit={bool(admit)})", work)
+        except BaseException:
+            work.undo()
+            raise
+        self._view.take_change()
+        return work.result
 
     async def boundary(self) -> Change | None:
         """A barrier at which all waiting joins and leaves take effect.
@@ -171,9 +177,3 @@ class ElasticWorld:
     def changes(self) -> AsyncIterator[Change]:
         """Each change from now until the block ends. Raises `QuorumLost` and `Evicted` too."""
         return Reader(self._view.feed)
-
-
-def _name(fn: Callable[..., object]) -> str:
-    while isinstance(fn, partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__))[:200]

@@ -1,6 +1,7 @@
 import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
+
 from nexus_elastic._protocol.proposal import Activity, Counts, Limits, Proposal, Status, propose
 
 
