@@ -202,9 +202,13 @@ class ElasticEngine(Engine):
         if peer is not None:
             self._peer_went(peer, cause)
             self._forget(peer)
-        for other in self.neighbours if matters and self.is_sparse else ():
-            other.post(*self._obituary(id_, cause))
-        self._reroute()
+        if matters:
+            for other in self.neighbours if self.is_sparse else ():
+                other.post(*self._obituary(id_, cause))
+            self._reroute()
+        else:  # New routes would drop frames, which only a change that all hear of sends again.
+            self._router.hops.pop(id_, None)
+            self._listener.on_links_changed()
         if peer is not None and needs_notice:
             self._unnoticed.add(peer)
         else:
