@@ -1,6 +1,6 @@
 """The block of one rank, and the tasks behind it: what fixed and elastic worlds have in common."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Generic, Protocol, TypeVar
 
@@ -14,7 +14,8 @@ from ._errors import NexusError
 from ._fork import end_child
 from ._site import SITE
 from ._startup.join import Place, join_world
-from ._startup.messages import Blame
+from ._startup.messages import Blame, Refusal
+from ._startup.runs import RunEntry
 from ._ungrouped import ungrouped
 
 CLOSING_TIME = 2.0  # The longest that farewells and transports may take to end.
@@ -40,12 +41,19 @@ T = TypeVar("T", bound=Tenant)
 
 @asynccontextmanager
 async def open_rank(
-    config: Config | None, move_in: Callable[[Config, Place], T], *, elastic: bool
+    config: Config | None,
+    move_in: Callable[[Config, Place], T],
+    *,
+    elastic: bool,
+    run: int | None = None,
+    retry_key: Sequence[object] = (),
 ) -> AsyncIterator[T]:
+    """`run` and `retry_key` are for an elastic world: see `RunEntry`."""
     require_trio()
     config = SITE.get().adapt(resolve_config(config))
     check_launcher(config)
-    rank = _Rank(config, move_in, elastic)
+    entry = RunEntry(config, run, retry_key) if elastic else None
+    rank = _Rank(config, move_in, entry)
     outcome: BaseException | None = None
     with ungrouped():
         async with trio.open_nursery() as nursery:
@@ -66,11 +74,15 @@ async def open_rank(
                     if engine.forked:
                         end_child(None)
                     await tenant.leave()
+                if rank.refusal is not None:
+                    raise rank.refusal.as_error(engine.me.name)
                 if engine.doom is not None:
                     raise tenant.error(engine.doom)
             except BaseException as error:
                 outcome = error
             nursery.cancel_scope.shield = True
+            if entry is not None:
+                entry.end(outcome)
             rank.close(None if is_clean_exit(outcome) else outcome)
     if outcome is not None:
         try:
@@ -97,11 +109,12 @@ class _Rank(Generic[T]):
     block can still communicate, and the peers are always told why it ended."""
 
     def __init__(
-        self, config: Config, move_in: Callable[[Config, Place], T], elastic: bool
+        self, config: Config, move_in: Callable[[Config, Place], T], run: RunEntry | None
     ) -> None:
+        self.refusal: Refusal | None = None  # Why the world must end, if its home has said so.
         self._config = config
         self._move_in = move_in
-        self._elastic = elastic
+        self._run = run
         self._scope = trio.CancelScope(shield=True)
         self._opened = trio.Event()
         self._tenant: T | None = None
@@ -110,12 +123,20 @@ class _Rank(Generic[T]):
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         with self._scope:
-            async with join_world(self._config, elastic=self._elastic) as place:
+            async with join_world(
+                self._config, elastic=self._run is not None, run=self._run
+            ) as place:
                 self._tenant = self._move_in(self._config, place)
+                place.on_refusal = self._give_way
                 self._opened.set()
                 await self._tenant.run()
                 if self._culprit is not None:
                     await place.tell(Blame(self._culprit))
+
+    def _give_way(self, refusal: Refusal) -> None:
+        assert self._tenant is not None
+        self.refusal = refusal
+        self._tenant.engine.scope.cancel()
 
     async def wait_open(self) -> T:
         await self._opened.wait()

@@ -11,7 +11,7 @@ from typing import Literal
 
 import attrs
 
-Fate = Literal["finished", "left", "failed", "replaced", "too late"]
+Fate = Literal["finished", "left", "failed", "replaced", "too late", "behind"]
 
 
 @attrs.frozen
@@ -21,6 +21,7 @@ class Standing:
     # Of the elastic world. "none": none has formed. "lost": its members went before it was over.
     stage: Literal["none", "running", "lost", "over", "unknown"] = "unknown"
     entered: bool = False  # Whether the process was ever a member of it.
+    behind: bool = False  # Whether it came for a run after the job had gone on to a later one.
 
 
 @attrs.frozen
@@ -33,6 +34,12 @@ class Exit:
     code: int  # Negative for a signal.
     fate: Fate = "failed"
     outsider: bool = False  # A replacement that never became a member.
+    pid: int | None = None
+    host: str = ""
+
+    @property
+    def process(self) -> tuple[str, int] | None:
+        return None if self.pid is None else (self.host, self.pid)
 
 
 class Ledger:
@@ -46,6 +53,8 @@ class Ledger:
         self._empty: set[int] = set()  # Slots in which a death was not made good.
 
     def judge(self, code: int, standing: Standing, *, outsider: bool, ending: bool) -> Fate:
+        if outsider and standing.behind:
+            return "behind"  # The next replacement would be too.
         if code == 0:
             return "left" if standing.stage in ("running", "lost") else "finished"
         if standing.stage == "over" or self._anyone_finished:
@@ -57,7 +66,7 @@ class Ledger:
 
     def record(self, exit: Exit) -> None:
         self._anyone_finished |= exit.fate == "finished"
-        self.remaining -= exit.fate in ("left", "failed")
+        self.remaining -= exit.fate in ("left", "failed", "behind")
         if exit.code != 0 and not exit.outsider:
             self._deaths.pop(exit.rank, None)
             self._deaths[exit.rank] = exit

@@ -33,7 +33,7 @@ async def _serve(config: Config, size: int) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with (
             listen_at(config) as venue,
-            open_rendezvous(venue, size, key, config.job, config.encrypt),
+            open_rendezvous(venue, size, key, config.job, config.encrypt, beacons=True),
         ):
             click.echo(f"listening at {venue.address} for worlds of size {size}")
             await anext(signals)

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
+from math import inf
 from typing import Any
 
-import attrs
 import msgspec
 import trio
 
@@ -21,72 +21,112 @@ from .._site import SITE
 from .._topology import build_graph
 from .._ungrouped import ungrouped
 from .auth import Credentials
+from .beacon import homes_for
 from .descriptors import can_open, describe_shortage, is_shortage, raise_limit
+from .directory import Directory
 from .key import cluster_key
 from .mesh import Mesh
-from .messages import Blame, Card, Connected, Formed, Go, Heard, Over, Refusal, Roster, Waiting
-from .rendezvous import complete_card
+from .messages import (
+    Card,
+    Connected,
+    Formed,
+    Go,
+    Heard,
+    Refusal,
+    Roster,
+    Waiting,
+    too_late,
+)
+from .place import Place as Place
+from .round import complete_card, new_origin
+from .runs import RunEntry
 from .venue import hidden_name, own_hosts
-from .visit import GRACE, Visit
+from .visit import Visit
 from .whereabouts import hosts_of, locate
+
+_PAUSE = 0.05  # Before starting over.
 
 logger = logging.getLogger("nexus_trio")
 
 
-@attrs.frozen
-class Place:
-    """A rank's place in a world that has formed. A joiner's is outside: `me` is not in `cards`."""
-
-    me: Card
-    cards: list[Card]
-    connections: list[Connection]  # To its neighbours.
-    mesh: Mesh | None = None
-    _rendezvous: Channel | None = None
-    address: str = ""  # Where a joiner can ask this rank, if the world is elastic.
-
-    async def tell(self, message: Blame | Card | Over) -> None:
-        """Tell the rendezvous, if it is still there."""
-        if self._rendezvous is not None:
-            with trio.move_on_after(GRACE), suppress(*CHANNEL_ERRORS):
-                await self._rendezvous.send(message)
-                if isinstance(message, Over):
-                    # It hangs up, and will then take this process for a founder if it calls again.
-                    await self._rendezvous.stream.receive_some()
-
-
 @asynccontextmanager
-async def join_world(config: Config, *, elastic: bool = False) -> AsyncIterator[Place]:
+async def join_world(
+    config: Config, *, elastic: bool = False, run: RunEntry | None = None
+) -> AsyncIterator[Place]:
+    """`run` is for an elastic world, and is by default the next of this process."""
+    run = (run or RunEntry(config)) if elastic else None
     alone = _is_alone(config, elastic)
     if alone and not elastic:
         if config.transports != DEFAULT_TRANSPORTS:
             load_transports(config)  # A mistake should not wait for the first real run to show.
-        me = msgspec.structs.replace(_card(config, b"", {}, elastic), id=0)
+        me = msgspec.structs.replace(_card(config, b"", {}, None), id=0)
         yield Place(me, [me], [])
         return
     raise_limit()
     # With fewer, transports might look uninstalled, and rank 0 could not call its own rendezvous.
     if not can_open(3):
         raise TransportUnavailable(describe_shortage("this process"))
-    credentials = Credentials(cluster_key(config), config.job, config.encrypt)
-    async with trio.open_nursery() as nursery:
-        mesh = Mesh(nursery, config, credentials)
-        if alone:
-            host = LOOPBACK if config.listen is None else split_address(config.listen)[0]
-            addresses = await mesh.listen(host, SITE.get().host)
-            if mesh.ran_out.is_set():
-                raise TransportUnavailable(describe_shortage("this process"))
-            me = msgspec.structs.replace(_card(config, credentials.token, addresses, elastic), id=0)
-            mesh.introduce(me)
-            yield Place(me, [me], [], mesh, address=await mesh.open_door(me))
-        else:
-            meeting = _Meeting(nursery, config, credentials, mesh, elastic)
-            place = await meeting.run()
-            if elastic:
-                known = locate(place.me, await hidden_name(meeting.visit.addresses))
-                place = attrs.evolve(place, address=await mesh.open_door(known))
-            yield place
-            meeting.visit.end()
-        await mesh.close()
+    key, deadline = cluster_key(config), trio.current_time() + config.timeout
+    while True:
+        credentials = Credentials(key, config.job, config.encrypt)
+        async with trio.open_nursery() as nursery:
+            mesh = Mesh(nursery, config, credentials)
+            meeting, place = None, None
+            if alone and run is not None:
+                place = await _found_alone(config, credentials, mesh, run)
+            else:
+                meeting = _Meeting(nursery, config, credentials, mesh, run, deadline)
+                place, deadline = await meeting.run(), meeting.deadline
+            if place is not None:
+                async with place.taking_part(run, config, credentials) if run else nullcontext():
+                    yield place
+                if meeting is not None:
+                    meeting.visit.end()
+                await mesh.close()
+                return
+            nursery.cancel_scope.cancel()
+        await trio.sleep(_PAUSE)
+
+
+async def _found_alone(
+    config: Config, credentials: Credentials, mesh: Mesh, run: RunEntry
+) -> Place:
+    """Found an elastic world without a rendezvous. If its port is fixed, that is the world's home,
+    and this process may be a restarted founder whose world has gone on without it."""
+    host, port = (LOOPBACK, 0) if config.listen is None else split_address(config.listen)
+    directory = Directory(beacons=port != 0)
+    mesh.on_beacon = directory.follow_beacon
+    card = _card(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
+    if mesh.ran_out.is_set():
+        raise TransportUnavailable(describe_shortage("this process"))
+    address = await mesh.open_door(card)
+    card = msgspec.structs.replace(card, homes=[address] if port else [])
+    if run.previous is not None and run.previous.ended:
+        directory.note_end(run.previous.origin)
+    members = await directory.wait_for_run(run.number)
+    if not members:
+        me = complete_card(card, 0, LOOPBACK, new_origin(card, beacons=port != 0))
+        mesh.introduce(me)
+        return Place(me, [me], [], mesh, address=address)
+    if members[0].run > run.number:
+        run.begin()
+        raise too_late(run.number, members[0].run).as_error(_name(config))
+    if (disagreement := card.disagreement(members[0])) is not None:
+        raise Refusal("config", disagreement).as_error(_name(config))
+    me = _become_joiner(card, Formed(members, at_home=True), mesh)
+    return Place(me, members, [], mesh, address=address)
+
+
+def _become_joiner(card: Card, formed: Formed, mesh: Mesh) -> Card:
+    members = formed.cards
+    hosts = mesh.hosts = hosts_of(members)
+    card = msgspec.structs.replace(
+        card, homes=homes_for(card, members, came_by_home=formed.at_home)
+    )
+    own_address = hosts.get(card.machine, LOOPBACK)
+    me = complete_card(card, SITE.get().new_member_id(), own_address, members[0].origin)
+    mesh.introduce(me)
+    return me
 
 
 def _is_alone(config: Config, elastic: bool) -> bool:
@@ -100,9 +140,18 @@ def _is_alone(config: Config, elastic: bool) -> bool:
     return True
 
 
-def _card(config: Config, token: bytes, addresses: dict[str, list[str]], elastic: bool) -> Card:
+def _name(config: Config) -> str:
     site = SITE.get()
-    return Card(
+    if config.rank is None:
+        return f"a process without a rank (host {site.host}, pid {site.pid})"
+    return name_rank(config.rank, site.host, site.pid)
+
+
+def _card(
+    config: Config, token: bytes, addresses: dict[str, list[str]], run: RunEntry | None
+) -> Card:
+    site = SITE.get()
+    card = Card(
         config.rank,
         config.size,
         site.host,
@@ -111,10 +160,14 @@ def _card(config: Config, token: bytes, addresses: dict[str, list[str]], elastic
         config.max_unread,
         config.stall_timeout,
         config.topology,
-        elastic,
+        run is not None,
         token,
         addresses,
     )
+    if run is None:
+        return card
+    homes = run.homes or (config.rendezvous.split(",") if config.rendezvous else [])
+    return msgspec.structs.replace(card, run=run.number, homes=homes, previous=run.previous)
 
 
 class _Refused(Exception):
@@ -131,24 +184,24 @@ class _Meeting:
         config: Config,
         credentials: Credentials,
         mesh: Mesh,
-        elastic: bool,
+        run: RunEntry | None,
+        deadline: float,
     ) -> None:
-        site = SITE.get()
-        self._name = (
-            f"a process without a rank (host {site.host}, pid {site.pid})"
-            if config.rank is None
-            else name_rank(config.rank, site.host, site.pid)
-        )
-        self.visit = Visit(nursery, config, credentials, self._name)
+        self._name = _name(config)
+        self.visit = Visit(nursery, config, credentials, self._name, run)
+        self.deadline = deadline  # For the next sign of progress.
         self._config = config
         self._token = credentials.token
         self._mesh = mesh
-        self._elastic = elastic
+        self._run = run
+        self._has_heard = False
+        self._earlier_run: int | None = None  # One that must end first.
         self._missing = [0]
         self._progress = trio.CancelScope()
 
-    async def run(self) -> Place:
-        self._note_progress()
+    async def run(self) -> Place | None:
+        """Returns None if the rank is to start over."""
+        self._progress.deadline = self.deadline
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
@@ -162,13 +215,20 @@ class _Meeting:
         except _Refused as refused:
             # A peer that could not connect may have said so before this rank could say why.
             refusal = self._shortage() if self._mesh.ran_out.is_set() else refused.refusal
-            if self.visit.hosted is not None:
+            if self.visit.hosted is not None and refusal.kind not in ("late", "again"):
                 self.visit.hosted.refuse_all(refusal)
+            if self._run is not None and refusal.kind == "late":
+                self._run.begin()
             self.visit.hang_up()  # Or its own rendezvous would wait to hear from this rank.
             await self.visit.stop_hosting()
+            if refusal.kind == "again":
+                return None
             raise refusal.as_error(self._name) from None
-        if not self._elastic:
+        if self._run is None:
             await self.visit.stop_hosting()
+        else:
+            known = locate(place.me, await hidden_name(self.visit.addresses))
+            place.address, place.hosted = await self._mesh.open_door(known), self.visit.hosted
         return place
 
     async def _arrive(self) -> Channel:
@@ -185,15 +245,13 @@ class _Meeting:
         return Refusal("transport", describe_shortage(self._name))
 
     async def _converse(self, channel: Channel) -> Place:
-        card = _card(self._config, self._token, await self._listen(channel), self._elastic)
+        card = _card(self._config, self._token, await self._listen(channel), self._run)
         await self._say(channel, card)
         roster = await self._hear(channel, Roster | Formed)
         if isinstance(roster, Formed):
             if self._mesh.ran_out.is_set():
                 raise _Refused(self._shortage())
-            hosts = self._mesh.hosts = hosts_of(roster.cards)
-            me = complete_card(card, SITE.get().new_member_id(), hosts.get(card.machine, LOOPBACK))
-            self._mesh.introduce(me)
+            me = _become_joiner(card, roster, self._mesh)
             return Place(me, roster.cards, [], self._mesh, channel)
         connections: list[Connection] = []
 
@@ -257,16 +315,24 @@ class _Meeting:
                 news: object = await channel.receive(Waiting | Refusal | expected)
             except CHANNEL_ERRORS as error:
                 text = f"the rendezvous ended before the world had formed ({summarize(error)})"
-                raise _Refused(Refusal("exited", text)) from error
+                # An elastic world's rendezvous and listeners close between its runs, and a member
+                # that is only starting hangs up.
+                again = self._run is not None and (self._run.number > 0 or not self._has_heard)
+                if self._earlier_run is not None:
+                    self._note_progress()
+                raise _Refused(Refusal("again" if again else "exited", text)) from error
             if isinstance(news, Refusal):
                 raise _Refused(news)
             self._note_progress()
             if not isinstance(news, Waiting):
                 return news
-            self._missing = news.missing
+            self._missing, self._earlier_run = news.missing, news.run
+            if news.run is not None:
+                self._progress.deadline = inf  # A run may take any time.
 
     def _note_progress(self) -> None:
-        self._progress.deadline = trio.current_time() + self._config.timeout
+        self._has_heard = True
+        self._progress.deadline = self.deadline = trio.current_time() + self._config.timeout
 
     def _status(self) -> str:
         where = f"the rendezvous at {self._config.rendezvous}"
@@ -274,7 +340,13 @@ class _Meeting:
             return (
                 f"{where} cannot be reached ({troubles}). Rank 0 or a launcher must listen there."
             )
-        return f"{where} is waiting for {name_ranks(self._missing)}"
+        if self._earlier_run is not None:
+            return f"{where} is waiting for run {self._earlier_run} to end"
+        if not self._missing:
+            return f"{where} is waiting to hear from the members of this run"
+        later = self._run is not None and self._run.previous and self._run.number
+        suffix = " of the previous run" if later else ""
+        return f"{where} is waiting for {name_ranks(self._missing)}{suffix}"
 
     async def _warn_while_waiting(self) -> None:
         waited, pause = 0.0, WARN_AFTER

@@ -13,6 +13,10 @@
 
 Either side may send a `Refusal` in place of anything before `Go`, and that ends start-up for all.
 Once an elastic world has formed, the answer to a `Card` is `Formed`. Any member gives that too.
+A card for an earlier run is refused, and one for a later run waits.
+
+A beacon opens with `Running`, and repeats it at each change of members. The world's home answers
+`Heard`. It sends a `Refusal` to the beacons and members of a world that must end for an older one.
 
 Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. The first is the
 lifeline, on which the dialer says `Chosen` once it has a link that works. A device link takes a
@@ -27,6 +31,7 @@ from .._engine.connection import Profile
 from .._errors import (
     CollectiveTimeout,
     ConfigError,
+    Evicted,
     NexusError,
     PeerFailed,
     TransportUnavailable,
@@ -37,7 +42,37 @@ from .._printable import printable
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Card(msgspec.Struct, frozen=True, tag=True):
+class Origin(msgspec.Struct, frozen=True, array_like=True):
+    """What tells one elastic world from another."""
+
+    token: bytes  # Of its first rank 0.
+    born: float  # By the clock at its home.
+    beacons: bool  # Whether its home may be restarted, so that its members must keep beacons.
+
+
+class Participant(msgspec.Struct, frozen=True, array_like=True):
+    token: bytes
+    host: str
+    pid: int
+    rank: int
+
+    @property
+    def process(self) -> tuple[str, int]:
+        return self.host, self.pid
+
+
+class Previous(msgspec.Struct, frozen=True):
+    """The last epoch in which a process was a member."""
+
+    run: _Count
+    origin: Origin
+    epoch: int
+    token: bytes  # The one that the process had then.
+    members: list[Participant]
+    ended: bool = False  # Whether it saw that world end well.
+
+
+class Card(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     """How a rank introduces itself."""
 
     rank: _Count | None
@@ -52,6 +87,16 @@ class Card(msgspec.Struct, frozen=True, tag=True):
     token: bytes  # Random, so that no other process is ever taken for this one.
     addresses: dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]]  # By transport.
     id: int = -1  # As a member.
+    # The rest is for elastic worlds.
+    run: _Count = 0  # How many of them the job has had before.
+    homes: list[str] = []  # The addresses by which this rank reaches the place where they form.
+    origin: Origin | None = None  # As a member.
+    previous: Previous | None = None  # Until it is a member.
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Whether it has been a member of an earlier run."""
+        return self.previous is not None and self.previous.run < self.run
 
     @property
     def profile(self) -> Profile:
@@ -72,6 +117,7 @@ class Card(msgspec.Struct, frozen=True, tag=True):
 
 class Waiting(msgspec.Struct, frozen=True, tag=True):
     missing: list[int]
+    run: int | None = None  # An earlier one, which must end first.
 
 
 class Roster(msgspec.Struct, frozen=True, tag=True):
@@ -88,7 +134,16 @@ class Roster(msgspec.Struct, frozen=True, tag=True):
 class Formed(msgspec.Struct, frozen=True, tag=True):
     """You are a joiner. Ask these members, some of whom may have gone."""
 
-    cards: list[Card]
+    cards: Annotated[list[Card], msgspec.Meta(min_length=1)]
+    at_home: bool = False  # Whether a rendezvous says so, and not a member.
+
+
+class Running(msgspec.Struct, frozen=True, tag=True):
+    """These are members of a world that is running: all of them, if it names an epoch."""
+
+    origin: Origin
+    epoch: int | None
+    cards: Annotated[list[Card], msgspec.Meta(min_length=1)]
 
 
 class Over(msgspec.Struct, frozen=True, tag=True):
@@ -114,17 +169,38 @@ class Blame(msgspec.Struct, frozen=True, tag=True):
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
-    kind: Literal["config", "transport", "exited", "timeout"]
+    # "late": the rank's run is over. "again": it is to hang up and call again.
+    # "superseded": the world of which it is a member must end.
+    kind: Literal["config", "transport", "exited", "timeout", "late", "again", "superseded"]
     text: str
     ranks: list[int] = []
 
     def as_error(self, who: str) -> NexusError:
+        if self.kind == "superseded":
+            return Evicted(f"{who} cannot go on: {self.text}")
         message = f"start-up failed on {who}: {self.text}"
-        if self.kind == "exited":
+        if self.kind in ("exited", "late", "again"):
             return PeerFailed(message, ranks=self.ranks)
         if self.kind == "timeout":
             return CollectiveTimeout(message, missing=self.ranks)
         return (ConfigError if self.kind == "config" else TransportUnavailable)(message)
+
+
+AGAIN = Refusal("again", "the rendezvous has started over")
+
+
+def too_late(run: int, current: int | None) -> Refusal:
+    """For a process that has come for `run`, when the job is at run `current` or between two."""
+    if current is None:
+        news = "the job's elastic world has ended"
+    else:
+        news = f"the job has gone on to run {current}"
+    return Refusal(
+        "late",
+        f"it has come for run {run}, but {news}. A process counts its calls of open_elastic_world, "
+        "open_worker and train from 0, and joins only the run with that number. Catch PeerFailed "
+        "and go on to the next call, or say which run this call belongs to with `run=`.",
+    )
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):

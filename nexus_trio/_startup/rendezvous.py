@@ -1,26 +1,41 @@
 """The rendezvous server. It only introduces ranks; `messages` shows the conversation."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from math import inf
 
-import attrs
-import msgspec
 import trio
 
-from .._addresses import LOOPBACK, join_address
+from .._addresses import LOOPBACK
 from .._channel import CHANNEL_ERRORS, Channel
-from .._member import name_rank, name_ranks
+from .._member import name_ranks
 from .._site import SITE
+from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
 from .auth import Credentials
 from .descriptors import describe_shortage, raise_limit
-from .dialing import as_ip, network_address
-from .messages import Blame, Card, Connected, Formed, Go, Heard, Over, Refusal, Roster, Waiting
+from .dialing import as_ip
+from .directory import Directory
+from .messages import (
+    AGAIN,
+    Blame,
+    Card,
+    Connected,
+    Formed,
+    Go,
+    Heard,
+    Over,
+    Refusal,
+    Roster,
+    Running,
+    Waiting,
+    too_late,
+)
+from .round import Process, Round, Seat, complete_card
 from .tally import Tally
-from .venue import EVERYWHERE, Venue, own_host
+from .venue import Venue, own_host
 from .whereabouts import locate
 
 _LAST_WORDS = 2.0  # How long a rendezvous that is about to close waits to have been heard.
@@ -28,139 +43,74 @@ _LAST_WORDS = 2.0  # How long a rendezvous that is about to close waits to have 
 logger = logging.getLogger("nexus_trio")
 
 
-@attrs.define(eq=False)
-class _Seat:
-    card: Card
-    rank: int | None
-    connected: bool = False
-
-
-class _Round:
-    """The forming of one world, without I/O."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.seats: list[_Seat] = []
-        self.cards: list[Card] | None = None  # By rank, once all seats are taken.
-        self.outcome: Go | Refusal | None = None
-        self.changed = trio.Event()
-
-    def admit(self, card: Card, own_address: str) -> _Seat | Refusal:
-        """`own_address` is the one by which ranks on other hosts reach the rendezvous."""
-        if card.size not in (None, self.size) or not 0 <= (card.rank or 0) < self.size:
-            wrong = f"RANK {card.rank}" if card.size in (None, self.size) else f"SIZE {card.size}"
-            return Refusal(
-                "config",
-                f"NEXUS_TRIO_{wrong} does not fit the world at this rendezvous, which has size "
-                f"{self.size}",
-            )
-        if self.is_full_for(card):
-            return Refusal("config", f"the world at this rendezvous has its {self.size} ranks")
-        for other in self.seats:
-            if (disagreement := card.disagreement(other.card)) is not None:
-                return Refusal("config", disagreement)
-            if card.rank is not None and other.rank == card.rank:
-                return Refusal(
-                    "config",
-                    f"{name_rank(card.rank, other.card.host, other.card.pid)} is already at this "
-                    "rendezvous. Give each process its own NEXUS_TRIO_RANK, and each job its own "
-                    "NEXUS_TRIO_RENDEZVOUS.",
-                )
-        seat = _Seat(card, card.rank)
-        self.seats.append(seat)
-        if len(self.seats) == self.size:
-            free = iter(self._unclaimed())
-            for each in self.seats:
-                each.rank = next(free) if each.rank is None else each.rank
-            self.cards = [
-                complete_card(each.card, rank, own_address)
-                for rank, each in enumerate(sorted(self.seats, key=lambda s: s.rank or 0))
-            ]
-        self._touch()
-        return seat
-
-    def is_full_for(self, card: Card) -> bool:
-        others = sum(seat.rank != 0 for seat in self.seats)
-        return self.cards is not None or (card.rank != 0 and others == self.size - 1)
-
-    def connected(self, seat: _Seat) -> None:
-        seat.connected = True
-        if self.cards is not None and all(each.connected for each in self.seats):
-            self.end(Go())
-        self._touch()
-
-    def vacate(self, seat: _Seat) -> None:
-        if self.cards is None:
-            self.seats.remove(seat)
-            self._touch()
-        elif seat.rank is not None:
-            name = name_rank(seat.rank, seat.card.host, seat.card.pid)
-            self.end(Refusal("exited", f"{name} has exited", [seat.rank]))
-
-    def end(self, outcome: Go | Refusal) -> None:
-        if self.outcome is None:
-            self.outcome = outcome
-            self._touch()
-
-    def news(self, seat: _Seat, introduced: bool) -> msgspec.Struct:
-        """The latest that a rank needs to know."""
-        if self.outcome is not None:
-            return self.outcome
-        if self.cards is None:
-            arrived_unranked = sum(each.rank is None for each in self.seats)
-            founder = [] if any(each.rank == 0 for each in self.seats) else [0]
-            return Waiting(founder + self._unclaimed()[arrived_unranked:])
-        if not introduced:
-            return Roster(seat.rank or 0, self.cards)
-        return Waiting(sorted(each.rank or 0 for each in self.seats if not each.connected))
-
-    def _unclaimed(self) -> list[int]:
-        """The ranks for those who have none. Only the founder is rank 0."""
-        return sorted(set(range(1, self.size)) - {seat.rank for seat in self.seats})
-
-    def _touch(self) -> None:
-        self.changed.set()
-        self.changed = trio.Event()
-
-
-def complete_card(card: Card, member_id: int, own_address: str) -> Card:
-    """Fill in the address of a rank that shares this host and could not tell it by itself."""
-
-    def fill(address: str) -> str:
-        host, port = network_address(address) or ("", 0)
-        return join_address(own_address, port) if host == EVERYWHERE else address
-
-    addresses = {name: list(map(fill, each)) for name, each in card.addresses.items()}
-    return msgspec.structs.replace(card, id=member_id, addresses=addresses)
-
-
 class Rendezvous:
     """Forms worlds of one size, one after another, for as long as it is open.
 
-    While an elastic world is running, it sends every arrival on to that world's members.
+    While an elastic world is running, it sends every arrival for that run on to the members. Those
+    for an earlier run are refused, and those for a later one wait. `open_rendezvous` explains the
+    arguments.
     """
 
-    def __init__(self, size: int, address: str) -> None:
+    def __init__(self, size: int, address: str, *, only_run: int | None, beacons: bool) -> None:
         self.address = address
         self.blames: dict[int, int] = {}
-        self.entered: set[tuple[str, int]] = set()  # The host and pid of every elastic member.
-        self.is_over = False  # Whether the last elastic world has ended well.
-        self.has_formed_fixed = False  # Whether a world that takes no joiners has formed.
-        self._round = _Round(size)
-        self._forming = [self._round]
-        self._refusal: Refusal | None = None
+        self.entered: dict[Process, int | None] = {}  # Every elastic member, with its `RANK`.
+        self.behind: set[Process] = set()  # Those that were refused since a later run had begun.
+        self.directory = Directory(beacons=beacons)
+        self.on_referral: Callable[[], None] = lambda: None  # A joiner is sent to the members.
+        self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
+        self._size = size
+        self._only_run = only_run
+        self._beacons = beacons
+        self._has_formed_fixed = False  # Whether a world that takes no joiners has formed.
+        self._last_member: Card | None = None  # The latest to enter an elastic world.
+        self._rounds: dict[int, Round] = {}  # The latest for each run. A fixed world is run 0.
+        self._forming: list[Round] = []
+        self._moved_on: dict[Channel, int] = {}  # Former members, and the run that each waits for.
+        self._has_launcher = False
+        self._exited: dict[Process, Refusal | None] = {}  # As in `Round`.
+        self._refusal: Refusal | None = None  # For all.
+        self._rank_is_missing: Refusal | None = None  # For worlds that need every rank.
         self._short_until = -inf  # Until then, callers hear that the descriptors have run out.
         self._own_address = LOOPBACK
-        self._members: dict[Channel, Card] = {}  # Of the elastic world, if they are in touch.
-        self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
         self._uninformed = Tally()  # Seated ranks that may not know how start-up ended.
+        self._open_round(0)
 
-    def rank_exited(self, rank: int, how: str) -> None:
-        """A launcher's word that a rank is gone, so that no world can form any more."""
+    def rank_exited(
+        self,
+        rank: int,
+        how: str,
+        process: Process | None = None,
+        *,
+        fate: str = "failed",
+        job_failed: bool = False,
+    ) -> None:
+        """A launcher's word that a process is gone, with its `Fate`.
+
+        A world that needs every rank cannot form any more. A later elastic run forms without the
+        process, unless it was a member to the last and has finished its program.
+        """
         text = f"{name_ranks([rank])} {how} before the world had formed"
-        if self.entered:
-            text = "the job's elastic world has ended"
-        self.refuse_all(Refusal("exited", text, [rank]))
+        refusal = Refusal("exited", text, [rank])
+        self._has_launcher = True
+        for each in [process] if process else [p for p, r in self.entered.items() if r == rank]:
+            self._exited[each] = refusal if fate == "finished" else None
+        if job_failed:
+            self.refuse_all(refusal)
+        elif fate != "replaced" or rank == 0:  # A replacement can take any seat but the founder's.
+            self._rank_is_missing = self._rank_is_missing or refusal
+        for round_ in self._forming:
+            refusals = [self._refusal_for(seat.card) for seat in round_.seats]
+            if refusals and all(refusals) and refusals[0]:
+                round_.end(refusals[0])
+            round_.review(self._own_address)
+
+    def _refusal_for(self, card: Card) -> Refusal | None:
+        if self._refusal is not None or self._rank_is_missing is None:
+            return self._refusal
+        if card.has_moved_on or (card.run and self.entered.keys() - self._exited.keys()):
+            return None
+        return self._rank_is_missing
 
     def refuse_all(self, refusal: Refusal) -> None:
         self._refusal = self._refusal or refusal
@@ -188,51 +138,148 @@ class Rendezvous:
     @property
     def is_elastic(self) -> bool:
         """Whether an elastic world is running, which a new process would join."""
-        return bool(self._members)
+        return bool(self.directory.members())
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the last elastic world has ended well."""
+        return self._last_member is not None and self.directory.has_ended(self._last_member.origin)
+
+    def accepts_call(self) -> bool:
+        """False once it has served its only world, and is about to close."""
+        if self._only_run is not None and (
+            self._has_formed_fixed or (self.is_over and self._has_seen(self._only_run))
+        ):
+            return False
+        self.directory.unidentified += 1
+        return True
+
+    def _has_seen(self, run: int) -> bool:
+        return self._last_member is not None and self._last_member.run >= run
 
     async def attend(self, channel: Channel) -> None:
-        card: Card = await channel.receive(Card)
+        card: Card | Running = await channel.receive(Card | Running)
+        self.directory.unidentified -= 1
         if (ip := as_ip(own_host(channel.stream))) is not None and not ip.is_loopback:
             self._own_address = str(ip)
-        while card.elastic and self._round.is_full_for(card) and not self._round.outcome:
-            await self._round.changed.wait()  # It is a joiner that has come early.
-        with self.visitors:
-            try:
-                await (self._refer if self._members else self._seat)(channel, card)
-            finally:
-                self._members.pop(channel, None)
+        if isinstance(card, Running):
+            for round_ in self._forming:
+                if round_.is_elastic and round_.cards is None:
+                    round_.end(AGAIN)  # They were seated in the belief that no world is running.
+            await self.directory.follow_beacon(channel, card)
+            return
+        if card.previous is None:
+            self._exited.pop((card.host, card.pid), None)  # Pids are used again.
+        elif card.previous.ended:
+            self.directory.note_end(card.previous.origin)
+        if card.has_moved_on:
+            self._moved_on[channel] = card.run
+        try:
+            late = await self._wait_for_turn(channel, card) if card.elastic else None
+            with self.visitors:
+                if late is not None:
+                    await channel.send(late)
+                elif members := self.directory.members(with_beacons=card.elastic):
+                    await self._refer(channel, card, members)
+                else:
+                    await self._seat(channel, card)
+        finally:
+            self._moved_on.pop(channel, None)
+            self.directory.remove(channel)
 
-    async def _refer(self, channel: Channel, card: Card) -> None:
-        await refer(channel, card, list(self._members.values()))
+    # Elastic worlds
+
+    async def _wait_for_turn(self, channel: Channel, card: Card) -> Refusal | None:
+        """Return when the rank can be seated or sent to the members, or with why it is too late."""
+        told = None
+        while True:
+            changed, members = self.directory.changed, self.directory.members()
+            running = members[0].run if members else None
+            if running is not None and card.run < running:
+                return self._left_behind(card, running)
+            if running == card.run:
+                return None
+            if running is None and self.directory.is_current:
+                late = self._end_earlier_runs(card)
+                if late is not None or self._has_seat_for(card):
+                    return late
+            if told != running:
+                await channel.send(Waiting([], told := running))
+            await _wait_unless_closed(changed, channel)
+
+    def _end_earlier_runs(self, card: Card) -> Refusal | None:
+        """No world is running, so a member that has come for a later run shows that all before
+        that one are over. Returns the refusal for `card`, if its own is."""
+        current = max(self._moved_on.values(), default=0)
+        for run, round_ in self._rounds.items():
+            if run < current and round_.is_elastic and round_.outcome is None:
+                self.behind.update((seat.card.host, seat.card.pid) for seat in round_.seats)
+                round_.end(too_late(run, current))
+        if card.run < current:
+            return self._left_behind(card, current)
+        # A rendezvous that stands alone serves the next job, which counts from 0 again.
+        serves_one_job = self._has_launcher or self._only_run is not None
+        is_retry = card.previous is not None and card.previous.run == card.run
+        if serves_one_job and self._has_seen(card.run) and not is_retry:
+            return too_late(card.run, None)
+        return None
+
+    def _left_behind(self, card: Card, current: int) -> Refusal:
+        self.behind.add((card.host, card.pid))
+        return too_late(card.run, current)
+
+    def _has_seat_for(self, card: Card) -> bool:
+        if self._only_run is not None and (card.run != self._only_run or self._has_seen(card.run)):
+            return False  # It calls again when this rendezvous has made way for the next.
+        round_ = self._rounds.get(card.run)
+        if round_ is None or round_.outcome is not None:
+            round_ = self._open_round(card.run)
+        # If the world has no room, this is a joiner that has come early.
+        return self._refusal_for(card) is not None or not round_.is_full_for(card)
+
+    async def _refer(self, channel: Channel, card: Card, members: list[Card]) -> None:
+        self._moved_on.pop(channel, None)
+        await refer(channel, card, members, at_home=True)
+        self.on_referral()
         # Once the joiner is a member it shows its card again, to be named to later ones.
-        word: Card | Blame | Over = await channel.receive(Card | Over)
-        if isinstance(word, Card):
-            self._enrol(channel, complete_card(word, word.id, self._own_address))
-            word = await channel.receive(Blame | Over)
-        if isinstance(word, Over):
-            self._dissolve()
+        origin = members[0].origin
+        async with self.directory.watching(channel, origin):
+            word: Card | Blame | Over = await channel.receive(Card | Over)
+            if isinstance(word, Card):
+                self._enrol(channel, complete_card(word, word.id, self._own_address, origin))
+                word = await channel.receive(Blame | Over)
+        if isinstance(word, Over) and origin is not None:
+            self.directory.note_end(origin)
 
     def _enrol(self, channel: Channel, card: Card) -> None:
-        self._members[channel] = card
-        self.entered.add((card.host, card.pid))
-        self.is_over = False
+        assert card.origin is not None
+        self._moved_on.pop(channel, None)
+        self._last_member = card
+        self.entered[card.host, card.pid] = card.rank
+        self.directory.add(channel, Running(card.origin, None, [card]))
 
-    def _dissolve(self) -> None:
-        self._members.clear()
-        self.is_over = True
+    # Forming
+
+    def _open_round(self, run: int) -> Round:
+        round_ = Round(self._size, self._beacons, self._exited, self.directory.notify)
+        self._forming = [each for each in self._forming if not each.outcome] + [round_]
+        self._rounds = {r: each for r, each in self._rounds.items() if not each.outcome}
+        self._rounds[run] = round_
+        return round_
 
     async def _seat(self, channel: Channel, card: Card) -> None:
         if trio.current_time() < self._short_until:
             await channel.send(_shortage())
             return
-        if self._round.cards is not None or self._round.outcome is not None:
-            self._round = _Round(self._round.size)
-            self._forming = [each for each in self._forming if not each.outcome] + [self._round]
-        round_ = self._round
-        seat = self._refusal or round_.admit(card, self._own_address)
+        round_ = self._rounds.get(card.run)
+        if round_ is None or round_.cards is not None or round_.outcome is not None:
+            round_ = self._open_round(card.run)
+        if (refusal := self._refusal_for(card)) is not None:
+            await channel.send(refusal)
+            return
+        seat = round_.admit(card, channel, self._own_address)
         if isinstance(seat, Refusal):
-            if seat is not self._refusal:
-                logger.warning("refused %s: %s", _name(card), seat.text)
+            logger.warning("refused %s: %s", _name(card), seat.text)
             await channel.send(seat)
             return
         async with trio.open_nursery() as nursery:
@@ -240,11 +287,11 @@ class Rendezvous:
             with suppress(*CHANNEL_ERRORS):
                 with self._uninformed:  # A rank that is refused hangs up.
                     await self._follow_start_up(channel, round_, seat)
-                await self._follow_world(channel, seat)
+                await self._follow_world(channel, round_, seat)
             round_.vacate(seat)
             nursery.cancel_scope.cancel()
 
-    async def _follow_start_up(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
+    async def _follow_start_up(self, channel: Channel, round_: Round, seat: Seat) -> None:
         while True:
             message: Connected | Refusal | Heard
             message = await channel.receive(Connected | Refusal | Heard)
@@ -252,19 +299,31 @@ class Rendezvous:
                 return
             if isinstance(message, Refusal):
                 round_.end(message)
-            else:
+            elif round_.outcome is None:
                 round_.connected(seat)
-                self.has_formed_fixed |= isinstance(round_.outcome, Go) and not seat.card.elastic
-                if seat.card.elastic and round_.cards is not None:
-                    self._enrol(channel, round_.cards[seat.rank or 0])
+                if isinstance(round_.outcome, Go):
+                    self._note_formed(round_)
 
-    async def _follow_world(self, channel: Channel, seat: _Seat) -> None:
+    def _note_formed(self, round_: Round) -> None:
+        assert round_.cards is not None
+        if not round_.is_elastic:
+            self._has_formed_fixed = True
+            return
+        for seat in sorted(round_.seats, key=lambda seat: seat.rank or 0):
+            self._enrol(seat.channel, round_.cards[seat.rank or 0])
+
+    async def _follow_world(self, channel: Channel, round_: Round, seat: Seat) -> None:
+        origin = round_.cards[0].origin if round_.cards else None
         word: Blame | Over
-        while isinstance(word := await channel.receive(Blame | Over), Blame):
-            self.blames[seat.rank or 0] = word.rank
-        self._dissolve()
+        async with self.directory.watching(channel, origin):
+            while isinstance(word := await channel.receive(Blame | Over), Blame):
+                accuser, blamed = round_.slot_of(seat.rank or 0), round_.slot_of(word.rank)
+                if accuser is not None and blamed is not None:
+                    self.blames[accuser] = blamed
+        if origin is not None:
+            self.directory.note_end(origin)
 
-    async def _inform(self, channel: Channel, round_: _Round, seat: _Seat) -> None:
+    async def _inform(self, channel: Channel, round_: Round, seat: Seat) -> None:
         introduced = False
         with suppress(*CHANNEL_ERRORS):
             while True:
@@ -276,12 +335,36 @@ class Rendezvous:
                 await changed.wait()
 
 
-async def refer(channel: Channel, card: Card, members: list[Card]) -> None:
+async def _wait_unless_closed(event: trio.Event, channel: Channel) -> None:
+    """A rank that waits says nothing, so this raises if it hangs up."""
+
+    async def listen() -> None:
+        await channel.stream.receive_some()
+        raise EOFError("the connection was closed")
+
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(listen)
+            await event.wait()
+            nursery.cancel_scope.cancel()
+
+
+async def refer(
+    channel: Channel, card: Card, members: list[Card], *, at_home: bool = False
+) -> None:
     """Answer a process that has arrived at a running elastic world."""
     machine, host = SITE.get().machine, own_host(channel.stream)
     members = [locate(each, host) if each.machine == machine else each for each in members]
-    disagreement = card.disagreement(members[0])
-    await channel.send(Formed(members) if disagreement is None else Refusal("config", disagreement))
+    run = members[0].run
+    if (disagreement := card.disagreement(members[0])) is not None:
+        await channel.send(Refusal("config", disagreement))
+    elif card.run < run:
+        await channel.send(too_late(card.run, run))
+    elif card.run > run:
+        await channel.send(Waiting([], run))
+        await channel.stream.receive_some()  # It calls again when this member's block has ended.
+    else:
+        await channel.send(Formed(members, at_home))
 
 
 def _shortage() -> Refusal:
@@ -303,21 +386,30 @@ async def open_rendezvous(
     encrypt: bool | None = None,
     *,
     once: bool = False,
+    run: int = 0,
+    beacons: bool = False,
 ) -> AsyncIterator[Rendezvous]:
-    """With `once`, it is to close when a fixed world has formed. It then seats nobody for the next,
-    so that the ranks keep calling until that world's own rendezvous answers."""
+    """Serve a rendezvous at `venue`.
+
+    Args:
+        once: Whether it is to close with its first world, which if it is elastic is `run`. It seats
+            nobody for the next, so that the ranks keep calling until that one's own answers.
+        beacons: Whether an elastic world may have outlived an earlier rendezvous at this address.
+    """
     raise_limit()
-    rendezvous = Rendezvous(size, venue.address)
+    rendezvous = Rendezvous(size, venue.address, only_run=run if once else None, beacons=beacons)
     credentials = Credentials(key, job, encrypt)
-
-    def is_open() -> bool:
-        return not (once and rendezvous.has_formed_fixed)
-
     async with trio.open_nursery() as nursery:
+        nursery.start_soon(rendezvous.directory.wait_for_beacons)
         serve = partial(serve_authenticated, ranks=size, on_shortage=rendezvous.run_out)
         for listener in venue.listeners:
             nursery.start_soon(
-                serve, listener, venue.traits, credentials, rendezvous.attend, is_open
+                serve,
+                listener,
+                venue.traits,
+                credentials,
+                rendezvous.attend,
+                rendezvous.accepts_call,
             )
         yield rendezvous
         nursery.cancel_scope.cancel()
