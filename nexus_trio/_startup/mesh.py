@@ -25,9 +25,10 @@ from .accepting import serve_authenticated
 from .auth import Credentials
 from .descriptors import can_open, describe_shortage, is_shortage
 from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network_address
+from .directory import ignore_beacon
 from .keeper import keep
 from .listening import open_listener
-from .messages import Answer, Card, Chosen, Hello
+from .messages import Answer, Card, Chosen, Hello, Running
 from .tally import Tally
 from .tls import TlsLink, TlsStream
 from .venue import listen_on_tcp
@@ -71,6 +72,7 @@ class Mesh:
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
         self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
         self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
+        self.on_beacon: Callable[[Channel, Running], Awaitable[None]] = ignore_beacon
         self.ran_out = trio.Event()  # Of descriptors, in listening or in accepting.
         self._completed, self.connections = trio.open_memory_channel[Connection](inf)
         self._nursery = nursery
@@ -165,7 +167,10 @@ class Mesh:
     async def _accept(self, name: str, channel: Channel) -> None:
         """If this raises, the dialer finds the stream closed and tries its next transport."""
         limit_silence(channel.stream, self._config.unreachable_timeout)
-        hello: Hello | Card = await channel.receive(Hello | Card)
+        hello: Hello | Card | Running = await channel.receive(Hello | Card | Running)
+        if isinstance(hello, Running):
+            await self.on_beacon(channel, hello)
+            return
         if isinstance(hello, Card):
             if self.on_arrival is not None:
                 await self.on_arrival(channel, hello)
