@@ -98,6 +98,7 @@ class Node:
         self.applicants: dict[int, bytes] = {}
         """The ticket of each process that is linked up and asks to join, oldest first."""
         self._tenant = observer
+        self._place = place
         self._engine = Overlay(config, place.me.profile, observer, aborts=aborts)
         self._linker = Linker(self._engine, place)
         self._members: tuple[Member, ...] = ()
@@ -192,6 +193,7 @@ class Node:
         frame = frames.head(Kind.ROSTER, number=number), msgspec.msgpack.encode(announcement)
         profiles = [card.profile for card in cards]
         self._linker.roster = {card.id: card for card in cards}
+        self._place.note_epoch(number, cards)
         self._members = tuple(profile.member for profile in profiles)
         for card in cards:
             self.applicants.pop(card.id, None)
@@ -261,13 +263,20 @@ class _Tenant(Generic[T]):
 
 @asynccontextmanager
 async def open_node(
-    observe: Callable[[Node], T], config: Config | None = None, *, aborts: bool = False
+    observe: Callable[[Node], T],
+    config: Config | None = None,
+    *,
+    aborts: bool = False,
+    run: int | None = None,
+    retry_key: Sequence[object] = (),
 ) -> AsyncIterator[T]:
     """Found or join an elastic world. Gives ``observe(node)`` once this process is a member.
 
     The founders make up epoch 0, whose note is empty. If it `aborts`, the first failure of a member
-    cancels the block, as in `open_world`.
+    cancels the block, as in `open_world`. `run` is as in `open_elastic_world`. After `Evicted` or
+    `QuorumLost`, a call with the very same objects in `retry_key` tries the same run again.
     """
-    async with open_rank(config, partial(_Tenant, observe, aborts), elastic=True) as tenant:
+    move_in = partial(_Tenant, observe, aborts)
+    async with open_rank(config, move_in, elastic=True, run=run, retry_key=retry_key) as tenant:
         await tenant.node._linker.apply()
         yield tenant.observer

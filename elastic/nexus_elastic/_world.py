@@ -32,6 +32,7 @@ async def open_elastic_world(
     max_size: int | None = None,
     on_failure: Literal["recover", "manual", "abort"] = "recover",
     config: Config | None = None,
+    run: int | None = None,
 ) -> AsyncIterator["ElasticWorld"]:
     """Found a world whose members may change, or join it if it has formed.
 
@@ -46,13 +47,16 @@ async def open_elastic_world(
         max_size: With this many, joiners wait.
         on_failure: When a member fails, ``"recover"`` runs the step again. With ``"manual"``, calls
             raise `PeerFailed` until `recover` is called. ``"abort"`` is as in `open_world`.
+        run: Which of the job's elastic worlds this is, counted from 0. A process joins no other.
+            By default it is the one after the last that this process has been through.
     """
     if on_failure not in _POLICIES:
         raise ValueError(f"on_failure must be 'recover', 'manual' or 'abort', not {on_failure!r}")
     limits = _limits(min_size, max_size)
     check_state(state)
     observe = partial(_Observer, limits=limits, state=state, manual=on_failure == "manual")
-    async with open_node(observe, config, aborts=on_failure == "abort") as observer:
+    aborts, key = on_failure == "abort", getattr(state, "_retry_key", [state])
+    async with open_node(observe, config, aborts=aborts, run=run, retry_key=key) as observer:
         try:
             await observer.steps.enter()
             yield ElasticWorld(observer, observer.steps)
