@@ -113,12 +113,12 @@ class Hosts:
 
 
 def _standing(rendezvous: Rendezvous, host: str, pid: int) -> Standing:
-    entered = (host, pid) in rendezvous.entered
+    entered, behind = (host, pid) in rendezvous.entered, (host, pid) in rendezvous.behind
     if rendezvous.is_elastic:
-        return Standing("running", entered)
+        return Standing("running", entered, behind)
     if rendezvous.is_over:
-        return Standing("over", entered)
-    return Standing("lost" if rendezvous.entered else "none", entered)
+        return Standing("over", entered, behind)
+    return Standing("lost" if rendezvous.entered else "none", entered, behind)
 
 
 @asynccontextmanager
@@ -145,7 +145,9 @@ async def open_hosts(
             comm = await _meet(nursery, _own_config(config, key, per_host), venue, finished)
         if venue is not None:
             rendezvous = await stack.enter_async_context(
-                open_rendezvous(venue, size, key, config.job, config.encrypt)
+                open_rendezvous(
+                    venue, size, key, config.job, config.encrypt, beacons=not on_loopback
+                )
             )
         assert config.rendezvous is not None
         hosts = Hosts(comm, per_host, config.rendezvous, rendezvous)

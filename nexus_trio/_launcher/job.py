@@ -27,6 +27,7 @@ _SEQUELS = {
     "failed": "{remaining} go on.",
     "replaced": "Starting a replacement.",
     "too late": "The job had ended before it could join.",
+    "behind": "The job had gone on to a later run, so it is not replaced.",
 }
 
 
@@ -203,7 +204,9 @@ class Job:
             outsider = replacement and not standing.entered
             ending = self._ending.is_set()
             fate = self._ledger.judge(code, standing, outsider=outsider, ending=ending)
-            exit = Exit(number, rank.name, how, code, fate, outsider)
+            exit = Exit(
+                number, rank.name, how, code, fate, outsider, rank.process.pid, socket.gethostname()
+            )
         async with trio.open_nursery() as nursery:  # Neither may hold up the other.
             nursery.start_soon(hosts.report, exit)
             await self._note(hosts, exit)
@@ -215,9 +218,14 @@ class Job:
 
     async def _note(self, hosts: Hosts, exit: Exit) -> None:
         self._ledger.record(exit)
-        # If the world has yet to form, a replacement can take any seat but the founder's.
-        if hosts.rendezvous is not None and (exit.fate != "replaced" or exit.rank == 0):
-            hosts.rendezvous.rank_exited(exit.rank, exit.how)
+        if hosts.rendezvous is not None:
+            hosts.rendezvous.rank_exited(
+                exit.rank,
+                exit.how,
+                exit.process,
+                fate=exit.fate,
+                job_failed=self._ledger.has_failed,
+            )
         if self._ledger.has_failed:
             self._ending.set()
         elif self.signal is None and exit.code != 0:
