@@ -111,8 +111,10 @@ class Job:
         self.timeline.record(process.kernel.index, how)
         self.network.kill(process.kernel, silent=silent)
         self.network.note_activity()
-        if self._rendezvous is not None and process.kernel.index < self.size and not silent:
-            self._rendezvous.rank_exited(process.kernel.index, how)
+        if self._rendezvous is not None and not silent:
+            index = process.kernel.index
+            fate = "failed" if index < self.size else "replaced"  # No world needs a joiner to form.
+            self._rendezvous.rank_exited(index, how, (process.host, process.pid), fate=fate)
         if not self._alive:
             self._finish()
 
