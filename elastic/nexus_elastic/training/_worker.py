@@ -39,6 +39,7 @@ async def open_worker(
     min_size: int = 1,
     max_size: int | None = None,
     config: Config | None = None,
+    run: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     augment: int = 1,
     transform: Callable[[Any, Any], Any] | None = None,
@@ -65,7 +66,7 @@ async def open_worker(
         dataset: It has ``__len__``, and ``__getitem__`` or ``get_batch(indices)``.
         batch_size: This rank's. It may differ from the others'.
         seed: Of the samples' order, and of `transform`.
-        min_size, max_size, config: As in `open_elastic_world`.
+        min_size, max_size, config, run: As in `open_elastic_world`.
         collate_fn: Makes a batch of a list of samples.
         augment: How often each sample appears in an epoch.
         transform: ``transform(sample, rng)`` returns the sample to train on. The numpy generator
@@ -87,19 +88,22 @@ async def open_worker(
     options = Options(**{name: given[name] for name in attrs.fields_dict(Options)})
     replica = make_replica(model, optimizer, options)
     loader = Loader(dataset, replica, options)
-    run = Run(replica, loader.size, options)
+    state = Run(replica, loader.size, options)
+    state._retry_key = (model, dataset)
     checkpoints = None if options.save_path is None else Checkpoints(options.save_path)
     async with (
-        open_elastic_world(run, min_size=min_size, max_size=max_size, config=config) as world,
+        open_elastic_world(
+            state, min_size=min_size, max_size=max_size, config=config, run=run
+        ) as world,
         aclosing(Prefetcher(loader, options.prefetch)) as prefetcher,
     ):
-        if not run.has_joined:
-            await start(world, run, checkpoints)
+        if not state.has_joined:
+            await start(world, state, checkpoints)
         replica.clear_gradients()
         with ungrouped(deeply=False):
             async with trio.open_nursery() as nursery:
-                rounds = Rounds(world, run, checkpoints, nursery)
-                worker = Worker(world, run, rounds, prefetcher)
+                rounds = Rounds(world, state, checkpoints, nursery)
+                worker = Worker(world, state, rounds, prefetcher)
                 try:
                     await worker._begin(nursery)
                     yield worker
