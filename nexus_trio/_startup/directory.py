@@ -101,12 +101,17 @@ class Directory:
 
     async def wait_for_run(self, run: int) -> list[Card]:
         """Return the members once it is clear who they are, and no run before `run` is going on."""
+
+        def is_clear() -> bool:
+            members = self.members()
+            return members[0].run >= run if members else self.is_current
+
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.wait_for_beacons)
-            while members[0].run < run if (members := self.members()) else not self.is_current:
+            while not is_clear():
                 await self.changed.wait()
             nursery.cancel_scope.cancel()
-        return members
+        return self.members()
 
     async def follow_beacon(self, channel: Channel, report: Running) -> None:
         await channel.send(Heard())

@@ -104,6 +104,13 @@ async def _found_alone(
     if run.previous is not None and run.previous.ended:
         directory.note_end(run.previous.origin)
     members = await directory.wait_for_run(run.number)
+    if not members and run.must_join:
+        with trio.move_on_after(config.timeout if port else 0):
+            while not (members := directory.members()):
+                await directory.changed.wait()
+        if not members:
+            text = "it was cut off from the other members of its run, and none of them has called"
+            raise Refusal("timeout", text).as_error(_name(config))
     if not members:
         me = complete_card(card, 0, LOOPBACK, new_origin(card, beacons=port != 0))
         mesh.introduce(me)

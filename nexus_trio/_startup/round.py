@@ -31,10 +31,12 @@ class Seat:
 
 
 class Round:
-    """Args:
-    beacons: Whether the members of an elastic world are to keep beacons to this rendezvous.
-    exited: The processes whose exit a launcher has reported, each with the refusal for a run that
-        waits for it, or None if that run may form without it.
+    """The seats of one world, from the first arrival until all have connected.
+
+    Args:
+        beacons: Whether the members of an elastic world are to keep beacons to this rendezvous.
+        exited: The processes whose exit a launcher has reported, each with the refusal for a run
+            that waits for it, or None if that run may form without it.
     """
 
     def __init__(

@@ -55,10 +55,18 @@ class RunEntry:
             number = history.next_run - is_retry
         self.number = _checked(number)
         previous = history.previous
-        # A number that goes back, or names a run that has ended, is that of another job.
-        if previous is not None and self.number < previous.run + previous.ended:
-            history.previous, history.homes, history.may_host = None, [], False
+        if previous is not None and self.number <= previous.run:
+            # Unless this call tries again, it comes as a stranger: perhaps to another job.
+            tries_again = self.number == previous.run and history.retry_key is not None
+            if previous.ended or not tries_again:
+                history.previous, history.may_host = None, False
         self.previous, self.homes, self.may_host = history.previous, history.homes, history.may_host
+
+    @property
+    def must_join(self) -> bool:
+        """Whether this process was cut off from others who may be going on with this run."""
+        previous = self.previous
+        return previous is not None and previous.run == self.number and len(previous.members) > 1
 
     def begin(self) -> None:
         """The run has been found, or is said to be over. Either way it counts."""

@@ -64,7 +64,7 @@ class Visit:
                         raise
                     self.addresses = addresses  # A member of the last run has yet to let go of it.
             elif self.hosted is None and run is not None and run.may_host and run.homes:
-                await self._host_in_place_of_rank_0(run.homes[0])
+                await self._host_if_free(run.homes[0])
             could_host = run is not None and (run.may_host or self._config.rank == 0)
             seconds = _HOST_AGAIN if could_host else self._config.unreachable_timeout
             if (channel := await self._try(self.addresses, seconds)) is not None:
@@ -94,11 +94,11 @@ class Visit:
             self.troubles.clear()
         if channel is None:
             return await self._host()
-        await self._host_in_place_of_rank_0(self.addresses[0])  # For the joiners after it.
+        await self._host_if_free(self.addresses[0])  # For the joiners after it.
         return channel
 
-    async def _host_in_place_of_rank_0(self, address: str) -> None:
-        """Of those that try, one succeeds, if any is on the address's host."""
+    async def _host_if_free(self, address: str) -> None:
+        """When rank 0 has gone, all members try this. One succeeds, if any is on that host."""
         with suppress(OSError):
             self.hosted = await keep(self._nursery, self._hosting(address), self._stop_hosting)
 
