@@ -310,7 +310,7 @@ async def test_a_rank_hears_why_from_a_rendezvous_that_closes(lost_words):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(be_refused)
         async with listen_at(config) as venue, open_rendezvous(venue, 2, KEY) as rendezvous:
-            await until(lambda: rendezvous._round.seats)
+            await until(lambda: rendezvous._rounds[0].seats)
             rendezvous.rank_exited(0, "crashed")
             await rendezvous.wait_until_heard()
     assert len(lost_words) == 1
