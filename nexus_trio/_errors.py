@@ -37,8 +37,9 @@ class PeerFailed(NexusError):
     """A rank that this one needs is gone.
 
     `kind` is ``"exited"``, ``"unreachable"`` or ``"stalled"``; or ``"left"``, if the rank is alive
-    but has left its `open_world` block. `ranks` are numbered as in the communicator that was used,
-    and `members` are their `Member`s.
+    but has left its `open_world` block; or ``"late"``, if a joiner's job has gone on to a later
+    run. `ranks` are numbered as in the communicator that was used, and `members` are their
+    `Member`s.
     """
 
     def __init__(

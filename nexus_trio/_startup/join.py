@@ -222,9 +222,9 @@ class _Meeting:
         except _Refused as refused:
             # A peer that could not connect may have said so before this rank could say why.
             refusal = self._shortage() if self._mesh.ran_out.is_set() else refused.refusal
-            if self.visit.hosted is not None and refusal.kind not in ("late", "again"):
+            if self.visit.hosted is not None and refusal.kind not in ("over", "late", "again"):
                 self.visit.hosted.refuse_all(refusal)
-            if self._run is not None and refusal.kind == "late":
+            if self._run is not None and refusal.kind in ("over", "late"):
                 self._run.begin()
             self.visit.hang_up()  # Or its own rendezvous would wait to hear from this rank.
             await self.visit.stop_hosting()

@@ -169,9 +169,9 @@ class Blame(msgspec.Struct, frozen=True, tag=True):
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
-    # "late": the rank's run is over. "again": it is to hang up and call again.
-    # "superseded": the world of which it is a member must end.
-    kind: Literal["config", "transport", "exited", "timeout", "late", "again", "superseded"]
+    # "over": the rank's run has ended. "late": and a later one has begun. "again": the rank is to
+    # hang up and call again. "superseded": the world of which it is a member must end.
+    kind: Literal["config", "transport", "exited", "timeout", "over", "late", "again", "superseded"]
     text: str
     ranks: list[int] = []
 
@@ -179,7 +179,9 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
         if self.kind == "superseded":
             return Evicted(f"{who} cannot go on: {self.text}")
         message = f"start-up failed on {who}: {self.text}"
-        if self.kind in ("exited", "late", "again"):
+        if self.kind == "late":
+            return PeerFailed(message, kind="late")
+        if self.kind in ("exited", "over", "again"):
             return PeerFailed(message, ranks=self.ranks)
         if self.kind == "timeout":
             return CollectiveTimeout(message, missing=self.ranks)
@@ -196,7 +198,7 @@ def too_late(run: int, current: int | None) -> Refusal:
     else:
         news = f"the job has gone on to run {current}"
     return Refusal(
-        "late",
+        "over" if current is None else "late",
         f"it has come for run {run}, but {news}. A process counts its calls of open_elastic_world, "
         "open_worker and train from 0, and joins only the run with that number. Catch PeerFailed "
         "and go on to the next call, or say which run this call belongs to with `run=`.",

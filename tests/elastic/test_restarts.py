@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from nexus_elastic import open_elastic_world
-from nexus_trio import Config
+from nexus_trio import Config, Evicted
 from nexus_trio._startup.rendezvous import open_rendezvous
 from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import split_address
@@ -185,6 +185,27 @@ def test_a_restarted_rendezvous_sends_a_restarted_founder_to_the_survivors(
     start_rendezvous()
     restart(crew, founder, rank=0, size=1)
     crew.finish()
+
+
+def test_a_lone_founder_that_was_evicted_does_not_begin_its_run_again(processes, free_address):
+    async def main():
+        from support import crew
+
+        state = {}
+        try:
+            await crew.work(state)
+        except Evicted:
+            await crew.work(state, Config(timeout=0.1))
+
+    crew = Crew(processes, "", stall_timeout=1)
+    (founder,) = crew.expect([crew.start([main], listen=free_address)])
+    others = [crew.join(rendezvous=free_address) for _ in range(2)]
+    crew.remove(founder, signal.SIGSTOP)
+    for each in others:
+        each.signal(signal.SIGSTOP)  # So that no beacon calls.
+    founder.signal(signal.SIGCONT)
+    assert (founder.wait(), len(founder.said("address"))) == (1, 1)
+    assert "it was cut off from the other members of its run" in founder.stderr
 
 
 def test_a_job_whose_every_process_has_died_starts_afresh(crew):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import random
 import signal
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import trio
 
 from nexus_collectives import all_gather_values
 from nexus_elastic import open_elastic_world
+from nexus_elastic.training import open_worker
 from nexus_trio import (
     CollectiveTimeout,
     Config,
@@ -100,8 +103,9 @@ async def test_a_joiner_for_an_earlier_run_is_refused_and_its_next_call_gets_in(
                     state["rolls"].append(await world.step(roll_call, "second"))
             return state["rolls"]
         config = Config(rendezvous=addresses[0]) if by == "a member" else None
-        with pytest.raises(PeerFailed, match="come for run 0, but the job has gone on to run 1"):
+        with pytest.raises(PeerFailed, match="for run 0, but the job has gone on to run 1") as late:
             await one_run("first", config=config)
+        assert late.value.kind == "late"
         return await one_run("second", config=config)
 
     sim.join(at=1.5)
@@ -171,6 +175,30 @@ async def test_an_evicted_member_tries_its_run_again_only_with_the_same_state(si
     assert second == last == [[0, 1, 2]] * 10
 
 
+async def test_an_evicted_worker_tries_its_run_again_with_the_same_model_and_dataset(sim):
+    async def main():
+        model, data, sizes = Model(), np.zeros(100), []
+        options = {"batch_size": 1, "config": Config(stall_timeout=1), "prefetch": 0}
+        for _ in range(2):
+            with suppress(Evicted):
+                async with open_worker(model, model, data, **options) as worker:
+                    sizes.append(worker.comm.size)
+                    while await worker.next_plan():
+                        while await worker.next_batch():
+                            await trio.sleep(0.1)
+                            await worker.step(0.0)
+                    return sizes, (await worker.finish()).samples
+        return None
+
+    class Model:
+        def __init__(self):
+            self.params, self.grads = {"w": np.zeros(1)}, {"w": np.zeros(1)}
+            self.step, self.state_dict, self.load_state_dict = lambda: None, dict, len
+
+    sim.stall(2, 3, at=0.5)
+    assert await sim.run(3, main) == [([3], 100), ([3], 100), ([3, 3], 100)]
+
+
 async def test_a_founder_that_has_lost_its_quorum_does_not_begin_the_run_again_alone(sim):
     """Rank 0 hosts the rendezvous, so the partition keeps the others' beacons from it."""
     config = Config(rendezvous="sim://10.0.0.1:7", unreachable_timeout=1, timeout=5)
@@ -188,6 +216,28 @@ async def test_a_founder_that_has_lost_its_quorum_does_not_begin_the_run_again_a
     founder, *others = await sim.run(1, main)
     assert isinstance(founder, CollectiveTimeout)
     assert [sorted(each[-1]) for each in others] == [[1, 2]] * 2
+
+
+@pytest.mark.sim_seeds(10)
+async def test_runs_stay_apart_whenever_processes_die_and_join(sim_seed):
+    async def main():
+        rolls = {}
+        for run in range(3):
+            with suppress(PeerFailed):  # Only a joiner's run can be over.
+                rolls[run] = await one_run(run, 3)
+                await trio.sleep(dice.choice([0, 0.1]))
+        return rolls
+
+    dice = random.Random(sim_seed)
+    victims = dice.sample(range(4), 2)
+    async with open_simulation(sim_seed, require_faults=False) as sim:
+        for victim in victims:
+            sim.crash(victim, at=dice.uniform(0.01, 1.2))
+            sim.join(at=dice.uniform(0.01, 0.8))
+        results = [each for each in await sim.run(4, main) if not isinstance(each, Crashed)]
+    founder = results[0]
+    assert (list(founder), results[1]) == ([0, 1, 2], founder)
+    assert all(each.items() <= founder.items() for each in results)
 
 
 async def test_a_fixed_world_after_a_death_is_refused_at_once(sim):
