@@ -100,7 +100,7 @@ async def _found_alone(
     if mesh.ran_out.is_set():
         raise TransportUnavailable(describe_shortage("this process"))
     address = await mesh.open_door(card)
-    card = msgspec.structs.replace(card, homes=[address] if port else [])
+    card = msgspec.structs.replace(card, rank=0, homes=[address] if port else [])
     if run.previous is not None and run.previous.ended:
         directory.note_end(run.previous.origin)
     members = await directory.wait_for_run(run.number)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -387,6 +388,21 @@ def test_one_who_joined_by_a_member_finds_the_next_run(processes, free_address):
     joiner.wait_for("address", lambda _: len(joiner.said("address")) == 2)
     before = len(joiner.steps)
     wait_until(lambda: any(len(step["pids"]) == 3 for step in joiner.steps[before:]), 60)
+
+
+def test_a_lone_founder_keeps_its_port_from_run_to_run(processes, free_address):
+    async def main():
+        from nexus_elastic import open_elastic_world
+
+        for _ in range(2):
+            async with open_elastic_world(min_size=2) as world:
+                await world.boundary()
+            if Config().listen:
+                time.sleep(0.2)  # The joiner is the first to look for the next run.
+
+    crew = Crew(processes, "")
+    hands = [crew.start([main], **{where: free_address}) for where in ("listen", "rendezvous")]
+    assert [(each.wait(), each.stderr) for each in hands] == [(0, "")] * 2
 
 
 def test_a_rendezvous_serves_one_job_after_another(processes, free_address):
