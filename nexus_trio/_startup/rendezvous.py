@@ -9,6 +9,7 @@ from math import inf
 import trio
 
 from .._addresses import LOOPBACK
+from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._member import name_ranks
 from .._site import SITE
@@ -39,6 +40,7 @@ from .venue import Venue, own_host
 from .whereabouts import locate
 
 _LAST_WORDS = 2.0  # How long a rendezvous that is about to close waits to have been heard.
+_STRAGGLERS = 2.0  # How long a later run that has `SIZE` ranks waits for more former members.
 
 logger = logging.getLogger("nexus_trio")
 
@@ -284,12 +286,20 @@ class Rendezvous:
             return
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._inform, channel, round_, seat)
+            if round_.is_later_run and round_.cards is None and len(round_.seats) >= round_.size:
+                nursery.start_soon(self._give_up_on_stragglers, round_)
             with suppress(*CHANNEL_ERRORS):
                 with self._uninformed:  # A rank that is refused hangs up.
                     await self._follow_start_up(channel, round_, seat)
                 await self._follow_world(channel, round_, seat)
             round_.vacate(seat)
             nursery.cancel_scope.cancel()
+
+    async def _give_up_on_stragglers(self, round_: Round) -> None:
+        await sleep_awake(_STRAGGLERS, steps=10)
+        if round_.cards is None:
+            round_.awaits_stragglers = False
+            round_.review(self._own_address)
 
     async def _follow_start_up(self, channel: Channel, round_: Round, seat: Seat) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 A world forms when its `SIZE` seats are taken, one of them by rank 0. A later run of an elastic job
 needs neither: it forms as soon as those have come who were members when the previous run ended.
+Some of them may have died unnoticed, so with `SIZE` seats taken it waits only briefly for the rest.
 """
 
 import time
@@ -16,7 +17,7 @@ from .._channel import Channel
 from .._member import name_rank
 from .._site import is_simulated
 from .dialing import network_address
-from .messages import AGAIN, Card, Go, Origin, Participant, Refusal, Roster, Waiting
+from .messages import AGAIN, Card, Go, Origin, Participant, Previous, Refusal, Roster, Waiting
 from .venue import EVERYWHERE
 
 Process = tuple[str, int]  # A host and a pid.
@@ -52,6 +53,7 @@ class Round:
         self.outcome: Go | Refusal | None = None
         self.changed = trio.Event()
         self.is_later_run = False
+        self.awaits_stragglers = True  # Former members, when `SIZE` seats are taken.
         self._beacons = beacons
         self._exited = exited
         self._on_change = on_change
@@ -92,7 +94,8 @@ class Round:
         return None
 
     def is_full_for(self, card: Card) -> bool:
-        if self.cards is not None or len(self.seats) == self.size:
+        grown = len(card.previous.members) if card.previous and card.has_moved_on else 0
+        if self.cards is not None or len(self.seats) >= max(self.size, grown):
             return True
         if self.is_later_run or card.has_moved_on:
             return False
@@ -110,7 +113,8 @@ class Round:
 
     def _is_complete(self) -> bool:
         if self.is_later_run:
-            return len(self.seats) == self.size or not self._awaited()
+            grown = len(self._last_epoch().members) if self.awaits_stragglers else 0
+            return len(self.seats) >= max(self.size, grown) or not self._awaited()
         # Those that try a run again, having lost its quorum, may be the small side of a partition.
         tried = (len(seat.card.previous.members) for seat in self.seats if seat.card.previous)
         return len(self.seats) == self.size and 2 * self.size > max(tried, default=0)
@@ -119,10 +123,12 @@ class Round:
         """The last members of the previous run that have not come."""
         if not self.is_later_run:
             return []
+        present = {seat.card.previous.token for seat in self.seats if seat.card.previous}
+        return [each for each in self._last_epoch().members if each.token not in present]
+
+    def _last_epoch(self) -> Previous:
         known = [seat.card.previous for seat in self.seats if seat.card.previous]
-        latest = max(known, key=lambda each: (each.run, each.epoch))
-        present = {each.token for each in known}
-        return [each for each in latest.members if each.token not in present]
+        return max(known, key=lambda each: (each.run, each.epoch))
 
     def _awaited(self) -> list[Participant]:
         return [each for each in self._absent() if each.process not in self._exited]

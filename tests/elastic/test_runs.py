@@ -91,6 +91,21 @@ async def test_those_who_joined_a_run_are_founders_of_the_next(sim):
     assert [second for _, second in results] == [[[1, 2, 3]] * 10] * 3
 
 
+async def test_a_world_that_has_grown_begins_its_next_run_whole(sim):
+    sim.join(at=0.2)
+    sim.join(at=0.5)
+    results = await sim.run(1, two_runs)
+    assert [second for _, second in results] == [[[0, 1, 2]] * 10] * 3
+
+
+async def test_a_run_that_has_its_size_waits_only_briefly_for_one_whose_death_nobody_saw(sim):
+    sim.join(at=0.2)
+    sim.crash(2, silent=True, at=1.5)
+    *founders, _ = await sim.run(2, two_runs, 1)
+    assert [second for _, second in founders] == [[[0, 1]] * 10] * 2
+    assert sim.now < 6
+
+
 @pytest.mark.parametrize("by", ["the rendezvous", "a member"])
 async def test_a_joiner_for_an_earlier_run_is_refused_and_its_next_call_gets_in(sim, by):
     addresses = []
