@@ -29,9 +29,9 @@ from ._errors import NexusError
 from ._member import Member, name_member
 from ._rank import open_rank
 from ._site import SITE
-from ._startup.join import Place
 from ._startup.linker import Linker
 from ._startup.messages import Card, Over
+from ._startup.place import Place
 from ._witness import Enter, Notice, VotedOut, Witness
 
 _LAST_FRAMES = 0.1  # How long those of a member that has exited may take to arrive.
@@ -101,6 +101,7 @@ class Node:
         self.me = place.me.profile.member
         self.address = place.address
         self.callers = place.mesh.callers
+        self._place = place
         self._engine = ElasticEngine(config, place.me.profile, listener, aborts=aborts)
         self._linker = Linker(self._engine, place)
         self._members: tuple[Member, ...] = ()
@@ -225,6 +226,7 @@ class Node:
         profiles = [card.profile for card in cards]
         self._former = self._linker.roster
         self._linker.note_roster(cards)
+        self._place.note_epoch(number, cards)
         self._members = tuple(profile.member for profile in profiles)
         comm = self._engine.install(number, profiles, (frame[0], memoryview(frame[1])))
         self._driver.on_epoch(Epoch(number, self._members, announcement.note, comm))
@@ -272,7 +274,6 @@ class _Tenant(Generic[T]):
     def __init__(
         self, drive: Callable[[Node], T], aborts: bool, config: Config, place: Place
     ) -> None:
-        self._place = place
         self.node = node = Node(config, place, self, aborts)
         self.engine = node._engine
         self.driver = node._driver = driver = drive(node)
@@ -294,7 +295,7 @@ class _Tenant(Generic[T]):
                 await self.engine.run()
                 node._nursery.cancel_scope.cancel()
         if not self.engine.roster and self.engine.epoch > 0:
-            await self._place.tell(Over())
+            await node._place.tell(Over())
 
     def error(self, doom: Cause) -> NexusError:
         members = self.node._members
@@ -304,13 +305,20 @@ class _Tenant(Generic[T]):
 
 @asynccontextmanager
 async def open_node(
-    drive: Callable[[Node], T], config: Config | None = None, *, aborts: bool = False
+    drive: Callable[[Node], T],
+    config: Config | None = None,
+    *,
+    aborts: bool = False,
+    run: int | None = None,
+    retry_key: Sequence[object] = (),
 ) -> AsyncIterator[T]:
     """Found or join an elastic world. Gives ``drive(node)`` once this process is a member.
 
     The founders make up epoch 0, whose note is empty. If it `aborts`, the first failure of a member
-    cancels the block, as in `open_world`.
+    cancels the block, as in `open_world`. `run` is as in `open_elastic_world`. After `Evicted` or
+    `QuorumLost`, a call with the very same objects in `retry_key` tries the same run again.
     """
-    async with open_rank(config, partial(_Tenant, drive, aborts), elastic=True) as tenant:
+    move_in = partial(_Tenant, drive, aborts)
+    async with open_rank(config, move_in, elastic=True, run=run, retry_key=retry_key) as tenant:
         await tenant.node._linker.apply()
         yield tenant.driver

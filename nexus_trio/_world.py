@@ -11,7 +11,7 @@ from ._engine.causes import Cause
 from ._engine.fixed import FixedEngine
 from ._errors import NexusError
 from ._rank import open_rank
-from ._startup.join import Place
+from ._startup.place import Place
 
 OnFailure = Literal["abort", "manual"]
 

@@ -15,9 +15,9 @@ from .._engine.frames import Kind
 from .._errors import PeerFailed, TransportUnavailable
 from .._topology import build_graph
 from .descriptors import is_shortage
-from .join import Place
 from .mesh import Declined
 from .messages import Card
+from .place import Place
 from .rendezvous import refer
 
 # Either end may be the one that can reach the other, so both dial. The lower id waits this long.

@@ -117,8 +117,10 @@ class Job:
         if self._witnesses is not None:
             self._witnesses.see_end(process.kernel)
         self.network.note_activity()
-        if self._rendezvous is not None and process.kernel.index < self.size and not silent:
-            self._rendezvous.rank_exited(process.kernel.index, how)
+        if self._rendezvous is not None and not silent:
+            index = process.kernel.index
+            fate = "failed" if index < self.size else "replaced"  # No world needs a joiner to form.
+            self._rendezvous.rank_exited(index, how, (process.host, process.pid), fate=fate)
         if not self._alive:
             self._finish()
 
