@@ -6,6 +6,7 @@ from ._journal import JOURNALS
 from ._member import name_member
 from ._node import Epoch, Node, open_node
 from ._site import new_token
+from ._startup.results import keep_result, keeps_results, recall_result
 from ._subclasses import check_scalar, is_instance
 from ._unix import UnixSockets
 
@@ -19,8 +20,11 @@ __all__ = [
     "check_scalar",
     "clip",
     "is_instance",
+    "keep_result",
+    "keeps_results",
     "name_member",
     "new_token",
     "open_node",
+    "recall_result",
     "sleep_awake",
 ]

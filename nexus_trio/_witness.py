@@ -9,6 +9,8 @@ had given up, since for those the exit proves nothing. `nexus_elastic._protocol`
       Notice            ->      before it acts on a suspicion
       VotedOut          ->      another member is out, and may still be running
                         <-      Exited, for every member on any host
+
+`Keep` and `Recall` each take a connection of their own. `_startup/results.py` explains them.
 """
 
 import os
@@ -22,7 +24,9 @@ import trio
 from ._fork import close_on_fork
 
 VARIABLE = "NEXUS_LAUNCHER_SOCKET"
+RESPAWNS = "NEXUS_LAUNCHER_RESPAWNS"
 MAX_MESSAGE = 2**17
+MAX_KEPT = 2**30  # Bytes of results, in all.
 
 
 class Enter(msgspec.Struct, frozen=True, tag=True):
@@ -40,6 +44,18 @@ class VotedOut(msgspec.Struct, frozen=True, tag=True):
 class Exited(msgspec.Struct, frozen=True, tag=True):
     token: bytes
     given_up: frozenset[int]
+
+
+class Keep(msgspec.Struct, frozen=True, tag=True):
+    """It comes with a file's descriptor."""
+
+    name: str
+
+
+class Recall(msgspec.Struct, frozen=True, tag=True):
+    """The answer is one byte, with that descriptor if the launcher has it."""
+
+    name: str
 
 
 class Witness(Protocol):
@@ -72,12 +88,18 @@ class _Launcher:
 
 
 def call_launcher() -> Witness | None:
+    with suppress(OSError):  # The variable may have been passed on to another host or container.
+        return _Launcher(connect_to_launcher())
+    return None
+
+
+def connect_to_launcher() -> socket.socket:
     if not (name := os.environ.get(VARIABLE)):
-        return None
+        raise ConnectionError("no launcher has started this process")
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         sock.connect(f"\0{name}")
-    except OSError:  # The variable has been passed on to another host or container.
+    except OSError:
         sock.close()
-        return None
-    return _Launcher(sock)
+        raise
+    return sock

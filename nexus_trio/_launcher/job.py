@@ -15,7 +15,7 @@ from .._errors import ConfigError, summarize
 from .._member import name_rank
 from .._printable import printable
 from .._startup.key import cluster_key, new_key
-from .._witness import VARIABLE
+from .._witness import RESPAWNS, VARIABLE
 from .environment import environments
 from .hosts import Hosts, open_hosts
 from .ledger import Exit, Ledger, Standing
@@ -133,6 +133,7 @@ class Job:
             async with trio.open_nursery() as slots:
                 for number, environment in zip(self._numbers, variables, strict=True):
                     environment[VARIABLE] = witness
+                    environment[RESPAWNS] = "1" if self._ledger.restarts else ""
                     await slots.start(self._fill, number, environment, hosts, relays)
             self._group.kill()  # What the ranks have left running may hold their pipes open.
             for rank in self._ranks:

@@ -1,26 +1,28 @@
 """The launcher as the witness of its ranks' exits. `nexus_trio._witness` shows the conversation."""
 
+import array
 import math
 import os
 import secrets
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 
 import msgspec
 import trio
 
-from .._witness import MAX_MESSAGE, Enter, Exited, Notice, VotedOut
+from .._witness import MAX_MESSAGE, Enter, Exited, Keep, Notice, Recall, VotedOut
 from .hosts import Hosts
+from .shelf import Shelf
 
 _CREDENTIALS = struct.Struct("iII")  # The pid, uid and gid that SO_PEERCRED gives.
 _REMEMBERED = 1024
 _MAX_NOTICES = MAX_MESSAGE // 10  # A member id takes up to 9 bytes.
 _RETRY = 0.1
 
-_decode = msgspec.msgpack.Decoder(Enter | Notice | VotedOut).decode
+_decode = msgspec.msgpack.Decoder(Enter | Notice | VotedOut | Keep | Recall).decode
 
 
 class WitnessStand:
@@ -33,12 +35,14 @@ class WitnessStand:
         self._hosts = hosts
         self._end = end
         self._grace = grace
+        self._shelf = Shelf()
         self._tokens: dict[int, bytes] = {}  # Of the member that each process has last been.
         self._members: set[trio.MemorySendChannel[Exited]] = set()
         self._known: deque[Exited | VotedOut] = deque(maxlen=_REMEMBERED)
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
-        with trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener = trio.socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with listener, closing(self._shelf):
             await listener.bind(f"\0{self.name}".encode())
             listener.listen(socket.SOMAXCONN)
             task_status.started()
@@ -75,21 +79,28 @@ class WitnessStand:
             pid, user, _ = _CREDENTIALS.unpack(peer)
             if user == os.geteuid():
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._inform, sock)
-                    with suppress(msgspec.DecodeError):
-                        await self._listen(sock, pid)
+                    with suppress(msgspec.DecodeError, OSError):
+                        await self._listen(sock, pid, nursery)
                     nursery.cancel_scope.cancel()
 
-    async def _listen(self, sock: trio.socket.SocketType, pid: int) -> None:
+    async def _listen(self, sock: trio.socket.SocketType, pid: int, nursery: trio.Nursery) -> None:
         token, given_up = b"", set[int]()
-        while encoded := await _receive(sock):
-            match _decode(encoded):
+        while (received := await _receive(sock))[0]:
+            match _decode(received[0]):
                 case Enter(token):
                     self._tokens[pid] = token
+                    nursery.start_soon(self._inform, sock)
                 case Notice(member):
                     given_up.add(member)
                 case VotedOut() as verdict:
                     await self._spread(verdict)
+                case Keep(name):
+                    for descriptor in received[1]:
+                        self._shelf.put(name, descriptor)
+                    await sock.send(b".")
+                case Recall(name):
+                    files = array.array("i", self._shelf.get(name))
+                    await sock.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, files)])
         if token and len(given_up) <= _MAX_NOTICES:
             await self._spread(Exited(token, frozenset(given_up)))
 
@@ -107,8 +118,11 @@ class WitnessStand:
             self._members.remove(member)
 
 
-async def _receive(sock: trio.socket.SocketType) -> bytes:
+async def _receive(sock: trio.socket.SocketType) -> tuple[bytes, Sequence[int]]:
     """If a member dies with a message unread, a reset comes first, and then what it had sent."""
     while True:
         with suppress(ConnectionResetError):
-            return await sock.recv(MAX_MESSAGE)
+            message, rights, *_ = await sock.recvmsg(
+                MAX_MESSAGE, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+            )
+            return message, array.array("i", b"".join(data for *_, data in rights))

@@ -32,6 +32,12 @@ class History:
 _histories: WeakKeyDictionary[Site, dict[object, History]] = WeakKeyDictionary()
 
 
+def history_of(config: Config) -> History:
+    site = SITE.get()
+    job = site.pid, config.rendezvous, config.job, config.rank  # A fork begins anew.
+    return _histories.setdefault(site, {}).setdefault(job, History())
+
+
 class RunEntry:
     """One call's attempt to take part in a run.
 
@@ -44,9 +50,7 @@ class RunEntry:
     def __init__(
         self, config: Config, number: int | None = None, retry_key: Sequence[object] = ()
     ) -> None:
-        site = SITE.get()
-        job = site.pid, config.rendezvous, config.job, config.rank  # A fork begins anew.
-        self._history = history = _histories.setdefault(site, {}).setdefault(job, History())
+        self._history = history = history_of(config)
         self._retry_key = retry_key
         self._has_begun = False
         if number is None:

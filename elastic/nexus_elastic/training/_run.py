@@ -20,6 +20,7 @@ from ._policies import Async, Local, Sync
 from ._progress import Progress, Report
 from ._replica import Replica
 from ._schedule import Schedule
+from ._values import TrainedState
 
 _ORDER = ("seed", "dataset size", "augment")  # The settings that say which sample is where.
 
@@ -108,6 +109,16 @@ class Run:
     def drop_local_work(self) -> None:
         self._write(self._committed())
         self.replica.clear_gradients()
+
+    def result(self) -> TrainedState:
+        replica = self.replica
+        return TrainedState(
+            params={name: replica.export(name) for name in replica.params},
+            buffers={name: replica.export(name) for name in replica.buffers},
+            samples=self.progress.ledger.samples,
+            complete=self.is_complete,
+            evaluations=dict(self.evaluations),
+        )
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:

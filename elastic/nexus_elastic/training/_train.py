@@ -1,7 +1,10 @@
 """`train`: the managed tier."""
 
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import Any
+
+from nexus_trio import PeerFailed
 
 from ._checks import check_function
 from ._policies import Async
@@ -21,6 +24,9 @@ async def train(
 ) -> TrainedState:
     """Run the loop of `open_worker`, whose options this takes.
 
+    In a replacement that comes when the job has gone on to a later run, this trains nothing. It
+    loads the model that its own run ended with, and returns that run's result.
+
     Args:
         loss_fn: ``loss_fn(model, batch.data)`` returns the batch's mean loss, or that and the
             `weight` for `Worker.step`. For a numpy model it also fills ``model.grads``.
@@ -30,7 +36,14 @@ async def train(
     if on_step is not None:
         check_function("on_step", on_step)
     overlaps = isinstance(options.get("policy"), Async)
-    async with open_worker(model, optimizer, dataset, **options) as worker:
+    async with AsyncExitStack() as stack:
+        try:
+            opening = open_worker(model, optimizer, dataset, **options)
+            worker = await stack.enter_async_context(opening)
+        except PeerFailed as error:
+            if isinstance(result := getattr(error, "_result", None), TrainedState):
+                return result
+            raise
 
         def compute(data: Any) -> tuple[Any, Any]:
             result = loss_fn(model, data)

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
 
 import attrs
@@ -16,6 +16,7 @@ from nexus_trio.lowlevel import is_simulated, ungrouped
 
 from ._checkpoints import Checkpoints
 from ._data import Loader
+from ._late import catching_up, leave_result
 from ._options import Options, PathLike
 from ._policies import Policy, Sync
 from ._replica import make_replica
@@ -91,19 +92,20 @@ async def open_worker(
     state = Run(replica, loader.size, options)
     state._retry_key = (model, dataset)
     checkpoints = None if options.save_path is None else Checkpoints(options.save_path)
-    async with (
-        open_elastic_world(
-            state, min_size=min_size, max_size=max_size, config=config, run=run
-        ) as world,
-        aclosing(Prefetcher(loader, options.prefetch)) as prefetcher,
-    ):
+    opening = open_elastic_world(
+        state, min_size=min_size, max_size=max_size, config=config, run=run
+    )
+    async with AsyncExitStack() as stack:
+        async with catching_up(state, config):
+            world = await stack.enter_async_context(opening)
+        prefetcher = await stack.enter_async_context(aclosing(Prefetcher(loader, options.prefetch)))
         if not state.has_joined:
             await start(world, state, checkpoints)
         replica.clear_gradients()
         with ungrouped(deeply=False):
             async with trio.open_nursery() as nursery:
                 rounds = Rounds(world, state, checkpoints, nursery)
-                worker = Worker(world, state, rounds, prefetcher)
+                worker = Worker(world, state, rounds, prefetcher, config)
                 try:
                     await worker._begin(nursery)
                     yield worker
@@ -124,11 +126,17 @@ class Worker:
     """
 
     def __init__(
-        self, world: ElasticWorld, run: Run, rounds: Rounds, prefetcher: Prefetcher
+        self,
+        world: ElasticWorld,
+        run: Run,
+        rounds: Rounds,
+        prefetcher: Prefetcher,
+        config: Config | None,
     ) -> None:
         self._world = world
         self._run = run
         self._rounds = rounds
+        self._config = config
         self._prefetcher = prefetcher
         self._epoch: int | None = None  # Of the plan that the program follows.
         self._batch: Batch | None = None  # The one in flight.
@@ -237,13 +245,9 @@ class Worker:
         self._sigterm.cancel()
         rounds.reporter.close()
         run.drop_local_work()
-        return TrainedState(
-            params={name: run.replica.export(name) for name in run.replica.params},
-            buffers={name: run.replica.export(name) for name in run.replica.buffers},
-            samples=run.progress.ledger.samples,
-            complete=run.is_complete,
-            evaluations=dict(run.evaluations),
-        )
+        if self.comm.local_rank == 0 and not (self._is_closed or rounds.is_terminated):
+            await leave_result(run, self._config)
+        return run.result()
 
     def request_stop(self) -> None:
         """End both loops on all ranks, after one more average. Any thread may call this."""
