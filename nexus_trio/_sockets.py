@@ -3,11 +3,13 @@
 import ipaddress
 import math
 import socket
+import sys
 from contextlib import suppress
 
 import trio
 
 _MAX_KEEPALIVE_SECONDS = 32767
+_TCP_THIN_LINEAR_TIMEOUTS, _TCP_RTO_MAX_MS = 16, 44  # Linux's, for which Python has no names.
 
 
 def expect_answers(sock: trio.socket.SocketType, seconds: float) -> None:
@@ -37,6 +39,15 @@ def limit_silence(resource: object, seconds: float) -> None:
             expect_answers(sock, seconds)
             watched = seconds < _MAX_KEEPALIVE_SECONDS
             _set_options(sock, TCP_USER_TIMEOUT=math.ceil(seconds * 1000) if watched else 0)
+
+
+def retransmit_steadily(resource: object) -> None:
+    """Keep the kernel from waiting ever longer to send data again. Or else its next try might come
+    only after the limit on silence, though the network had long been mended."""
+    if (sock := tcp_socket_of(resource)) is not None and sys.platform == "linux":
+        with suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, True)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, 1000)  # From Linux 6.15 on.
 
 
 def _set_options(sock: trio.socket.SocketType, **options: int) -> None:

@@ -15,6 +15,7 @@ import trio
 from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._errors import summarize
+from .._sockets import retransmit_steadily
 from . import frames
 from .causes import Cause
 from .connection import Connection, Farewell, Ping
@@ -65,6 +66,7 @@ async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
 
 async def _ping_until_parting(engine: "Engine", peer: Peer, connection: Connection) -> None:
     """Ever more rarely while the peer computes, so that its socket never fills up with pings."""
+    retransmit_steadily(connection.lifeline.stream)
     while True:
         share = len(engine.neighbours) / _PINGS_PER_SECOND
         with trio.move_on_after(max(_PING_INTERVAL, share, peer.silence / 10)):

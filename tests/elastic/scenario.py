@@ -56,6 +56,8 @@ class Life:
         self.policy = dice.choice(["recover", "recover", "recover", "manual"])
         self.pause = dice.choice([0, 0.001, 0.3])
         self.leaves = {dice.randrange(STEPS): dice.random() for _ in range(dice.randint(0, 2))}
+        # Rank 0 may host the rendezvous, which then dies with it.
+        self.rendezvous = dice.choice([None, None, "sim://10.0.0.1:7"])
         self.launcher = dice.random() < 0.75
         self.raisers = {
             dice.randrange(STEPS): dice.randrange(self.n) for _ in range(dice.randint(0, 2))
@@ -97,7 +99,7 @@ class Life:
 
     async def main(self):
         state = {"history": []}
-        config = Config(topology=self.topology, **TIMEOUTS)
+        config = Config(rendezvous=self.rendezvous, topology=self.topology, **TIMEOUTS)
         async with open_elastic_world(state, on_failure=self.policy, config=config) as world:
             self.formed += 1
             if self.formed == self.n:

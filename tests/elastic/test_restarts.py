@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -132,12 +133,18 @@ def test_a_restarted_founder_finds_survivors_whose_loops_are_blocked(processes, 
     survivor.wait_for("computing")
     founder.process.kill()
     founder.wait()
-    again, port = crew.start(rank=0, size=1), split_address(survivor.address)[1]
+    listeners = {each.laddr for each in psutil.Process(survivor.pid).net_connections("unix")}
+
+    def count_sockets():
+        """A call that waits to be accepted is listed under its listener's name."""
+        lines = Path("/proc/net/unix").read_text().splitlines()
+        return sum(line.split()[-1] in listeners for line in lines)
+
+    before, again = count_sockets(), crew.start(rank=0, size=1)
 
     def calls_the_survivor():
         assert not again.said("address"), "it has founded a world"
-        sockets = psutil.Process(again.pid).net_connections("tcp")
-        return any(each.raddr and each.raddr.port == port for each in sockets)
+        return count_sockets() > before
 
     wait_until(calls_the_survivor, 60)
     (processes.folder / "go on").touch()

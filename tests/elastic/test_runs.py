@@ -368,6 +368,38 @@ def test_a_replacement_that_goes_on_to_its_next_call_joins_the_second_run(proces
     assert outcomes(job.stdout) == [(0, 1, 2)] * 2 + [(1, -1, 2)] * 2
 
 
+def test_a_replacement_gets_past_an_earlier_call_of_train_with_its_true_result(processes):
+    """The second run's target is what the first has learnt, as a student's is its teacher."""
+
+    async def main():
+        from nexus_elastic.training import train
+
+        class Model:
+            def __init__(self):
+                self.params, self.grads = {"w": np.zeros(1)}, {"w": np.zeros(1)}
+                self.state_dict, self.load_state_dict = dict, len
+
+            def step(self):
+                self.params["w"] -= self.grads["w"]
+
+        def loss(model, data):
+            model.grads["w"] = model.params["w"] - data.mean()
+            return 0.0
+
+        def die(worker, outcome):
+            if Config().rank == 1:
+                signal.raise_signal(signal.SIGKILL)
+
+        teacher, student = Model(), Model()
+        first = await train(teacher, teacher, np.full(8, 7.0), loss, batch_size=2)
+        data = np.full(8, -teacher.params["w"][0])
+        await train(student, student, data, loss, batch_size=2, epochs=3, min_size=2, on_step=die)
+        print(first.complete, first.samples, *first.params["w"], *student.params["w"])
+
+    job = processes.check(2, main, options=["--respawn", "--no-prefix"])
+    assert job.stdout.splitlines() == ["True 8 7.0 -7.0"] * 2
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_second_run_forms_after_a_death_without_a_launcher(processes, free_address, victim):
     crew = Crew(processes, free_address, size=3)

@@ -178,8 +178,9 @@ def test_the_launcher_ends_a_rank_that_was_voted_out(processes, hang, option, si
                 if hang == "SIGSTOP":
                     signal.raise_signal(signal.SIGSTOP)
                 await trio.to_thread.run_sync(os.read, os.pipe()[0], 1)
-            while await world.step(all_reduce, 1) != size:
-                await world.boundary()
+            total = 0
+            while total != size:
+                total = await world.step(all_reduce, 1)
             print(world.comm.size)
 
     job = processes.check(3, main, hang, size, options=[option, "--grace=0.2"])

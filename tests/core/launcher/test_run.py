@@ -14,7 +14,7 @@ import trio
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import open_world
-from support import MiB, wait_until
+from support import MiB, until, wait_until
 from support.processes import finish, is_running
 
 
@@ -76,7 +76,12 @@ def test_the_first_cause_is_printed_last(processes, how):
         import atexit
 
         culprit = os.environ["NEXUS_TRIO_RANK"] == "1"
+        if os.environ["NEXUS_TRIO_RANK"] == "2":
+            # This returns only when the launcher reads it, and so is through with starting ranks.
+            print("." * 2**17, flush=True)
+            os.mkdir("started")
         if culprit and how == "before joining":
+            await until(lambda: os.path.exists("started"))
             raise OSError("no such data set")
         async with open_world() as comm:
             if culprit and how == "killed":

@@ -158,7 +158,7 @@ def test_strangers_at_every_listener_take_few_descriptors_and_keep_no_joiner_out
         (socket.AF_UNIX, "\0" + e.laddr[1:]) for e in process.net_connections("unix") if e.laddr
     ]
     (udp,) = process.net_connections("udp")
-    assert len(streams) == 3  # The rendezvous, tcp and shm.
+    assert len(streams) == 4  # The rendezvous, tcp, shm and local lifelines.
     with ExitStack() as strangers:
         for family, address in streams * 100:
             strangers.enter_context(socket.socket(family)).connect(address)
