@@ -15,7 +15,7 @@ import trio
 from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._errors import summarize
-from .._sockets import retransmit_steadily
+from .._sockets import limit_silence, retransmit_steadily
 from . import frames
 from .causes import Cause
 from .connection import Connection, Farewell, Ping
@@ -66,6 +66,9 @@ async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
 
 async def _ping_until_parting(engine: "Engine", peer: Peer, connection: Connection) -> None:
     """Ever more rarely while the peer computes, so that its socket never fills up with pings."""
+    # The kernel counts silence from the first ping that is not acknowledged.
+    seconds = engine.config.unreachable_timeout
+    limit_silence(connection.lifeline.stream, max(seconds - _PING_INTERVAL, seconds / 2))
     retransmit_steadily(connection.lifeline.stream)
     while True:
         share = len(engine.neighbours) / _PINGS_PER_SECOND

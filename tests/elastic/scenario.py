@@ -11,6 +11,7 @@ from nexus_collectives import all_reduce, start
 from nexus_elastic import open_elastic_world
 from nexus_trio import (
     CollectiveAborted,
+    CollectiveTimeout,
     Config,
     Evicted,
     PeerFailed,
@@ -161,6 +162,8 @@ class Life:
             expected = [list, Crashed, type(None)]
             if index >= self.n:
                 expected += [PeerFailed, TransportUnavailable, QuorumLost]
+                if self.rendezvous and "cannot be reached" in str(result):
+                    expected += [CollectiveTimeout]
             if not (self.only_exits and self.topology == "full_mesh"):
                 expected += [Evicted, QuorumLost]
             if not isinstance(result, tuple(expected)):
