@@ -4,12 +4,17 @@ Recovery: four ranks all-reduce in a loop, and one gets SIGKILL, each rank in tu
 until the last survivor has committed a step without it. Under torchrun it runs until the last of
 the four new workers has finished its first all-reduce, on Gloo. The two take turns.
 
+With --hosts, which needs root, the ranks are also spread over two network namespaces with a
+launcher in each. With one rank in each, rank 0 is killed, so that the survivor needs the launcher's
+proof.
+
 Overhead: `step` around an all-reduce of 1 MiB, and the bare call, in interleaved rounds.
 
 Run it with nothing else running. NEXUS_TRIO_TRANSPORTS is passed on to the ranks.
 """
 
 import os
+import secrets
 import signal
 import socket
 import statistics
@@ -18,8 +23,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import TextIO
 
 import click
 
@@ -31,17 +39,17 @@ NEXUS = [sys.executable, "-m", "nexus_trio", "run", "--no-prefix"]
 class Job:
     """Its ranks print their rank, pid and the time whenever they first succeed with new peers."""
 
-    def __init__(self, launcher: subprocess.Popen[str]) -> None:
-        self._launcher = launcher
+    def __init__(self, output: TextIO) -> None:
+        self._output = output
 
     def hear(self, count: int) -> list[tuple[int, int, float]]:
-        lines = [self._launcher.stdout.readline().split() for _ in range(count)]
+        lines = [self._output.readline().split() for _ in range(count)]
         if not all(lines):
             raise EOFError
         return sorted((int(rank), int(pid), float(when)) for rank, pid, when in lines)
 
-    def time_recovery(self, victim: int, survivors: int) -> float:
-        pid = self.hear(RANKS)[victim][1]
+    def time_recovery(self, victim: int, survivors: int, ranks: int = RANKS) -> float:
+        pid = self.hear(ranks)[victim][1]
         time.sleep(0.5)
         began = time.monotonic()
         os.kill(pid, signal.SIGKILL)
@@ -49,24 +57,49 @@ class Job:
 
 
 @contextmanager
-def open_job(command: list[str]) -> Iterator[Job]:
+def open_job(*commands: list[str]) -> Iterator[Job]:
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as job,
-    ):
+    env["NEXUS_TRIO_KEY"] = secrets.token_hex(16)
+    reading, writing = os.pipe()
+    with tempfile.TemporaryFile("w+") as log, open(reading) as output, ExitStack() as launchers:
+        with open(writing, "w") as pipe:
+            for command in commands:
+                launcher = subprocess.Popen(command, env=env, stdout=pipe, stderr=log)
+                launchers.enter_context(launcher)
+                launchers.callback(launcher.terminate)
         try:
-            yield Job(job)
+            yield Job(output)
         except EOFError:
             log.seek(0)
-            raise click.ClickException(f"{' '.join(command)} failed:\n{log.read()}") from None
-        finally:
-            job.terminate()
+            raise click.ClickException(f"{' '.join(commands[0])} failed:\n{log.read()}") from None
 
 
 def recover_in_place(victim: int) -> float:
     with open_job([*NEXUS, f"-n{RANKS}", "--min=1", RANK, "nexus-trio"]) as job:
         return job.time_recovery(victim, RANKS - 1)
+
+
+def recover_between_hosts(per_host: int, victim: int) -> float:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.hosts import PORT, Hosts
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Hosts(SimpleNamespace(folder=Path(folder)))) as hosts,
+    ):
+        places = hosts.add(2)
+        options = [
+            f"-n{per_host}",
+            "--min=1",
+            "--hosts=2",
+            f"--rendezvous={places[0].address}:{PORT}",
+        ]
+        commands = [
+            [*host.under, *NEXUS, *options, f"--host-rank={number}", RANK, "nexus-trio"]
+            for number, host in enumerate(places)
+        ]
+        with open_job(*commands) as job:
+            return job.time_recovery(victim, 2 * per_host - 1, 2 * per_host)
 
 
 def restart_under_torchrun(victim: int) -> float:
@@ -83,8 +116,11 @@ def print_row(*cells: str) -> None:
     print(f"| {cells[0]:<42} | {' | '.join(f'{cell:>9}' for cell in cells[1:])} |", flush=True)
 
 
-def show_recovery(rounds: int, torchrun: bool) -> None:
+def show_recovery(rounds: int, torchrun: bool, hosts: bool) -> None:
     ways = {"nexus-trio": recover_in_place}
+    if hosts:
+        ways["nexus-trio, 2 hosts of 2 ranks"] = partial(recover_between_hosts, 2)
+        ways["nexus-trio, 2 hosts of 1 rank, with proof"] = lambda _: recover_between_hosts(1, 0)
     if torchrun:
         ways["torchrun"] = restart_under_torchrun
     times: dict[str, list[float]] = {name: [] for name in ways}
@@ -114,8 +150,9 @@ def show_overhead() -> None:
     "--rounds", type=click.IntRange(min=1), default=8, show_default=True, help="Of kills."
 )
 @click.option("--torchrun/--no-torchrun", default=True, show_default=True)
-def main(rounds: int, torchrun: bool) -> None:
-    show_recovery(rounds, torchrun)
+@click.option("--hosts", is_flag=True, help="Also between network namespaces.")
+def main(rounds: int, torchrun: bool, hosts: bool) -> None:
+    show_recovery(rounds, torchrun, hosts)
     show_overhead()
 
 

@@ -1,8 +1,6 @@
 """What undoing a step and filling a joiner both need to know of numpy, PyTorch and CuPy arrays."""
 
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,17 +60,3 @@ def assign(target: Any, source: Any) -> None:
             target.data.copy_(source)
     else:
         target[...] = source
-
-
-def duplicate(array: Any) -> Any:
-    return array.detach().clone() if is_tensor(array) else array.copy()
-
-
-def save(array: Any) -> Callable[[], None]:
-    """Copy an array, and return a function that puts the copy back."""
-    return partial(_put_back, array, duplicate(array))
-
-
-def _put_back(array: Any, copy: Any) -> None:
-    if is_writable(array):
-        assign(array, copy)

@@ -162,7 +162,7 @@ class Life:
             expected = [list, Crashed, type(None)]
             if index >= self.n:
                 expected += [PeerFailed, TransportUnavailable, QuorumLost]
-                if self.rendezvous and "cannot be reached" in str(result):
+                if self.rendezvous and "start-up failed" in str(result):
                     expected += [CollectiveTimeout]
             if not (self.only_exits and self.topology == "full_mesh"):
                 expected += [Evicted, QuorumLost]

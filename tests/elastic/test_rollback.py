@@ -185,13 +185,19 @@ def test_numpy_memory_is_put_back_after_the_torch_tensor_that_borrowed_it_has_go
     assert not kept.any()
 
 
-def test_a_committed_steps_copies_are_freed_at_once():
+def test_a_committed_steps_copies_make_room_for_the_next_at_once():
+    x = np.zeros(8 * MiB, np.uint8)
     gc.disable()
-    tracemalloc.start()
     try:
-        committed(write, x := np.zeros(8 * MiB, np.uint8))
-        committed(lambda hidden: write(next(hidden)), iter([x]))
-        assert tracemalloc.get_traced_memory()[0] < 9 * MiB
+        committed(write, x)
+        tracemalloc.start()
+        for _ in range(2):
+            committed(write, x)
+            committed(lambda hidden: write(next(hidden)), iter([x]))
+        assert tracemalloc.get_traced_memory()[1] < MiB
+        for size in range(20):  # Copies of other sizes take the place of older ones.
+            committed(write, np.zeros(8 * MiB + size, np.uint8))
+        assert tracemalloc.get_traced_memory()[0] < 65 * MiB
     finally:
         tracemalloc.stop()
         gc.enable()

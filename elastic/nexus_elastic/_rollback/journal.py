@@ -10,8 +10,9 @@ import numpy as np
 from nexus_trio._internal import JOURNALS
 from nexus_trio.lowlevel import Array, GpuArray
 
-from .._memory import allocation, is_array, save
+from .._memory import allocation, is_array
 from .._state import is_stateful
+from .copies import save
 from .guard import ADVICE, Guard, make_writable
 from .reach import Habits, Reach, function_of
 from .snapshot import Snapshot

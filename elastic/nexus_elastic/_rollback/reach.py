@@ -24,7 +24,8 @@ import attrs
 
 from nexus_trio._internal import is_instance
 
-from .._memory import SCALARS, allocation, has_grad, is_array, save
+from .._memory import SCALARS, allocation, has_grad, is_array
+from .copies import save
 from .snapshot import Snapshot, attributes
 
 _FIRST_ROOM = 64 * 2**20  # For copies of arrays that no collective is known to take:

@@ -21,8 +21,9 @@ import numpy as np
 from nexus_trio._internal import is_instance
 from nexus_trio.lowlevel import is_tensor
 
-from .._memory import SCALARS, has_grad, is_array, save
+from .._memory import SCALARS, has_grad, is_array
 from .._state import is_stateful, to_plain_data
+from .copies import save
 from .guard import Guard
 
 _LARGE = 2**20  # An array above this size is guarded instead of copied.

@@ -12,7 +12,8 @@ import numpy as np
 
 from nexus_trio.lowlevel import Array, GpuArray, footprint, is_tensor
 
-from .._memory import allocation, assign, duplicate, is_writable, save
+from .._memory import allocation, assign, is_writable
+from .copies import duplicate, save
 
 
 class Writes:

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from nexus_trio import Config, Evicted, NexusError, PeerFailed, open_world
+from nexus_trio._site import SITE
 from nexus_trio.testing import Crashed, open_simulation
 from support.simulated import simulate, sums
 
@@ -357,6 +358,8 @@ async def test_a_fault_that_never_fired_is_an_error_unless_that_is_allowed(text)
         (lambda sim: sim.partition([0], [2]), ValueError, "does not exist"),
         (lambda sim: sim.repair(at=-1), ValueError, "at must be"),
         (lambda sim: sim.join(at=1, after_frames=1), ValueError, "not both"),
+        (lambda sim: sim.close(0, 1, "wire"), ValueError, "connection must be"),
+        (lambda sim: sim.restart(3), ValueError, "does not exist"),
         (lambda sim: sim.drop(0, 0, 1), ValueError, "different ranks"),
         (lambda sim: sim.drop(0, 1, 0), ValueError, "nth must be 1 or more"),
         (lambda sim: sim.drop(0, 2, 1), ValueError, "does not exist"),
@@ -370,6 +373,38 @@ async def test_a_fault_that_never_fired_is_an_error_unless_that_is_allowed(text)
 async def test_a_fault_with_a_bad_argument_is_refused(plan, kind, text):
     with pytest.raises(kind, match=text):
         await simulate(2, sums, plan=plan)
+
+
+@pytest.mark.parametrize(
+    ("connection", "reset", "words"),
+    [
+        ("lifeline", False, "a proxy on the way"),
+        ("lifeline", True, "lifeline broke (ConnectionResetError"),
+        ("link", False, "link broke (EOFError"),
+        ("link", True, "link broke (ConnectionResetError"),
+    ],
+)
+async def test_one_connection_closes_between_two_live_ranks(sim, connection, reset, words):
+    async def main():
+        async with open_world(on_failure="manual") as comm:
+            await trio.sleep(3)
+            with pytest.raises((PeerFailed, Evicted)) as caught:
+                await comm.recv(1 - comm.rank)
+            return words in str(caught.value)
+
+    sim.close(0, 1, connection, reset=reset, at=1)
+    assert await sim.run(2, main) == [True, True]
+
+
+async def test_a_restarted_rank_has_its_host_and_its_rank(sim):
+    async def main():
+        site = SITE.get()
+        await trio.sleep(2)
+        return site.host, site.adapt(Config()).rank, sim.now
+
+    sim.restart(1, at=1)
+    first, crashed, again = await sim.run(2, main, hosts=["a", "b"])
+    assert (first, type(crashed), again) == (("a", 0, 2), Crashed, ("b", 1, 3))
 
 
 async def test_a_fault_after_the_job_is_refused():
