@@ -8,6 +8,7 @@ from ._node import Epoch, Node, open_node
 from ._site import new_token
 from ._startup.results import keep_result, keeps_results, recall_result
 from ._subclasses import check_scalar, is_instance
+from ._ungrouped import leaves_of
 from ._unix import UnixSockets
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "is_instance",
     "keep_result",
     "keeps_results",
+    "leaves_of",
     "name_member",
     "new_token",
     "open_node",

@@ -18,7 +18,7 @@ def ungrouped(*, deeply: bool = True) -> Iterator[None]:
     try:
         yield
     except BaseExceptionGroup as group:
-        leaves = list(_leaves(group) if deeply else group.exceptions)
+        leaves = list(leaves_of(group) if deeply else group.exceptions)
         # Whoever cancelled would take out the `Cancelled`s, and leave the group around the rest.
         leaves = [leaf for leaf in leaves if not isinstance(leaf, trio.Cancelled)] or leaves
         first, *others = leaves
@@ -35,9 +35,10 @@ def without_cancellations(error: BaseException) -> BaseException | None:
     return None if rest is None else rest.exceptions[0]
 
 
-def _leaves(error: BaseException) -> Iterator[BaseException]:
+def leaves_of(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions in a group, at any depth, or else the one that is no group."""
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
-            yield from _leaves(inner)
+            yield from leaves_of(inner)
     else:
         yield error

@@ -1,12 +1,11 @@
 """Takes the program's task through its calls, by doing what the machine orders."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import trio
 
 from nexus_trio import CollectiveAborted, CollectiveTimeout, ConfigError, NexusError
-from nexus_trio._internal import Node, cause_of
+from nexus_trio._internal import Node, cause_of, leaves_of
 
 from ._driver import WORK, Driver
 from ._protocol.proposal import Limits
@@ -96,7 +95,7 @@ class Calls(Driver):
 
     def _error(self, order: Order, failure: Exception | None) -> Exception:
         """The attempt's own error says more than the machine can."""
-        leaves = list(_leaves(failure)) if failure else []
+        leaves = list(leaves_of(failure)) if failure else []
         if order is Order.RAISE_ABORTED:
             own = (each for each in leaves if isinstance(each, CollectiveAborted))
             return next(own, None) or self.reasons.aborted()
@@ -161,7 +160,7 @@ class Calls(Driver):
         """Tell the machine how the attempt has failed, unless the program itself has raised."""
         members = {member.id for member in self.view.comm.members}
         failure, missing = Failure.INTERRUPTED, set[int]()
-        for leaf in _leaves(error):
+        for leaf in leaves_of(error):
             cause = cause_of(leaf)
             if self.scope.cancel_called and isinstance(leaf, NexusError):
                 continue
@@ -177,11 +176,3 @@ class Calls(Driver):
         if missing:
             self.machine.on_overdue(missing)
         return True
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error

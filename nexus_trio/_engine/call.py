@@ -26,9 +26,8 @@ if TYPE_CHECKING:
     from .group import Group
 
 _TRIES = 400
-_CROWD = (
-    16  # With so many tasks asleep on a peer, polling only keeps this rank's next call waiting.
-)
+# With so many tasks asleep on a peer, polling only keeps this rank's next call waiting.
+_CROWD = 16
 _BYTES_PER_CHECKPOINT = 32 * 2**20  # Some milliseconds of work.
 _CHUNK_COST = 256  # What a chunk takes of the window, on top of its bytes.
 _MAX_SIGNATURE = 1024

@@ -9,7 +9,7 @@ come to the same end, even if a rank dies before it has met any other.
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -31,7 +31,7 @@ from .._world import open_world
 from .environment import own_addresses
 from .ledger import Exit, Standing
 
-_OPTIONS, _EXITS, _VERDICT, _MEMBERS = range(4)  # Tags.
+_OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
 _OPTION_FOR = {"SIZE": "--hosts", "RANK": "--host-rank", "RENDEZVOUS": "--rendezvous"}
 
 logger = logging.getLogger("nexus_trio")
@@ -44,6 +44,7 @@ class Hosts:
         self.address = address  # Where the ranks meet.
         self.rendezvous = rendezvous  # Only host 0 has it.
         self._comm = comm
+        self._news = comm.subgroup(range(comm.size), name="news of members")
         self._per_host = per_host
         self._others = [host for host in range(comm.size) if host != comm.rank]
 
@@ -71,20 +72,24 @@ class Hosts:
         await self._tell_all(attrs.asdict(exit), _EXITS)
 
     async def spread(self, news: Exited | VotedOut) -> None:
-        await self._tell_all(msgspec.msgpack.encode(news), _MEMBERS)
+        for host in self._others:
+            with suppress(NexusError):
+                await self._news.send(msgspec.msgpack.encode(news), host)
 
     async def hear(self, note: Callable[[Exited | VotedOut], None]) -> None:
-        """Call `note` with all that the other hosts `spread`."""
+        """Call `note` with all that the other hosts `spread`, until cancelled."""
 
         async def hear_one(host: int) -> None:
             with suppress(NexusError):
                 while True:
-                    encoded = await self._next(host, _MEMBERS)
+                    encoded = await _next(self._news, host, 0)
                     note(msgspec.msgpack.decode(encoded, type=Exited | VotedOut))
 
-        async with trio.open_nursery() as nursery:
-            for host in self._others:
-                nursery.start_soon(hear_one, host)
+        with closing(self._news):  # What comes later is of use to nobody.
+            async with trio.open_nursery() as nursery:
+                for host in self._others:
+                    nursery.start_soon(hear_one, host)
+                await trio.sleep_forever()
 
     async def follow(self, note: Callable[[Exit], Awaitable[None]]) -> None:
         """Call `note` for each process of the other hosts, when it has ended or is lost."""
@@ -100,19 +105,13 @@ class Hosts:
         living = set(range(host * self._per_host, (host + 1) * self._per_host))
         with suppress(NexusError):
             while living:
-                exit = Exit(**await self._next(host, _EXITS))
+                exit = Exit(**await _next(self._comm, host, _EXITS))
                 if exit.fate != "replaced":
                     living.remove(exit.rank)
                 await note(exit)
         for rank in sorted(living):
             name = f"rank {rank} (host {self._comm.members[host].host})"
             await note(Exit(rank, name, f"was lost with the launcher of host {host}", 1))
-
-    async def _next(self, host: int, tag: int) -> Any:
-        """In short waits, since a long one is warned of, and this one lasts as long as the job."""
-        while True:
-            with trio.move_on_after(WARN_AFTER / 2):
-                return await self._comm.recv(host, tag=tag)
 
     async def agree_on(self, cause: Exit | None) -> Exit | None:
         """Host 0 has heard whom the ranks blame, so its verdict counts while it lives."""
@@ -128,6 +127,13 @@ class Hosts:
         for host in self._others:
             with suppress(NexusError):  # Whoever waits for that host finds out too.
                 await self._comm.send(value, host, tag=tag)
+
+
+async def _next(comm: Communicator, host: int, tag: int) -> Any:
+    """In short waits, since a long one is warned of, and this one lasts as long as the job."""
+    while True:
+        with trio.move_on_after(WARN_AFTER / 2):
+            return await comm.recv(host, tag=tag)
 
 
 def _standing(rendezvous: Rendezvous, host: str, pid: int) -> Standing:

@@ -124,6 +124,7 @@ class Job:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._follow, hosts)
                     await self._run_slots(hosts, key, stand.name)
+                await stand.finish()
                 witnessing.cancel_scope.cancel()
             await self._conclude(hosts)
 

@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 import msgspec
 import trio
 
+from .._startup.tally import Tally
 from .._witness import MAX_MESSAGE, Enter, Exited, Keep, Notice, Recall, VotedOut
 from .hosts import Hosts
 from .shelf import Shelf
@@ -21,6 +22,7 @@ _CREDENTIALS = struct.Struct("iII")  # The pid, uid and gid that SO_PEERCRED giv
 _REMEMBERED = 1024
 _MAX_NOTICES = MAX_MESSAGE // 10  # A member id takes up to 9 bytes.
 _RETRY = 0.1
+_LAST_WORDS = 1.0
 
 _decode = msgspec.msgpack.Decoder(Enter | Notice | VotedOut | Keep | Recall).decode
 
@@ -36,6 +38,7 @@ class WitnessStand:
         self._end = end
         self._grace = grace
         self._shelf = Shelf()
+        self._callers = Tally()
         self._tokens: dict[int, bytes] = {}  # Of the member that each process has last been.
         self._members: set[trio.MemorySendChannel[Exited]] = set()
         self._known: deque[Exited | VotedOut] = deque(maxlen=_REMEMBERED)
@@ -53,6 +56,11 @@ class WitnessStand:
                         self._nursery.start_soon(self._attend, (await listener.accept())[0])
                     except OSError:  # It has run out of descriptors, and the caller can wait.
                         await trio.sleep(_RETRY)
+
+    async def finish(self) -> None:
+        """When all ranks here have ended, see that the other hosts have been told."""
+        with trio.move_on_after(_LAST_WORDS):
+            await self._callers.wait_for_none()
 
     async def _spread(self, news: Exited | VotedOut) -> None:
         if news not in self._known:  # Every member here reports the same verdict.
@@ -74,7 +82,7 @@ class WitnessStand:
             self._end(pid)
 
     async def _attend(self, sock: trio.socket.SocketType) -> None:
-        with sock:
+        with sock, self._callers:
             peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             pid, user, _ = _CREDENTIALS.unpack(peer)
             if user == os.geteuid():

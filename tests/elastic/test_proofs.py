@@ -1,6 +1,7 @@
 """A closed connection proves no death. Only the dead process's own host does."""
 
 import json
+import os
 import random
 import signal
 import socket
@@ -188,8 +189,9 @@ def test_members_pass_on_what_their_own_kernels_have_proved(hosts, processes):
     crew.finish()
 
 
-def test_a_launcher_proves_an_exit_to_the_other_host(hosts, processes):
-    async def main():
+@pytest.mark.parametrize("ending", ["its rank is killed", "it is told to end"])
+def test_a_launcher_proves_an_exit_to_the_other_host(hosts, processes, ending):
+    async def main(ending):
         import json
 
         from nexus_elastic import open_elastic_world
@@ -198,6 +200,9 @@ def test_a_launcher_proves_an_exit_to_the_other_host(hosts, processes):
             sizes = [await world.step(all_reduce, 1)]
             await world.boundary()
             if Config().rank == 0:
+                if ending == "it is told to end":
+                    os.kill(os.getppid(), signal.SIGTERM)
+                    signal.pause()
                 signal.raise_signal(signal.SIGKILL)
             print(json.dumps([*sizes, await world.step(all_reduce, 1)]))
 
@@ -207,10 +212,13 @@ def test_a_launcher_proves_an_exit_to_the_other_host(hosts, processes):
         processes.start_job(
             1,
             main,
+            ending,
             options=[*options, f"--host-rank={number}"],
             under=at.under,
             env={"NEXUS_TRIO_KEY": KEY},
         )
         for number, at in enumerate(places)
     ]
-    assert json.loads(succeed(launchers)[1]) == [2, 1]
+    survivor = finish(launchers[1])
+    assert (survivor.returncode, json.loads(survivor.stdout)) == (0, [2, 1]), survivor.stderr
+    assert "unread" not in survivor.stderr + finish(launchers[0]).stderr
