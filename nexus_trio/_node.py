@@ -127,6 +127,11 @@ class Node:
         peer = self._engine.peers.get(member)
         return "a member that has gone" if peer is None else peer.name
 
+    def neighbours(self) -> list[int]:
+        """The members to which it has a link."""
+        ids = (peer.member.id for peer in self._engine.neighbours)
+        return [id_ for id_ in ids if id_ in self._engine.roster]
+
     # What the driver decides
 
     def post(self, members: Iterable[int], message: bytes) -> None:
@@ -211,12 +216,15 @@ class Node:
         """Have each `wait` test its condition again."""
         self._engine.waiting.notify_all()
 
-    def longest_wait(self, variable: ContextVar[Any], value: object) -> float:
-        """For how long a send, a receive or a collective has been asleep, among the tasks in which
-        `variable` has that value."""
-        waits = (wait for wait in self._engine.waiting.asleep if wait.overdue is not None)
-        ages = (wait.age for wait in waits if wait.task.context.get(variable) is value)
-        return max(ages, default=0.0)
+    def awaited(self, variable: ContextVar[Any], value: object, seconds: float) -> set[int]:
+        """The others for whom a send, a receive or a collective has been asleep for over `seconds`,
+        among the tasks in which `variable` has that value."""
+        return {
+            peer.member.id
+            for wait in self._engine.waiting.asleep
+            if wait.overdue and wait.age > seconds and wait.task.context.get(variable) is value
+            for peer in wait.peers
+        } - {self.me.id}
 
     # Frames
 
@@ -262,7 +270,7 @@ class Node:
         engine = self._engine
         if (peer := engine.peers.get(member.id)) is not None:
             with trio.move_on_after(_LAST_FRAMES):
-                await engine.wait(lambda: peer.failed, None)
+                await engine.wait(lambda: peer.failed or peer.link_ended.is_set(), None)
         if member.id in engine.roster and not engine.farewell:
             name = name_member(member) if peer is None else peer.name
             self._driver.on_loss(member.id, lifeline.killed(member.id, name), hearsay=False)

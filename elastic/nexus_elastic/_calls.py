@@ -66,7 +66,8 @@ class Calls(Driver):
                 else:
                     break
         except BaseException:
-            WORK.set(self)
+            self.unwinding = object()
+            WORK.set(self.unwinding)
             self.tell(machine.abandon)
             raise
         finally:

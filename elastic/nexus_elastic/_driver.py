@@ -22,6 +22,7 @@ from ._protocol.words import (
     Action,
     Changed,
     Evidence,
+    Flood,
     Halt,
     Install,
     Interrupt,
@@ -34,7 +35,7 @@ from ._protocol.words import (
 from ._reasons import Reasons
 from ._view import View
 
-# In the tasks of an attempt it is that attempt's scope, and after an exception the driver.
+# In the tasks of an attempt it is that attempt's scope, and after an exception its `unwinding`.
 WORK: ContextVar[object] = ContextVar("nexus_elastic_work", default=None)
 
 _INQUIRY = 2.0  # A collective times out by itself within this, and can then name who is missing.
@@ -64,6 +65,7 @@ class Driver:
         self.reasons = Reasons(node, self.machine)
         self.error: NexusError | None = None  # The machine's fate, in words.
         self.scope = trio.CancelScope()  # Of the latest attempt.
+        self.unwinding = object()  # Stands for the latest exception that has ended a call.
         self.events = 0  # A count, by which the program's task sees that something has happened.
         self.highest_sync = -1
         self._members: dict[int, Member] = {}  # Of the latest epoch, and the one before.
@@ -110,13 +112,13 @@ class Driver:
 
     def on_tick(self) -> None:
         machine, timeout = self.machine, self.node.config.timeout
-        if machine.is_unwinding and self.node.longest_wait(WORK, self):
+        awaited = self.node.awaited
+        if machine.is_unwinding and awaited(WORK, self.unwinding, 0):
             self.tell(machine.on_going_on)
         elif machine.attempt is not None and machine.attempt.running and not self.aborts:
-            waited = self.node.longest_wait(WORK, self.scope)
-            machine.on_blocked(waited >= timeout / 2)
-            if waited >= timeout + _INQUIRY:
-                self.tell(machine.on_overdue, set(machine.members) - {machine.me})
+            machine.on_blocked(awaited(WORK, self.scope, timeout / 2))
+            if missing := awaited(WORK, self.scope, timeout + _INQUIRY):
+                self.tell(machine.on_overdue, missing)
 
     def tell(self, event: Callable[..., object], *args: object) -> None:
         """Give the machine an event from outside the program's call."""
@@ -144,6 +146,8 @@ class Driver:
             case Post(to, epoch, message):
                 suspects = message.suspects if isinstance(message, Report) else ()
                 node.post(to, _encode(_Envelope(epoch, message, self.reasons.in_short(suspects))))
+            case Flood(epoch, message):
+                node.post(node.neighbours(), _encode(_Envelope(epoch, message, {})))
             case Cut(member):
                 self.reasons.record(member, node.cut(member, self.reasons.for_cutting(member)))
             case Install(number, proposal):

@@ -27,13 +27,13 @@ class Reasons:
         self._machine = machine
         self._seen: dict[int, Cause] = {}  # The first sign of each loss here.
         self._heard: dict[int, Cause] = {}  # What other members have reported.
-        self._accusation: str | None = None  # Why a member has given this one up.
+        self._accusations: dict[int, str] = {}  # Why each member has given this one up.
 
     # Losses
 
     def see(self, member: int, cause: Cause) -> None:
         if self._machine.me in cause.members and member in self._machine.members:
-            self._accusation = self._accusation or cause.text
+            self._accusations.setdefault(member, cause.text)
         if member not in self._machine.cut:
             self._seen.setdefault(member, cause)
 
@@ -50,6 +50,7 @@ class Reasons:
         for member in members:
             self._seen.pop(member, None)
             self._heard.pop(member, None)
+            self._accusations.pop(member, None)
 
     def for_cutting(self, member: int) -> Cause:
         cause = self._cause(member)
@@ -137,7 +138,7 @@ class Reasons:
         elif machine.me in machine.info.stuck:
             why = f": it {self._lateness()}"
         else:
-            why = f", since {self._accusation}" if self._accusation else "."
+            why = next((f", since {text}" for text in self._accusations.values()), ".")
         return Evicted(
             f"{self._node.name} has been voted out of its world{why} To come back, start it again "
             "as a joiner."

@@ -57,7 +57,10 @@ async def open_elastic_world(
     limits = _limits(min_size, max_size)
     check_state(state)
     drive = partial(Calls, limits=limits, state=state, on_failure=on_failure)
-    aborts, key = on_failure == "abort", getattr(state, "_retry_key", [state])
+    aborts, key = (
+        on_failure == "abort",
+        getattr(state, "_retry_key", [object() if state is None else state]),
+    )
     async with open_node(drive, config, aborts=aborts, run=run, retry_key=key) as calls:
         try:
             await calls.enter()

@@ -36,6 +36,7 @@ class Wait:
     describe: Callable[[], str] | None  # None if it is not worth a warning, however long.
     # The watchdog calls this with the age of the wait, and wakes the task if it returns True.
     overdue: Callable[[float], bool] | None
+    peers: Sequence[Peer]
     since: float = attrs.Factory(trio.current_time)  # When `age` was last brought up to date.
     task: trio.lowlevel.Task = attrs.Factory(trio.lowlevel.current_task)
     age: float = 0.0
@@ -97,7 +98,7 @@ class Waiting:
 
         It needs frames from `peers`, and watches them if it is `watching` or stands in no line.
         """
-        wait = Wait(ready, describe, overdue)
+        wait = Wait(ready, describe, overdue, peers)
         wait.review()
         lists = [self.asleep, *(self._lines.setdefault(line, OrderedDict()) for line in lines)]
         if watching or not lines:

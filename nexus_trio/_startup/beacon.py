@@ -3,11 +3,13 @@
 A few members each keep a connection to the home, on which they say who the members are. If it is
 lost they call again ten times a second, and so reach a new rendezvous before it lets a world form
 (see `directory`). A member's event loop may be blocked in a long computation just then, so the
-beacon runs in a thread with a loop of its own.
+beacon runs in a thread with a loop of its own. It falls silent when that has lasted for
+`stall_timeout`, since the others have then voted the member out, and their world may have ended.
 """
 
 import logging
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from math import inf
@@ -27,6 +29,7 @@ from .whereabouts import hosts_of, is_loopback
 _PAUSE = 0.1
 _CONNECT_TIME = 0.4  # The kernel would wait ever longer between its tries at a silent host.
 _KEEPERS = 3
+_PULSE = 0.5
 
 logger = logging.getLogger("nexus_trio")
 
@@ -85,6 +88,7 @@ class Beacon:
         self._token: trio.lowlevel.TrioToken | None = None
         self._changed = trio.Event()
         self._is_closed = False
+        self._last_pulse = time.monotonic()  # Of the member's loop.
 
     def show(self, report: Running | None) -> None:
         """Say this from now on. With None, hang up."""
@@ -117,7 +121,9 @@ class Beacon:
         thread = threading.Thread(target=work, name="nexus-trio beacon", daemon=True)
         thread.start()
         try:
-            await finished.wait()
+            while not finished.is_set():
+                self._last_pulse = time.monotonic()
+                await trio.sleep(_PULSE)
         finally:
             self._is_closed = True
             self.show(None)
@@ -131,16 +137,24 @@ class Beacon:
         self._changed.set()
         self._changed = trio.Event()
 
+    def _has_news(self) -> bool:
+        silence = 0 if is_simulated() else time.monotonic() - self._last_pulse
+        return self._report is not None and silence < self._config.stall_timeout + _PULSE
+
+    async def _wait_for_change(self) -> None:
+        with trio.move_on_after(inf if is_simulated() else _PULSE):
+            await self._changed.wait()
+
     async def _serve(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
         while not self._is_closed:
-            if self._report is None:
-                await self._changed.wait()
+            if not self._has_news():
+                await self._wait_for_change()
                 continue
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._stay_in_touch)
-                while self._report is not None:
-                    await self._changed.wait()
+                while self._has_news():
+                    await self._wait_for_change()
                 nursery.cancel_scope.cancel()
 
     async def _stay_in_touch(self) -> None:

@@ -92,6 +92,7 @@ class Card(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     homes: list[str] = []  # The addresses by which this rank reaches the place where they form.
     origin: Origin | None = None  # As a member.
     previous: Previous | None = None  # Until it is a member.
+    needs_state: bool = False  # Of a founder whose state may be older than another founder's.
 
     @property
     def has_moved_on(self) -> bool:

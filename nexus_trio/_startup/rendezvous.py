@@ -109,6 +109,7 @@ class Rendezvous:
             if refusals and all(refusals) and refusals[0]:
                 round_.end(refusals[0])
             round_.review(self._own_address)
+        self.directory.notify()
 
     def _refusal_for(self, card: Card) -> Refusal | None:
         if self._refusal is not None or self._rank_is_missing is None:
@@ -206,7 +207,9 @@ class Rendezvous:
                 return None
             if running is None and self.directory.is_current:
                 late = self._end_earlier_runs(card)
-                if late is not None or self._has_seat_for(card):
+                if late is not None and late.kind == "over" and self._may_go_on():
+                    running = card.run  # Whether a later run follows is not known yet.
+                elif late is not None or self._has_seat_for(card):
                     return late
             if told != running:
                 await channel.send(Waiting([], told := running))
@@ -228,6 +231,12 @@ class Rendezvous:
         if serves_one_job and self._has_seen(card.run) and not is_retry:
             return too_late(card.run, None)
         return None
+
+    def _may_go_on(self) -> bool:
+        """Whether a launcher's members are all between two runs, as far as it has told."""
+        is_ending = self._refusal is not None or any(self._exited.values())
+        are_alive = bool(self.entered.keys() - self._exited.keys())
+        return self._has_launcher and are_alive and not is_ending
 
     def _left_behind(self, card: Card, current: int) -> Refusal:
         self.behind.add((card.host, card.pid))

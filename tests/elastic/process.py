@@ -14,6 +14,7 @@ from nexus_elastic._protocol.proposal import Limits
 from nexus_elastic._protocol.words import (
     Call,
     Failure,
+    Flood,
     Halt,
     Install,
     Order,
@@ -184,6 +185,8 @@ class Process:
             match self.machine.outbox.pop(0):
                 case Post(to, epoch, message):
                     self._post(to, epoch, "control", message)
+                case Flood(epoch, message):
+                    self._post(self.machine.members, epoch, "control", message)
                 case Install(number, proposal):
                     self.choices.append((number, proposal))
                     self.install(number, proposal.members, proposal.info)

@@ -27,9 +27,9 @@ async def count(comm):
     return await all_reduce(comm, 1)
 
 
-async def last_size(steps=20):
+async def last_size(steps=20, topology=None):
     state = {"sizes": []}
-    async with open_elastic_world(state) as world:
+    async with open_elastic_world(state, config=Config(topology=topology)) as world:
         while len(state["sizes"]) < steps:
             state["sizes"].append(await world.step(count))
     return state["sizes"][-1]
@@ -48,10 +48,25 @@ async def test_a_closed_connection_costs_its_junior_end(sim, size, connection, r
     assert results == [size - 1] * (size - 1)
 
 
-async def test_a_majority_acts_on_a_suspicion_at_once(sim):
+@pytest.mark.parametrize("launcher", [False, True])
+@pytest.mark.parametrize("topology", ["full_mesh", "k_regular:2", "hypercube"])
+async def test_a_majority_acts_on_a_suspicion_at_once(sim, topology, launcher):
     sim.crash(0, at=0.55)
-    assert (await sim.run(3, last_size, launcher=False))[1:] == [2, 2]
+    assert (await sim.run(6, last_size, 20, topology, launcher=launcher))[1:] == [5] * 5
     assert sim.now < 2.1
+
+
+async def test_an_old_quarrel_does_not_keep_the_last_survivor_from_waiting_for_proof(sim):
+    sim.stall(1, 2, at=1.2)  # So rank 2's notice reaches it first.
+    sim.close(1, 2, "link", at=1.3)
+    sim.crash(0, at=20)
+    assert (await sim.run(3, last_size, 250))[1] == 1
+
+
+async def test_on_a_ring_a_broken_link_long_after_a_death_costs_only_its_junior_end(sim):
+    sim.crash(0, at=1)
+    sim.close(4, 5, at=20)
+    assert (await sim.run(6, last_size, 250, "k_regular:2"))[1:5] == [4] * 4
 
 
 @pytest.mark.parametrize(("launcher", "outcome"), [(True, int), (False, QuorumLost)])

@@ -1,8 +1,10 @@
 """Every wait ends, and it is the stuck member that goes."""
 
+import gc
 import json
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -108,6 +110,51 @@ async def test_members_that_wait_for_each_other_all_fail_that_step_and_stay(sim,
             return await world.step(by_collective)
 
     assert await sim.run(3, main) == [3, 3, 3]
+
+
+async def test_a_step_that_times_out_twice_with_nobody_stuck_fails(sim):
+    async def work(comm):
+        await (trio.sleep(8) if comm.rank else comm.recv(1))
+
+    async def main():
+        async with open_elastic_world(config=QUICK) as world:
+            with pytest.raises(CollectiveTimeout):
+                await world.step(work)
+            return await world.step(by_collective)
+
+    assert await sim.run(2, main) == [2, 2]
+
+
+async def test_a_member_that_is_busy_and_that_nobody_waits_for_stays(sim):
+    async def work(comm):
+        if comm.size == 3:
+            await (trio.sleep(HANG) if comm.rank else comm.recv(1))
+        return comm.size
+
+    async def main():
+        async with open_elastic_world(config=QUICK) as world:
+            return await world.step(work)
+
+    first, stuck, busy = await sim.run(3, main)
+    assert (first, type(stuck), busy) == (2, Evicted, 2)
+
+
+async def test_a_caught_error_does_not_keep_the_state_alive(sim):
+    async def main():
+        state = {"weights": np.zeros(1)}
+        async with open_elastic_world(state) as world:
+            with pytest.raises(TypeError):
+                await world.step(all_reduce, "text")
+        return weakref.ref(state["weights"])
+
+    async def outlive():
+        weights = await main()
+        await trio.sleep(1)
+        sim._job.processes[0]._engines.clear()
+        gc.collect()
+        return weights()
+
+    assert await sim.run(1, outlive) == [None]
 
 
 async def test_a_block_that_ends_does_not_wait_for_a_stuck_member_for_ever(sim):

@@ -12,9 +12,11 @@ from .words import (
     Action,
     Call,
     Changed,
+    Doubt,
     Evidence,
     Failure,
     Fate,
+    Flood,
     GiveUp,
     Halt,
     Hurry,
@@ -40,7 +42,7 @@ class Attempt:
     voted: bool = False
     committed: bool = False
     aborted: bool = False
-    blocked: bool = False  # It has been waiting long for another member.
+    awaited: frozenset[int] = frozenset()  # Those for whom it has been waiting long.
     missing: frozenset[int] = frozenset()  # Those for whom it has waited too long.
 
 
@@ -75,7 +77,8 @@ class Machine:
         self.exited: frozenset[int] = frozenset()
         self.held: frozenset[int] = frozenset()  # Those that it will cut after `Timer.SENIOR`.
         self.has_hesitated = False  # In this epoch.
-        self.is_accused = False
+        self.doubts: frozenset[Doubt] = frozenset()  # Likewise.
+        self.accusers: frozenset[int] = frozenset()  # Members that have given this one up.
 
         # The program.
         self.call: Call | None = None
@@ -84,6 +87,7 @@ class Machine:
         self.has_state = False
         self.adopted = -1  # The epoch of its communicator.
         self.roll_called = -1  # The last epoch in which this call has done that.
+        self.was_overdue = False  # In an earlier attempt of this call.
         self.due = False  # All members know that a join or a leave is waiting.
         self.has_failures = False  # Since the program last adopted an epoch.
         self.is_behind = False  # It has missed a committed step, and may only end its block.
@@ -98,7 +102,8 @@ class Machine:
             return
         was_member, previous, old = self.agreement is not None, self.epoch, self.members or members
         self.epoch, self.members, self.info = number, members, info or self.info
-        self.agreement, self.has_hesitated = None, False
+        self.agreement, self.has_hesitated, self.doubts = None, False, frozenset()
+        self.accusers = self.accusers.intersection(members)
         self.leavers = self.leavers.intersection(members)
         self.applicants = {id_: each for id_, each in self.applicants.items() if id_ not in members}
         if not was_member and self.me not in members:
@@ -126,6 +131,8 @@ class Machine:
             return
         if isinstance(message, Hurry):
             self._take_part()
+        elif isinstance(message, Doubt):
+            self._note_doubt(message)
         elif isinstance(message, GiveUp):
             self._halt(Fate.OUTNUMBERED)
         else:
@@ -135,7 +142,8 @@ class Machine:
     def on_loss(self, member: int, evidence: Evidence) -> None:
         """It may come several times for one process, as when an exit is proved later."""
         self.applicants.pop(member, None)
-        self.is_accused |= evidence is Evidence.NOTICE and member in self.members
+        if evidence is Evidence.NOTICE and member in self.members:
+            self.accusers |= {member}
         if evidence is Evidence.EXIT:
             self.exited |= {member}
             self._cut(member)
@@ -144,6 +152,8 @@ class Machine:
             if not self.held:
                 self.outbox.append(SetTimer(Timer.SENIOR))
             self.held |= {member}
+            if evidence is Evidence.SILENCE:
+                self._note_doubt(Doubt(self.me, member))
         else:
             self._cut(member)
 
@@ -161,6 +171,15 @@ class Machine:
         is_senior = self.members.index(member) < self.members.index(self.me)
         return is_senior or evidence is Evidence.NOTICE
 
+    def _note_doubt(self, doubt: Doubt) -> None:
+        """If two have lost the same member, it is not one link that is broken. So act at once."""
+        if doubt not in self.doubts and doubt.doubter not in self.cut:
+            self.doubts |= {doubt}
+            self.outbox.append(Flood(self.epoch, doubt))
+            doubters = {each.doubter for each in self.doubts if each.member == doubt.member}
+            if self.me in doubters and len(doubters) > 1:
+                self._cut(doubt.member)
+
     def on_cut(self, member: int) -> None:
         """The notice for that process has been left with this one's host."""
         self.noticed |= {member}
@@ -176,7 +195,7 @@ class Machine:
         """Timers are never stopped, so what this one was for may be over."""
         agreement = self.agreement
         if timer is Timer.SENIOR:
-            self.has_hesitated = True
+            self.has_hesitated |= bool(self.held)
             for member in sorted(self.held):
                 self._cut(member)
         elif timer is Timer.PROOF and agreement is not None and agreement.lacks_quorum:
@@ -223,10 +242,10 @@ class Machine:
         self.attempt.running = False
         self.attempt.aborted = failure is Failure.ABORTED
 
-    def on_blocked(self, blocked: bool) -> None:
-        """Whether the running attempt has been waiting for another member for half the timeout."""
+    def on_blocked(self, awaited: Iterable[int]) -> None:
+        """For whom the running attempt has now been waiting for half the timeout, if for anyone."""
         assert self.attempt is not None
-        self.attempt.blocked = blocked
+        self.attempt.awaited = frozenset(awaited)
 
     def on_overdue(self, missing: Iterable[int]) -> None:
         """The attempt has waited for these members for the whole timeout, or they for this one."""
@@ -234,7 +253,7 @@ class Machine:
         assert attempt is not None
         if self.has_state and not attempt.interrupted:  # A joiner must cost no member.
             attempt.missing = frozenset(missing)
-            attempt.blocked = self.me not in attempt.missing
+            attempt.awaited = frozenset() if self.me in attempt.missing else attempt.missing
             self._take_part()
 
     def abandon(self) -> None:
@@ -284,6 +303,7 @@ class Machine:
                 return Order.RETURN
             if not (attempt.committed or self.fate) and attempt.epoch == self.epoch:
                 return self._agree()
+            self.was_overdue |= bool(attempt.missing)
             self.attempt = None
         if self.call is Call.END:
             if self.has_left or self.knows_fate or self.fate is Fate.BEHIND:
@@ -345,7 +365,7 @@ class Machine:
 
     def _end_call(self) -> None:
         self.call = self.attempt = self.is_short_for_long = None
-        self.roll_called = -1
+        self.roll_called, self.was_overdue = -1, False
 
     # The agreement
 
@@ -419,12 +439,14 @@ class Machine:
             voted=attempt.voted,
             aborted=attempt.aborted,
             missing=attempt.missing,
+            is_repeat=self.was_overdue,
+            awaited=attempt.awaited,
         )
 
     def _activity(self) -> Activity:
         if (attempt := self.attempt) is None:
             return Activity.READY if self.call or self._has_abandoned else Activity.ABSENT
-        if attempt.blocked and attempt.epoch == self.epoch:
+        if attempt.awaited and attempt.epoch == self.epoch:
             return Activity.BLOCKED
         is_working = attempt.running and not attempt.voted
         return Activity.ABSENT if is_working or self.me in attempt.missing else Activity.READY
@@ -440,7 +462,7 @@ class Machine:
                     self._cut(member)
                 case Chosen(proposal):
                     self.outbox.append(Install(self.epoch + 1, proposal))
-                case _ if self.is_accused:  # No quorum, and the accuser's exit would not count.
+                case _ if self.accusers:  # No quorum, and the accuser's exit would not count.
                     self._halt(Fate.VOTED_OUT)
                 case _:
                     self.outbox.append(SetTimer(Timer.PROOF))

@@ -35,7 +35,9 @@ class Status(msgspec.Struct, frozen=True, array_like=True):
     voted: bool = False  # That attempt has its result, and may yet be committed.
     aborted: bool = False  # That attempt has failed, since another member gave up a collective.
     missing: frozenset[int] = frozenset()  # Those for whom that attempt has waited in vain.
+    is_repeat: bool = False  # So had an earlier attempt at the same call.
     activity: Activity = Activity.READY
+    awaited: frozenset[int] = frozenset()  # Those for whom it is `BLOCKED`.
     admitting: bool = True  # It is where joins and leaves may take effect.
     done: bool = False  # Its block has ended.
     leavers: frozenset[int] = frozenset()
@@ -72,13 +74,16 @@ def propose(former: tuple[int, ...], statuses: Mapping[int, Status]) -> Proposal
     )
     present = {id_: each for id_, each in statuses.items() if not (each.done or id_ in behind)}
     level = [each for each in present.values() if each.counts.committed == furthest.committed]
-    missing = frozenset().union(*(each.missing for each in level))
+    missing = _at_fault(present, frozenset().union(*(each.missing for each in level)))
     stuck = _stuck(present, missing)
     present = {id_: each for id_, each in present.items() if id_ not in stuck}
 
     # With the same members, a new attempt at a call that has failed would fail in the same way.
     is_whole = tuple(present) == former
-    deadlocked = is_whole and {present[id_].activity for id_ in missing} == {Activity.BLOCKED}
+    deadlocked = is_whole and (
+        {present[id_].activity for id_ in missing} == {Activity.BLOCKED}
+        or any(each.missing and each.is_repeat for each in level)
+    )
     failed = [each for each in level if each.aborted or (deadlocked and each.missing)]
     abandoned = max(
         [each.counts.abandoned for each in present.values()]
@@ -114,6 +119,16 @@ def propose(former: tuple[int, ...], statuses: Mapping[int, Status]) -> Proposal
         unsettled=later != (everyone, []),
     )
     return Proposal(tuple(everyone), tuple((id_, applicants[id_]) for id_ in joiners), info)
+
+
+def _at_fault(present: Mapping[int, Status], missing: frozenset[int]) -> frozenset[int]:
+    """Those who were waited for, and those for whom they wait in turn."""
+    found, pending = set(missing), list(missing)
+    for id_ in pending:
+        if id_ in present:
+            pending += present[id_].awaited - found
+            found |= present[id_].awaited
+    return frozenset(found)
 
 
 def _stuck(present: Mapping[int, Status], missing: frozenset[int]) -> frozenset[int]:

@@ -56,11 +56,18 @@ class Hurry(msgspec.Struct, frozen=True, tag=True):
     """Take part now, wherever your program is."""
 
 
+class Doubt(msgspec.Struct, frozen=True, tag=True):
+    """One member has lost its link to another, and hesitates to say more."""
+
+    doubter: int
+    member: int
+
+
 class GiveUp(msgspec.Struct, frozen=True, tag=True):
     """The proofs that we need for a quorum have not come in time."""
 
 
-Message: TypeAlias = Report[Status, Proposal] | Accept[Proposal] | Accepted | Hurry | GiveUp
+Message: TypeAlias = Report[Status, Proposal] | Accept[Proposal] | Accepted | Hurry | Doubt | GiveUp
 
 
 # Out, to the program's task
@@ -100,6 +107,14 @@ class Fate(enum.Enum):
 @attrs.frozen
 class Post:
     to: tuple[int, ...]
+    epoch: int
+    message: Message
+
+
+@attrs.frozen
+class Flood:
+    """Post it to the members that this one has a link to, since the relays may not work."""
+
     epoch: int
     message: Message
 
@@ -148,4 +163,6 @@ class Halt:
     fate: Fate
 
 
-Action: TypeAlias = Post | Cut | Install | Interrupt | StandAside | SetTimer | Changed | Halt
+Action: TypeAlias = (
+    Post | Flood | Cut | Install | Interrupt | StandAside | SetTimer | Changed | Halt
+)
