@@ -35,6 +35,7 @@ from ._startup.place import Place
 from ._witness import Enter, Notice, VotedOut, Witness
 
 _LAST_FRAMES = 0.1  # How long those of a member that has exited may take to arrive.
+_GOLDEN = 0x9E3779B97F4A7C15  # Its multiples are spread evenly, and so far from any tag in use.
 
 
 @attrs.frozen
@@ -48,6 +49,7 @@ class Epoch:
     members: tuple[Member, ...]
     note: bytes
     comm: Communicator | None
+    stale: frozenset[int]  # The founders that came with an older state than another's.
 
 
 class Driver(Protocol):
@@ -173,6 +175,14 @@ class Node:
         aborted = why and Cause("aborted", (self.me.id,), clip(f"{me.name} {why}"))
         self._engine.stand_aside(aborted or lifeline.left(me))
 
+    def set_calls_apart(self, generation: int) -> None:
+        """From now on, collectives pair only with those of the same generation, and count from 0.
+
+        After a step has failed, the members may have made different numbers of calls in it, or may
+        still be in it. Generation 0 is the usual one.
+        """
+        self._engine.tag_salt = generation * _GOLDEN % 2**63
+
     def withdraw(self, error: NexusError) -> None:
         """End as a member now, as if `error` had left the block. Every later call raises it."""
         self._engine.withdrawal = error
@@ -237,7 +247,8 @@ class Node:
         self._place.note_epoch(number, cards)
         self._members = tuple(profile.member for profile in profiles)
         comm = self._engine.install(number, profiles, (frame[0], memoryview(frame[1])))
-        self._driver.on_epoch(Epoch(number, self._members, announcement.note, comm))
+        stale = frozenset(card.id for card in cards if card.needs_state)
+        self._driver.on_epoch(Epoch(number, self._members, announcement.note, comm, stale))
 
     def _on_roster(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (number := frames.HEAD.unpack_from(head)[3]) > self._engine.epoch:

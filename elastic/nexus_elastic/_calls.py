@@ -19,7 +19,9 @@ _ATTEMPTS = (Order.ATTEMPT, Order.CALL_THE_ROLL, Order.TAKE_STATE)
 
 class Calls(Driver):
     def __init__(self, node: Node, *, limits: Limits, state: Any, on_failure: str) -> None:
-        super().__init__(node, limits, on_failure)
+        # Training's founders agree by themselves on the state to start from.
+        levels_founders = state is not None and not hasattr(state, "_retry_key")
+        super().__init__(node, limits, on_failure, levels_founders=levels_founders)
         self._state = state
         self._givers: dict[int, int] = {}  # By rank: who is to send the state to whom.
 
@@ -36,6 +38,8 @@ class Calls(Driver):
             if self.error is None:
                 await self.leave()  # A joiner that cannot get the state must harm no member.
             raise
+        if self.has_stale_founders:  # They get the state now, and so begin with the others.
+            await self.run(Call.STEP_WITHOUT_ADMITTING, "open_elastic_world()")
 
     async def leave(self) -> None:
         await self.run(Call.END)
@@ -69,6 +73,7 @@ class Calls(Driver):
             self.unwinding = object()
             WORK.set(self.unwinding)
             self.tell(machine.abandon)
+            self.node.set_calls_apart(machine.counts.abandoned)
             raise
         finally:
             self.view.publish(self.error)
@@ -76,6 +81,8 @@ class Calls(Driver):
             return
         if order is Order.LEAVE:
             await self._cancel_block()
+        elif order in (Order.RAISE_ABORTED, Order.RAISE_DEADLOCK):
+            self.node.set_calls_apart(machine.counts.abandoned)
         raise self._error(order, failure)
 
     async def _wait_for_more_than(self, events: int) -> None:
@@ -83,6 +90,7 @@ class Calls(Driver):
 
     def _adopt(self) -> None:
         self.view.adopt(self.epoch)
+        self.node.set_calls_apart(0)
         if self.epoch.comm is not None:
             self.node.retire(self.epoch.number)
             rank = self.machine.members.index
@@ -118,6 +126,7 @@ class Calls(Driver):
         """Raise what is the program's own, and return any other error."""
         if work is not None:
             work.undo()  # Before the state can go to a joiner.
+        self.node.set_calls_apart(0)
         self.scope = scope = trio.CancelScope()
         token = WORK.set(scope)
         try:

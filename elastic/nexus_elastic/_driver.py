@@ -17,7 +17,7 @@ from nexus_trio.lowlevel import printable
 from ._change import compare
 from ._protocol.agreement import Cut, Report
 from ._protocol.machine import Machine
-from ._protocol.proposal import EpochInfo, Limits
+from ._protocol.proposal import Counts, EpochInfo, Limits
 from ._protocol.words import (
     Action,
     Changed,
@@ -56,8 +56,11 @@ _decode = msgspec.msgpack.Decoder(_Envelope | int).decode
 class Driver:
     epoch: Epoch  # The latest.
 
-    def __init__(self, node: Node, limits: Limits, on_failure: str) -> None:
+    def __init__(
+        self, node: Node, limits: Limits, on_failure: str, *, levels_founders: bool
+    ) -> None:
         self.node = node
+        self._levels_founders = levels_founders
         self.aborts = on_failure == "abort"
         relayed = node.is_relayed and not self.aborts
         self.machine = Machine(node.me.id, limits, manual=on_failure == "manual", relayed=relayed)
@@ -68,6 +71,7 @@ class Driver:
         self.unwinding = object()  # Stands for the latest exception that has ended a call.
         self.events = 0  # A count, by which the program's task sees that something has happened.
         self.highest_sync = -1
+        self.has_stale_founders = False  # And this member is a founder too.
         self._members: dict[int, Member] = {}  # Of the latest epoch, and the one before.
         self._timers: dict[Timer, trio.CancelScope] = {}
         self._is_acting = False
@@ -82,7 +86,12 @@ class Driver:
         former = getattr(self, "epoch", epoch).members
         self._members = {member.id: member for member in former + epoch.members}
         self.epoch = epoch
-        info = msgspec.msgpack.decode(epoch.note, type=EpochInfo) if epoch.note else None
+        if epoch.number:
+            info = msgspec.msgpack.decode(epoch.note, type=EpochInfo)
+        else:
+            stateless = epoch.stale if self._levels_founders else frozenset()
+            info = EpochInfo(Counts(), self.machine.info.limits, stateless)
+            self.has_stale_founders = bool(stateless) and epoch.comm is not None
         ids = tuple(member.id for member in epoch.members)
         self.tell(self.machine.on_epoch, epoch.number, ids, info)
 
@@ -175,6 +184,7 @@ class Driver:
         seconds = {
             Timer.SENIOR: config.unreachable_timeout / 2,
             Timer.PROOF: config.unreachable_timeout / 2,
+            Timer.ANSWER: config.unreachable_timeout / 2,
             Timer.UNWINDING: min(config.stall_timeout, config.timeout),
             Timer.OTHERS: config.timeout,
             Timer.JOINERS: config.timeout,

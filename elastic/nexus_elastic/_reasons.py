@@ -53,7 +53,8 @@ class Reasons:
             self._accusations.pop(member, None)
 
     def for_cutting(self, member: int) -> Cause:
-        cause = self._cause(member)
+        late = Cause("stalled", (member,), f"{self._node.name_of(member)} {self._lateness()}")
+        cause = self._seen.get(member) or self._heard.get(member, late)
         if member in self._machine.exited:
             return replace(cause, proven=True)
         # Its exit counts for the one that has reported it. This member must leave a notice.

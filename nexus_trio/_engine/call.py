@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import filterfalse
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
@@ -46,6 +47,7 @@ class CollectiveCall:
         "_overdue",
         "_queued",
         "_read",
+        "_salt",
         "_sent",
         "_state",
         "rank",
@@ -56,7 +58,8 @@ class CollectiveCall:
         self.rank = group.rank
         self.size = group.size
         self._group = group
-        self._state = group.engine.calls.open((group.context, tag), group.others)
+        self._salt = group.engine.tag_salt
+        self._state = group.engine.calls.open((group.context, tag ^ self._salt), group.others)
         self._leads = self._state.tag.leads
         self._queued = queued
         self._head = b""
@@ -71,11 +74,15 @@ class CollectiveCall:
         return self._group.network
 
     @property
+    def _tag(self) -> int:
+        return self._state.tag.key[1] ^ self._salt
+
+    @property
     def number(self) -> int:
         tag = self._state.tag
         if not tag.is_from_start:
             raise NexusError(
-                f"the count of calls on tag {tag.key[1]} is not known, since this communicator has "
+                f"the count of calls on tag {self._tag} is not known, since this communicator has "
                 f"used more than {KEPT_TAGS} tags. Use tag 0, or pass a number of your own."
             )
         return self._state.number - tag.base
@@ -89,7 +96,7 @@ class CollectiveCall:
                 if tag.racer is not None:
                     raise trio.BusyResourceError(
                         f"another collective is running on this communicator with tag "
-                        f"{tag.key[1]}: give concurrent calls different tags, or use start"
+                        f"{self._tag}: give concurrent calls different tags, or use start"
                     )
                 tag.racer = state
             if len(tag.queue) > 1 and not self._has_turn():
@@ -193,9 +200,9 @@ class CollectiveCall:
         if self._moved > _BYTES_PER_CHECKPOINT:
             await self._checkpoint()
         # Nothing is borrowed until all is here: a loan holds up its link, so it must not sleep.
-        for peer in peers:
-            if not self._has_chunk(peer):
-                await self._wait_for_chunk(peer)
+        # During a wait, a chunk that was found earlier may go with its link. So look again.
+        while (late := next(filterfalse(self._has_chunk, peers), None)) is not None:
+            await self._wait_for_chunk(late)
         if self._state.on_gpu or GpuArray in map(type, likes):
             return await self._take_with_gpu(peers, likes)
         return list(map(self._take, peers, likes))
@@ -360,7 +367,7 @@ class CollectiveCall:
         tag = self._state.tag
         signature = (self._state.signature or b"a collective").decode()
         call = f"call {self.number}" if tag.is_from_start else "a call"
-        return f"{signature} ({call} with tag {tag.key[1]})"
+        return f"{signature} ({call} with tag {self._tag})"
 
     def _raise(self, cause: Cause) -> NoReturn:
         self._group.check_open()

@@ -48,6 +48,7 @@ class Engine(abc.ABC):
         self.closed = False
         self.forked = False
         self.anyone_gone = False
+        self.tag_salt = 0  # Collectives pair up only with those that have the same.
         # A call's name, or else the tag, destination and sources from which to make it.
         self.last_call: str | tuple[int, Peer | None, Sequence[Peer]] | None = None
 

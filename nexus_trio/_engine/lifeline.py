@@ -31,7 +31,10 @@ _GRACE = 0.1
 
 _PING_INTERVAL = 0.5
 _PINGS_PER_SECOND = 200  # To all peers together.
-_DOUBT = " If it is alive, a proxy on the way has closed its connection."
+_CLOSED = (
+    "seems to have exited: it was killed, or it crashed, or else a proxy on the way has closed its "
+    "connection. See its own output, and whether its host ran out of memory."
+)
 
 
 @trio.lowlevel.enable_ki_protection
@@ -132,8 +135,10 @@ def _verdict(
     may_reset = connection.is_local or connection.lifeline_is_tcp
     if peer.vouched and (isinstance(ending, EOFError) or (was_reset and may_reset)):
         proof = killed(peer.member.id, peer.name)
-        doubt = "" if peer.machine == engine.me.machine else _DOUBT
-        return proof if connection.is_local else Cause("exited", ids, proof.text + doubt)
+        if connection.is_local:
+            return proof
+        is_likely = peer.machine == engine.me.machine
+        return Cause("exited", ids, proof.text if is_likely else f"{peer.name} {_CLOSED}")
     what, error = ("lifeline", ending) if ending else (f"{peer.transport} link", peer.link_error)
     assert error is not None
     reason = summarize(error.__cause__ or error)

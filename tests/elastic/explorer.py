@@ -24,12 +24,13 @@ from typing import NamedTuple
 import attrs
 
 from nexus_elastic._protocol.machine import Machine
+from nexus_elastic._protocol.proposal import Counts, EpochInfo
 from nexus_elastic._protocol.words import Evidence, Timer
 
 if __package__:
-    from .process import FAILED, Process
+    from .process import FAILED, LIMITS, Process
 else:
-    from process import FAILED, Process
+    from process import FAILED, LIMITS, Process
 
 FAULTS = {
     "crash": "a process is killed",
@@ -39,13 +40,13 @@ FAULTS = {
     "partition": "all connections between two sides break",
     "raise": "a step's function raises, and the exception ends the block",
     "catch": "a step's function raises, and the program goes on to its next step",
-    "wait": "the same, but the program first waits until the others are through with that step",
+    "wait": "one of its collectives raises, and the program waits until the others have heard",
     "cancel": "a call is cancelled at any point, and the program goes on",
     "stuck": "a program hangs in its own code",
     "leave": "a member asks to leave",
     "haste": "a timer or a timeout runs out while others are still at work",
 }
-_SHORT_TIMERS = (Timer.SENIOR, Timer.PROOF)
+_SHORT_TIMERS = (Timer.SENIOR, Timer.PROOF, Timer.ANSWER)
 
 
 class Violation(Exception):
@@ -91,6 +92,7 @@ class Model:
     relayed: bool = False
     machine: type = Machine
     notices: bool = True
+    stale: int = 0  # How many of the founders must take the state from the others.
     states: int = attrs.field(default=0, init=False)
     _shared: dict = attrs.field(factory=dict, init=False)
     _answers: dict = attrs.field(factory=dict, init=False)
@@ -100,7 +102,8 @@ class Model:
         return self.founders + self.joiners
 
     def start(self, *faults):
-        first = ("install", 0, tuple(range(self.founders)), None)
+        info = EpochInfo(Counts(), LIMITS, frozenset(range(self.stale)))
+        first = ("install", 0, tuple(range(self.founders)), info)
         processes = tuple(self._answer(Process(self, me), first)[0] for me in range(self.size))
         wires = (((),) * self.size,) * self.size
         return State(processes, wires, frozenset(), tuple(sorted(faults)), frozenset())

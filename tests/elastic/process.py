@@ -24,6 +24,7 @@ from nexus_elastic._protocol.words import (
 )
 
 FAILED = "failed"
+LIMITS = Limits(1, 8)
 
 _IN_AN_ATTEMPT = ("working", "voting", "taking")
 
@@ -33,7 +34,7 @@ class Process:
 
     def __init__(self, model, me):
         self.model, self.me = model, me
-        self.machine = model.machine(me, Limits(1, 8), manual=model.manual, relayed=model.relayed)
+        self.machine = model.machine(me, LIMITS, manual=model.manual, relayed=model.relayed)
         self.end = None
         self.posts, self.choices = {}, []  # What the latest event has made it do.
 
@@ -271,7 +272,7 @@ class Process:
         elif fault == "leave":
             self.machine.request_leave(self.me)
         else:
-            if self.place == "voting":
+            if self.place == "voting" or fault == "wait":
                 self._post(self.view[1], self.view[0], "trouble", Failure.ABORTED)
             self.machine.abandon()
             self.history += (FAILED,)

@@ -69,6 +69,7 @@ class Life:
         self.only_exits = self.launcher and not self.cancels
         self.epochs = {}  # What each epoch has been to anyone.
         self.formed = 0
+        self.has_begun_anew = False
 
     def plan(self):
         """Faults are planned once the world has formed, and count the frames from its start."""
@@ -102,6 +103,9 @@ class Life:
         state = {"history": []}
         config = Config(rendezvous=self.rendezvous, topology=self.topology, **TIMEOUTS)
         async with open_elastic_world(state, on_failure=self.policy, config=config) as world:
+            if world.epoch == 0 and self.formed >= self.n:
+                self.has_begun_anew = True  # That is right only if the first world is over.
+                return None
             self.formed += 1
             if self.formed == self.n:
                 self.plan()
@@ -123,6 +127,7 @@ class Life:
         arguments = (add_shares, step, x, pause, self.raisers.get(step))
         with trio.move_on_after(patience), suppress(BadBatch, CollectiveAborted):
             entry = await self.insist(world, world.step, *arguments, admit=step % 4 < 2)
+            assert not self.has_begun_anew
             assert entry[1] == [member.id for member in world.comm.members]
             return entry
         assert (x == share(me, step)).all()

@@ -37,6 +37,7 @@ def finishers(outcomes):
         (2, "leave crash", 0, {"steps": 2, "joiners": 1, "manual": True}),
         (3, "close cancel", 0, {"hosts": "aab"}),
         (3, "partition crash", 0, {}),
+        (3, "catch crash", 0, {"stale": 2}),
         (4, "close crash", 0, {}),
         pytest.param(3, "crash", None, {}, marks=pytest.mark.exhaustive),
         pytest.param(4, "close crash catch", 0, {}, marks=pytest.mark.exhaustive),

@@ -71,17 +71,44 @@ async def test_the_stuck_member_goes_and_the_healthy_stay(sim, work, place, size
     assert results == [(size - 1, True)] * (size - 1)
 
 
-@pytest.mark.parametrize(("seconds", "sizes"), [(20, {2, 3}), (HANG, {2})])
-@pytest.mark.sim_seeds(3)
-async def test_a_timeout_below_the_stall_timeout_costs_no_healthy_member(sim, seconds, sizes):
+@pytest.mark.parametrize("blocked", [0, 2])
+async def test_a_member_whose_loop_is_blocked_goes_soon_after_the_timeout(sim, blocked):
+    async def main():
+        async with open_elastic_world(config=QUICK) as world:
+            await trio.sleep(1)
+            return await world.step(by_collective), sim.now < 20
+
+    sim.stall(blocked, 35, at=0.5)
+    results = await sim.run(3, main)
+    assert isinstance(results.pop(blocked), Evicted)
+    assert results == [(2, True)] * 2
+
+
+async def test_unless_the_others_would_be_too_few_without_it(sim):
     async def main():
         async with open_elastic_world(config=QUICK) as world:
             await trio.sleep(1)
             return await world.step(by_collective)
 
-    sim.stall(2, seconds, at=0.5)
-    first, second, _ = await sim.run(3, main)
-    assert first == second and first in sizes
+    sim.stall(0, 35, at=0.5)
+    assert (await sim.run(2, main))[1] in (1, 2)
+
+
+@pytest.mark.sim_seeds(5)
+async def test_a_collective_after_a_failed_step_never_pairs_with_one_inside_it(sim):
+    async def work(comm):
+        await all_reduce(comm, 1000)
+        if comm.rank == 1:
+            raise ValueError
+        await all_reduce(comm, 1000)
+
+    async def main():
+        async with open_elastic_world() as world:
+            with pytest.raises((ValueError, CollectiveAborted)):
+                await world.step(work)
+            return await all_reduce(world.comm, 1), await world.step(by_collective)
+
+    assert await sim.run(3, main) == [(3, 3)] * 3
 
 
 @pytest.mark.parametrize(
@@ -114,7 +141,7 @@ async def test_members_that_wait_for_each_other_all_fail_that_step_and_stay(sim,
 
 async def test_a_step_that_times_out_twice_with_nobody_stuck_fails(sim):
     async def work(comm):
-        await (trio.sleep(8) if comm.rank else comm.recv(1))
+        await trio.sleep(8) if comm.rank else await comm.recv(1)
 
     async def main():
         async with open_elastic_world(config=QUICK) as world:
@@ -128,7 +155,7 @@ async def test_a_step_that_times_out_twice_with_nobody_stuck_fails(sim):
 async def test_a_member_that_is_busy_and_that_nobody_waits_for_stays(sim):
     async def work(comm):
         if comm.size == 3:
-            await (trio.sleep(HANG) if comm.rank else comm.recv(1))
+            await trio.sleep(HANG) if comm.rank else await comm.recv(1)
         return comm.size
 
     async def main():

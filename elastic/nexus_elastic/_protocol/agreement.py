@@ -44,7 +44,7 @@ A broken link between two members thus costs only the junior one. That one goes 
 cut it off, but by then the leader no longer listens to it, and nobody else ever did.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import attrs
@@ -148,11 +148,11 @@ class Agreement(Generic[Status, Value]):
             self._count(sender)
 
     def has_quorum(self) -> bool:
-        return self._has_majority() or self.suspects <= self.exited
+        return self.is_majority(self.voters) or self.suspects <= self.exited
 
-    def _has_majority(self) -> bool:
+    def is_majority(self, some: Collection[int]) -> bool:
         """The most senior member breaks a tie."""
-        return 2 * len(self.voters) + (self.members[0] not in self.suspects) > len(self.members)
+        return 2 * len(some) + (self.members[0] in some) > len(self.members)
 
     def _on_report(self, sender: int, report: Report[Status, Value]) -> None:
         self.reports[sender] = report
@@ -163,7 +163,7 @@ class Agreement(Generic[Status, Value]):
         if self.is_over:
             return
         is_new_ballot = not suspects <= self.suspects
-        is_wanted_proof = not exited <= self.exited and not self._has_majority()
+        is_wanted_proof = not exited <= self.exited and not self.is_majority(self.voters)
         self.suspects |= suspects
         self.exited |= exited
         self.outbox += map(Cut, sorted(self._accused() - self.suspects))

@@ -6,7 +6,7 @@ from functools import partial
 import attrs
 from msgspec.structs import replace
 
-from .agreement import Agreement, Chosen, Cut, Send
+from .agreement import Agreement, Chosen, Cut, Report, Send
 from .proposal import Activity, Counts, EpochInfo, Limits, Proposal, Status, propose
 from .words import (
     Action,
@@ -96,12 +96,12 @@ class Machine:
 
     # From the network
 
-    def on_epoch(self, number: int, members: tuple[int, ...], info: EpochInfo | None) -> None:
-        """It comes before any message of that epoch. The founders' epoch has no `info`."""
+    def on_epoch(self, number: int, members: tuple[int, ...], info: EpochInfo) -> None:
+        """It comes before any message of that epoch."""
         if self.fate or self.has_left:
             return
         was_member, previous, old = self.agreement is not None, self.epoch, self.members or members
-        self.epoch, self.members, self.info = number, members, info or self.info
+        self.epoch, self.members, self.info = number, members, info
         self.agreement, self.has_hesitated, self.doubts = None, False, frozenset()
         self.accusers = self.accusers.intersection(members)
         self.leavers = self.leavers.intersection(members)
@@ -113,7 +113,7 @@ class Machine:
             self._halt(Fate.BEHIND if self.me in self.info.behind else Fate.VOTED_OUT)
             return
         self.has_left = self.me not in members
-        self.has_state |= info is None
+        self.has_state |= number == 0 and self.me not in info.stateless
         if old != members:
             self.has_failures |= not self.info.left.issuperset(set(old).difference(members))
             self.outbox.append(Changed(old, members, self.info.left, self.info.stuck))
@@ -136,6 +136,8 @@ class Machine:
         elif isinstance(message, GiveUp):
             self._halt(Fate.OUTNUMBERED)
         else:
+            if isinstance(message, Report) and message.status.missing and not self._missing():
+                self.outbox.append(SetTimer(Timer.ANSWER))
             self.agreement.receive(sender, message)
             self._work()
 
@@ -202,11 +204,17 @@ class Machine:
             others = tuple(each for each in agreement.voters if each != self.me)
             self.outbox.append(Post(others, self.epoch, GiveUp()))
             self._halt(Fate.OUTNUMBERED)
+        elif timer is Timer.ANSWER and agreement is not None:
+            # Their event loops are blocked. Without a majority, the others can only wait on.
+            silent = self._missing().difference(agreement.reports)
+            if agreement.is_majority(set(agreement.voters) - silent):
+                for member in sorted(silent):
+                    self._cut(member)
         elif timer is Timer.UNWINDING:
             self.on_going_on()
         elif timer is Timer.OTHERS and agreement is not None and agreement.status is not None:
-            silent = tuple(each for each in agreement.voters if each not in agreement.reports)
-            self.outbox.append(Post(silent, self.epoch, Hurry()))
+            absent = tuple(each for each in agreement.voters if each not in agreement.reports)
+            self.outbox.append(Post(absent, self.epoch, Hurry()))
         elif timer is Timer.JOINERS and self.is_short_for_long is not None:
             self.is_short_for_long = True
 
@@ -254,6 +262,7 @@ class Machine:
         if self.has_state and not attempt.interrupted:  # A joiner must cost no member.
             attempt.missing = frozenset(missing)
             attempt.awaited = frozenset() if self.me in attempt.missing else attempt.missing
+            self.outbox.append(SetTimer(Timer.ANSWER))
             self._take_part()
 
     def abandon(self) -> None:
@@ -387,6 +396,13 @@ class Machine:
     def _is_admitting(self) -> bool:
         return self.call in (Call.STEP, Call.BOUNDARY) and self.attempt is None
 
+    def _missing(self) -> frozenset[int]:
+        """Those for whom any voter has waited too long in this epoch."""
+        assert self.agreement is not None
+        voters, reports = self.agreement.voters, self.agreement.reports
+        missing = (reports[each].status.missing for each in voters if each in reports)
+        return frozenset[int]().union(*missing).intersection(voters) - {self.me}
+
     def _cut(self, member: int) -> None:
         self.held -= {member}
         if member not in self.cut:
@@ -402,9 +418,11 @@ class Machine:
     def _must_take_part(self) -> bool:
         """Whether that cannot wait until the program comes to a call."""
         agreement = self.agreement
-        if agreement is None or self._has_taken_part or (self.is_unwinding and self._has_abandoned):
+        if agreement is None or self._has_taken_part:
             return False
         reports = agreement.reports.values()
+        if self.is_unwinding and self._has_abandoned:
+            return any(each.status.missing for each in reports)  # Or it would be taken for stuck.
         is_urgent = any(each.suspects or each.status.interrupted for each in reports)
         return bool(agreement.suspects or is_urgent or (reports and not self.has_state))
 

@@ -44,6 +44,7 @@ class Timer(enum.Enum):
 
     SENIOR = enum.auto()  # That the senior end of a broken link be heard first.
     PROOF = enum.auto()  # That exits be proved, without which there is no quorum.
+    ANSWER = enum.auto()  # That those who were waited for in vain take part.
     UNWINDING = enum.auto()  # That an exception which has ended a call end the block too.
     OTHERS = enum.auto()  # That the other members come to a call, and so take part.
     JOINERS = enum.auto()  # That the world grow to its minimum size.

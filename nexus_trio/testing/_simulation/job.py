@@ -37,6 +37,7 @@ class Job:
         self._scheduler = scheduler
         self._seed = seed
         self._witnesses: Witnesses | None = None
+        self._successors: dict[int, int] = {}  # The latest restart of each process.
         self._ips: dict[str, str] = {}
         self._hosts: Sequence[str] = ()
         self._start: Callable[[Process], None] | None = None
@@ -154,7 +155,9 @@ class Job:
     def restart(self, index: int, as_index: int) -> bool:
         if index not in self.processes or not self.spawn(as_index, self.processes[index]):
             return False
-        self.crash(index, silent=False)  # Only now, or the job might end in between.
+        # Only now, or the job might end in between.
+        self.crash(self._successors.get(index, index), silent=False)
+        self._successors[index] = as_index
         return True
 
     def crash(self, index: int, silent: bool) -> bool:
