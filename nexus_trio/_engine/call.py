@@ -187,7 +187,7 @@ class CollectiveCall:
             self._give_back()
         if self._moved > _BYTES_PER_CHECKPOINT:
             await self._checkpoint()
-        if not self._has_chunk(peer):
+        while not self._has_chunk(peer):  # It may go with its link before this task wakes.
             await self._wait_for_chunk(peer)
         if self._state.on_gpu or isinstance(like, GpuArray):
             return (await self._take_with_gpu([peer], [like]))[0]
@@ -215,7 +215,7 @@ class CollectiveCall:
                 await stream.finish()  # Or chunks would pile up behind a long kernel.
                 if peer.bridge is not None:
                     await peer.bridge.invite(stream)
-            if not self._has_chunk(peer):  # It has been dropped meanwhile, or its link has.
+            while not self._has_chunk(peer):  # It has been dropped meanwhile, or its link has.
                 await self._wait_for_chunk(peer)
             if (queue := self._state.queued.get(peer)) and isinstance(queue[0], GpuArray):
                 queue[0] = await bring(queue[0], stream)

@@ -4,7 +4,8 @@ import trio
 from .scenario import live
 
 
-@pytest.mark.sim_seeds(range(20, 60))  # The last test here runs the first 20.
+# The last test here runs the first 20. In 1748, a chunk goes with its link before it is read.
+@pytest.mark.sim_seeds([*range(20, 60), 1748])
 async def test_survivors_hold_one_right_history_whatever_befalls_them(sim_seed):
     await live(sim_seed)
 
