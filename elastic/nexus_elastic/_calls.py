@@ -53,6 +53,7 @@ class Calls(Driver):
                 "another step, boundary or recover of this world is running"
             )
         machine.begin(call)
+        abandoned = machine.counts.abandoned
         failure: Exception | None = None  # Of the last attempt.
         try:
             if call is Call.RECOVER:
@@ -73,16 +74,15 @@ class Calls(Driver):
             self.unwinding = object()
             WORK.set(self.unwinding)
             self.tell(machine.abandon)
-            self.node.set_calls_apart(machine.counts.abandoned)
             raise
         finally:
+            if machine.counts.abandoned > abandoned and call is not Call.ENTER:
+                self.node.set_calls_apart(machine.counts.abandoned)
             self.view.publish(self.error)
         if order is Order.RETURN:
             return
         if order is Order.LEAVE:
             await self._cancel_block()
-        elif order in (Order.RAISE_ABORTED, Order.RAISE_DEADLOCK):
-            self.node.set_calls_apart(machine.counts.abandoned)
         raise self._error(order, failure)
 
     async def _wait_for_more_than(self, events: int) -> None:
