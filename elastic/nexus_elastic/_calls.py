@@ -18,9 +18,9 @@ _ATTEMPTS = (Order.ATTEMPT, Order.CALL_THE_ROLL, Order.TAKE_STATE)
 
 
 class Calls(Driver):
-    def __init__(self, node: Node, *, limits: Limits, state: Any, on_failure: str) -> None:
-        # Training's founders agree by themselves on the state to start from.
-        levels_founders = state is not None and not hasattr(state, "_retry_key")
+    def __init__(
+        self, node: Node, *, limits: Limits, state: Any, on_failure: str, levels_founders: bool
+    ) -> None:
         super().__init__(node, limits, on_failure, levels_founders=levels_founders)
         self._state = state
         self._givers: dict[int, int] = {}  # By rank: who is to send the state to whom.

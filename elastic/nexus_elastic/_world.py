@@ -1,7 +1,7 @@
 """`open_elastic_world`, and the calls through which a program meets changes of membership."""
 
 import operator
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -54,22 +54,40 @@ async def open_elastic_world(
     """
     if on_failure not in _POLICIES:
         raise ValueError(f"on_failure must be 'recover', 'manual' or 'abort', not {on_failure!r}")
-    limits = _limits(min_size, max_size)
+    key = [object() if state is None else state]
+    limits = make_limits(min_size, max_size)
+    async with open_run(state, limits, on_failure, config, run, key, is_plain=False) as world:
+        yield world
+
+
+@asynccontextmanager
+async def open_run(
+    state: Any,
+    limits: Limits,
+    on_failure: str,
+    config: Config | None,
+    run: int | None,
+    retry_key: Sequence[object],
+    *,
+    is_plain: bool,
+) -> AsyncIterator["ElasticWorld"]:
+    """A plain world takes back no attempt, and leaves its founders' states as they are. That is for
+    training, which sees to both itself, and goes on during its steps."""
     check_state(state)
-    drive = partial(Calls, limits=limits, state=state, on_failure=on_failure)
-    aborts, key = (
-        on_failure == "abort",
-        getattr(state, "_retry_key", [object() if state is None else state]),
+    levels = state is not None and not is_plain
+    drive = partial(
+        Calls, limits=limits, state=state, on_failure=on_failure, levels_founders=levels
     )
-    async with open_node(drive, config, aborts=aborts, run=run, retry_key=key) as calls:
+    aborts = on_failure == "abort"
+    async with open_node(drive, config, aborts=aborts, run=run, retry_key=retry_key) as calls:
         try:
             await calls.enter()
-            yield ElasticWorld(calls, Rollback(state))
+            yield ElasticWorld(calls, None if is_plain else Rollback(state))
         finally:
             calls.view.feed.end(None)
 
 
-def _limits(min_size: int, max_size: int | None) -> Limits:
+def make_limits(min_size: int, max_size: int | None) -> Limits:
     try:
         limits = Limits(
             *map(operator.index, (min_size, MAX_SIZE if max_size is None else max_size))
@@ -87,7 +105,7 @@ def _limits(min_size: int, max_size: int | None) -> Limits:
 class ElasticWorld:
     """One member's view of its world. The view moves on only at the start of a call."""
 
-    def __init__(self, calls: Calls, rollback: Rollback) -> None:
+    def __init__(self, calls: Calls, rollback: Rollback | None) -> None:
         self._rollback = rollback
         self._calls = calls
         self._node = calls.node
@@ -129,14 +147,7 @@ class ElasticWorld:
             admit: Whether waiting joins and leaves take effect first. Pass False where the state
                 is not yet up to date, as in the later steps of one iteration.
         """
-        return await self._step(Work(fn, args, self._rollback), admit=admit)
-
-    async def _step_as_it_is(self, fn: Callable[[Communicator], Awaitable[T]], *, admit: bool) -> T:
-        """For training, whose functions are fit to run again, and which goes on during them."""
-        return await self._step(Work(fn, (), None), admit=admit)
-
-    @trio.lowlevel.enable_ki_protection
-    async def _step(self, work: Work[T], *, admit: bool) -> T:
+        work = Work(fn, args, self._rollback)
         call = Call.STEP if admit else Call.STEP_WITHOUT_ADMITTING
         try:
             await self._calls.run(call, f"step({work.name}, admit={bool(admit)})", work)

@@ -46,7 +46,7 @@ async def evaluate(world: ElasticWorld, run: Run, fn: Callable[[Any], Any]) -> A
 
     with ungrouped(deeply=False):
         async with trio.open_nursery() as nursery:
-            while not (answer := await world._step_as_it_is(wait_for_evaluation, admit=False)):
+            while not (answer := await world.step(wait_for_evaluation, admit=False)):
                 pass
     return answer[0]
 

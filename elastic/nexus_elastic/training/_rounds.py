@@ -210,7 +210,7 @@ class Rounds:
             await run.buffers.reduce(comm, reports)
             return reports, await run.averager.reduce(comm, reports)
 
-        return await self._world._step_as_it_is(average, admit=True)
+        return await self._world.step(average)
 
     async def _land(self, flight: Task[Result]) -> bool:
         began = trio.current_time()
@@ -266,7 +266,7 @@ class Rounds:
                 await self.save()
                 has_saved = True
 
-        await self._world._step_as_it_is(save_last_checkpoint, admit=False)
+        await self._world.step(save_last_checkpoint, admit=False)
 
     async def _evaluate(self) -> None:
         fn, epoch = self._options.evaluate, self.epoch - 1

@@ -49,9 +49,6 @@ class Averager(Protocol):
 
 
 class Run:
-    # After `Evicted` or `QuorumLost`, a call with these same objects tries this run again.
-    _retry_key: tuple[object, ...] = ()
-
     def __init__(self, replica: Replica, dataset_size: int, options: Options) -> None:
         policy = options.policy
         self.replica = replica

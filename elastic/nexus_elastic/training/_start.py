@@ -39,7 +39,7 @@ async def start(world: ElasticWorld, run: Run, checkpoints: Checkpoints | None) 
         unsaved = run.replica.read_unsaved() if comm.rank == 0 else None
         return offers, root, state, await broadcast_value(comm, unsaved)
 
-    offers, root, state, unsaved = await world._step_as_it_is(start_training, admit=False)
+    offers, root, state, unsaved = await world.step(start_training, admit=False)
     refusals = sorted({refusal for offer in offers for refusal in offer["refusals"]})
     path = offers[root]["path"]
     if refusals and path is None:

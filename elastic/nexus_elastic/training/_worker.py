@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 import trio
 
-from nexus_elastic import ElasticWorld, open_elastic_world
 from nexus_trio import Communicator, Config, QuorumLost
 from nexus_trio.lowlevel import is_simulated, ungrouped
 
+from .._world import ElasticWorld, make_limits, open_run
 from ._checkpoints import Checkpoints
 from ._data import Loader
 from ._late import catching_up, leave_result
@@ -90,11 +90,9 @@ async def open_worker(
     replica = make_replica(model, optimizer, options)
     loader = Loader(dataset, replica, options)
     state = Run(replica, loader.size, options)
-    state._retry_key = (model, dataset)
     checkpoints = None if options.save_path is None else Checkpoints(options.save_path)
-    opening = open_elastic_world(
-        state, min_size=min_size, max_size=max_size, config=config, run=run
-    )
+    limits = make_limits(min_size, max_size)
+    opening = open_run(state, limits, "recover", config, run, (model, dataset), is_plain=True)
     async with AsyncExitStack() as stack:
         async with catching_up(state, config):
             world = await stack.enter_async_context(opening)
