@@ -18,7 +18,7 @@ from nexus_trio import Communicator
 from nexus_trio._internal import is_instance
 from nexus_trio.lowlevel import check_value, is_tensor
 
-from ._memory import SCALARS, allocation, assign, is_array, is_writable
+from ._memory import SCALARS, allocation, assign, has_grad, is_array, is_writable
 
 Path = tuple[Hashable, ...]
 
@@ -32,7 +32,8 @@ class Saved(NamedTuple):
     data: Any
     aliases: dict[Path, Path]  # To the first entry that is the same object.
     stateful: set[Path]
-    parameters: dict[Path, bool]  # Whether it requires a gradient.
+    parameters: set[Path]
+    trained: set[Path]  # The tensors that a backward pass gives a gradient.
     views: dict[Path, int]  # The size of the allocation, for an array that is only part of one.
 
 
@@ -154,7 +155,7 @@ def _find_unfit(data: Any) -> Path:
 
 class _Taker:
     def __init__(self) -> None:
-        self.saved = Saved(None, {}, set(), {}, {})
+        self.saved = Saved(None, {}, set(), set(), set(), {})
         self.path: Path = ()  # Of the entry that it has come to.
         self._first: dict[int, tuple[Path, object]] = {}  # By id. The object keeps that its own.
         self._around: set[int] = set()
@@ -197,7 +198,9 @@ class _Taker:
             self.saved.stateful.add(path)
         elif is_array(value):
             if is_instance(value, "torch.nn", "Parameter"):
-                self.saved.parameters[path] = value.requires_grad
+                self.saved.parameters.add(path)
+            if has_grad(value):
+                self.saved.trained.add(path)
             if (size := allocation(value)[1]) != value.nbytes:
                 self.saved.views[path] = size
 
@@ -270,13 +273,14 @@ class _Filler:
         return own
 
     def _fill_array(self, own: Any, data: Any, path: Path) -> Any:
-        requires_grad = self._saved.parameters.get(path)
-        is_parameter = requires_grad is not None and is_tensor(data)
-        if not self._can_take(own, data, path):
-            return sys.modules["torch"].nn.Parameter(data, requires_grad) if is_parameter else data
-        assign(own, data)
-        if is_parameter:
-            own.requires_grad_(requires_grad)
+        if self._can_take(own, data, path):
+            assign(own, data)
+        elif path in self._saved.parameters and is_tensor(data):
+            own = sys.modules["torch"].nn.Parameter(data, requires_grad=False)
+        else:
+            own = data
+        if is_tensor(own) and own.is_leaf:
+            own.requires_grad_(path in self._saved.trained)
         return own
 
     def _can_take(self, own: Any, data: Any, path: Path) -> bool:

@@ -40,6 +40,7 @@ class Work(Generic[T]):
             await self._call(comm)
         else:
             with self._rollback.record(self._fn, self._args) as self._journal:
+                self._journal.spare_other_tasks()
                 await self._call(comm)
 
     @trio.lowlevel.disable_ki_protection
@@ -51,3 +52,8 @@ class Work(Generic[T]):
         journal, self._journal = self._journal, None
         if journal is not None:
             journal.undo()
+
+    def close(self) -> None:
+        """The latest attempt has committed."""
+        if self._journal is not None:
+            self._journal.close()

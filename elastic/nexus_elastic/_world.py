@@ -143,6 +143,7 @@ class ElasticWorld:
         except BaseException:
             work.undo()
             raise
+        work.close()
         self._view.take_change()
         return work.result
 

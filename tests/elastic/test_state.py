@@ -208,3 +208,8 @@ async def test_state_that_cannot_be_sent_is_refused_as_the_world_opens(cause):
 async def test_a_key_that_cannot_be_shown_does_not_hide_the_cause():
     _, joiner = await join(dict, lambda state: state.update({10**5000: object()}))
     assert isinstance(joiner, TypeError) and "not object" in str(joiner)
+
+
+async def test_a_torch_tensor_that_the_joiner_lacks_still_requires_a_gradient():
+    _, (state, _) = await join(dict, lambda state: state.update(w=torch.ones(2).requires_grad_()))
+    assert state["w"].requires_grad

@@ -1,22 +1,38 @@
 """The record of one attempt at a step."""
 
+import io
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
+import attrs
 import numpy as np
+import trio
 
 from nexus_trio._internal import JOURNALS
-from nexus_trio.lowlevel import Array, GpuArray
+from nexus_trio.lowlevel import Array, GpuArray, is_tensor
 
 from .._memory import allocation, is_array
 from .._state import is_stateful
-from .copies import save
-from .guard import ADVICE, Guard, make_writable
-from .reach import Habits, Reach, function_of
-from .snapshot import Snapshot
+from .guard import Guard, is_on_host, make_exact
+from .others import Others
+from .reach import Reach, bound_arguments, identify
+from .saved import Attributes, Elements, Entries, Saved
+from .snapshot import TINY, Snapshot
 from .writes import Writes
+
+_FIRST_ROOM = 64 * 2**20  # For copies of named arrays that the function is not known to change:
+_LATER_ROOM = 256 * 2**10  # in its first step, and in the others.
+
+
+@attrs.define
+class Habits:
+    """What the earlier steps of one function have shown."""
+
+    steps: int = 0  # That have returned.
+    changed: set[Hashable] = attrs.Factory(set)  # The paths of named arrays.
 
 
 class Rollback:
@@ -28,111 +44,211 @@ class Rollback:
 
     def record(self, fn: Callable[..., object], args: Sequence[Any]) -> "Journal":
         """A context manager, in which to call `fn` with `args`."""
-        code = getattr(function_of(fn), "__code__", None)
-        return Journal(fn, args, self._state, self._habits[code])
+        return Journal(fn, [*args, *bound_arguments(fn)], self._state, self._habits[identify(fn)])
 
 
 class Journal:
     """Records during its ``with`` block. Call `undo` afterwards unless the attempt has committed.
 
-    The end of the block raises `ValueError` if a guarded array has changed. It does so also in
+    The end of the block raises `ValueError` if a large argument has changed. It does so also in
     place of a failure or a cancellation, after which the step would otherwise run again.
     """
 
     def __init__(self, fn: object, args: Sequence[Any], state: Any, habits: Habits) -> None:
+        for each in args:
+            if hasattr(type(each), "__next__"):
+                _check_iterator(each)
         self._habits = habits
-        self._undo: list[Callable[[], object]] = []  # For what was there as the attempt began.
         self._writes = Writes()
+        self._others: Others | None = None
+        self._before: list[tuple[Saved, Any]] = []  # The contents before other tasks' turns.
+        self._conflict: str | None = None
 
+        self._copied: set[int] = set()  # The ids of named arrays.
+        self._paths: dict[Guard, Hashable] = {}  # For the guards of named arrays.
         # These go by the address of an allocation, which all views of an array share.
         self._written: set[int] = set()
-        self._guards: dict[int, list[Guard]] = {}
-        self._released: dict[int, bool] = {}  # From its guards. Whether all of it was copied.
+        self._copied_whole: set[int] = set()
+        self._active: dict[int, list[Guard]] = {}
 
-        self._snapshot = Snapshot(self._undo)
-        self._snapshot.take([*args, state])
+        self._snapshot = snapshot = Snapshot()
+        snapshot.take([*args, state])
         if type(state) is not dict and isinstance(state, MutableMapping) and not is_stateful(state):
-            self._snapshot.take(self._snapshot.save_mapping(state))  # Of the program's own kind.
-        self._reach = Reach(fn, self._snapshot, habits)
-        for guard in self._snapshot.guards:
-            self._guards.setdefault(allocation(guard.array)[0], []).append(guard)
+            snapshot.take(snapshot.add(Entries(state)))  # Of the program's own kind.
+        self._strict = [Guard(each) for each in snapshot.uncopied]
+        self._lost: list[Guard] = []  # Named arrays that changed before they had a copy.
+        if named := Reach(fn, snapshot).arrays:
+            self._take_named(named)
+        if guards := [*self._strict, *self._paths]:
+            if (habits.steps + 1).bit_count() == 1:
+                make_exact(guards)
+            for guard in guards:
+                guard.start()
+                self._active.setdefault(allocation(guard.array)[0], []).append(guard)
+
+    def _take_named(self, named: list[tuple[Hashable, Any]]) -> None:
+        room, first_room = _LATER_ROOM, 0 if self._habits.steps else _FIRST_ROOM
+        for path, array in named:
+            if isinstance(array, np.ndarray) and not array.flags.writeable:
+                continue
+            cost = max(array.nbytes, TINY)
+            if path in self._habits.changed:
+                self._copy(array)
+            elif cost <= room:
+                room -= cost
+                self._copy(array)
+            else:
+                self._paths[Guard(array)] = path
+                if cost <= first_room:
+                    first_room -= cost
+                    self._copy(array)
+
+    def _copy(self, array: Any) -> None:
+        self._snapshot.add(Elements(array.detach() if is_tensor(array) else array))
+        self._copied.add(id(array))
+        if array.nbytes > _LATER_ROOM and array.nbytes == (block := allocation(array))[1]:
+            self._copied_whole.add(block[0])
 
     def __enter__(self) -> "Journal":
         self._journals = [*JOURNALS.get(), self]
         self._token = JOURNALS.set(self._journals)
-        for guard in self._snapshot.guards:
-            guard.lock()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._journals.clear()  # A task that the function has started may live on, with this list.
-        guards = [guard for each in self._guards.values() for guard in each]
-        for guard in guards:
-            guard.unlock()
         if isinstance(error, GeneratorExit):
             return  # The task is being thrown away, from some other context.
         JOURNALS.reset(self._token)
-        if used := self._writes.used():
-            self._reach.learn(used, self._written & used)
         if error is None:
-            self._habits.has_returned = True
-        elif any(guard.is_locked for guard in guards) and _is_refused_write(error):
-            error.add_note(ADVICE)
-        if not isinstance(error, KeyboardInterrupt | SystemExit):
+            self._habits.steps += 1
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            return
+        for address, guards in self._active.items():
             for guard in guards:
-                guard.check()
+                # No sample is taken on a GPU, so there it is enough that a call has taken it.
+                if not is_on_host(guard.array) and address in self._writes.used():
+                    self._learn(guard)
+                self._stop(guard)
+        self._active.clear()
+        for guard in self._strict:
+            _check_argument(guard)
 
     def undo(self) -> None:
-        """Put back all that has been recorded. Raises only what a ``load_state_dict`` does."""
+        """Put back all that has been recorded. Raises `RuntimeError` if that is not enough."""
+        self.close()
         while self._writes.undo:
             self._writes.undo.popitem()[1]()
-        self._reach.undo()
-        while self._undo:
-            self._undo.pop()()
+        self._snapshot.put_back()
+        if self._conflict is not None:
+            raise RuntimeError(
+                f"this step cannot be taken back: it changed part of {self._conflict}, and then "
+                "another task changed the same part. Make the step's change after the step."
+            )
+        if self._lost:
+            raise RuntimeError(
+                f"this step cannot be taken back: it changed {self._lost[0]} in place, which it "
+                "finds by name and had never changed before, so there is no copy. Compute into a "
+                "new array, and store that after the step."
+            )
+
+    def _stop(self, guard: Guard) -> None:
+        if guard.stop() and guard in self._paths:
+            self._learn(guard)
+            if id(guard.array) not in self._copied:
+                self._lost.append(guard)
+
+    def _learn(self, guard: Guard) -> None:
+        if guard in self._paths:
+            self._habits.changed.add(self._paths[guard])
+
+    # Other tasks
+
+    def spare_other_tasks(self) -> None:
+        """From now until `undo` or `close`, what they change is not the attempt's to take back."""
+        if self._snapshot.saved or self._active:
+            self._others = Others(self, self._before_others, self._after_others)
+            trio.lowlevel.add_instrument(self._others)
+
+    def close(self) -> None:
+        others, self._others = self._others, None
+        if others is not None:
+            with suppress(KeyError, RuntimeError):  # The task may be thrown away after its run.
+                trio.lowlevel.remove_instrument(others)
+
+    def _before_others(self) -> None:
+        for guards in self._active.values():
+            for guard in guards:
+                guard.stop()
+        for saved in self._snapshot.saved:
+            # A result may arrive at any time, so an array that takes one is the attempt's alone.
+            if type(saved) is not Elements or (
+                is_on_host(saved.target) and allocation(saved.target)[0] not in self._written
+            ):
+                with suppress(Exception):  # From the program's own `state_dict`.
+                    self._before.append((saved, saved.read()))
+
+    def _after_others(self) -> None:
+        befores, self._before = self._before, []
+        for saved, before in befores:
+            try:
+                self._snapshot.take(saved.keep_changes(before))
+            except Exception:  # A `Conflict`, or the two could not even be compared.
+                self._conflict = f"a {type(saved.target).__name__}"
+        for guards in self._active.values():
+            for guard in guards:
+                guard.start()
 
     # What calls report
 
     def before_change(self, helper: object) -> None:
         if (key := id(helper)) not in self._writes.undo:
-            undo: list[Callable[[], object]] = []
-            snapshot = Snapshot(undo, is_helper=True)
-            snapshot.take(snapshot.save_attributes(helper))
-            self._writes.undo[key] = lambda: [each() for each in reversed(undo)]
+            snapshot = Snapshot(is_helper=True)
+            snapshot.take(snapshot.add(Attributes(helper)))
+            self._writes.undo[key] = snapshot.put_back
 
     def before_use(self, value: Any) -> None:
         if is_array(value):
             self._writes.note_use(value)
 
     def before_write(self, value: Any, array: Array) -> None:
-        if not array.size:
+        if not (array.size and array.flags.writeable):
             return
         native: Any = array.native if isinstance(array, GpuArray) else array
         address = allocation(native)[0]
         self._written.add(address)
-        if address in self._guards:
-            self._release(address)
-        if address in self._released and not array.flags.writeable:
-            for view in (value, array):  # One that was made of a locked array is locked too.
-                if isinstance(view, np.ndarray):
-                    make_writable(view)
-        is_copied = self._released.get(address) or id(value) in self._reach.copied
-        if array.flags.writeable and not is_copied:
+        for guard in [each for each in self._active.get(address, ()) if each.may_overlap(array)]:
+            self._release(guard)
+            self._active[address].remove(guard)
+        if address not in self._copied_whole and id(value) not in self._copied:
             self._writes.save(value, array, address)
 
-    def _release(self, address: int) -> None:
-        """Copy the guarded arrays in an allocation. From here on the step may change them."""
-        for guard in self._guards[address]:
-            guard.check()
-        for guard in self._guards.pop(address):
-            guard.unlock()
-            self._undo.append(save(guard.array))
-            is_whole = guard.array.nbytes == allocation(guard.array)[1]
-            self._released[address] = is_whole or self._released.get(address, False)
+    def _release(self, guard: Guard) -> None:
+        """Copy its array. From here on the step may change that."""
+        self._stop(guard)
+        self._learn(guard)
+        if guard not in self._paths:
+            _check_argument(guard)
+        if id(guard.array) not in self._copied:
+            self._copy(guard.array)
 
 
-def _is_refused_write(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_is_refused_write, error.exceptions))
-    return isinstance(error, ValueError) and "read-only" in str(error)
+def _check_argument(guard: Guard) -> None:
+    if guard.stop():
+        raise ValueError(
+            f"this step has changed {guard} in place. A step may have to run again, and the large "
+            "arrays in its arguments and in the state are not copied for that. So it may change "
+            "one only after a collective has put a result in it. Compute into a new array, and "
+            "store that after the step. Set a large gradient to None before backward."
+        )
+
+
+def _check_iterator(value: Any) -> None:
+    """One that is written in Python keeps its place in attributes, and a file may be for output."""
+    is_opaque = not hasattr(value.__next__, "__func__") and not isinstance(value, io.IOBase)
+    if isinstance(value, Iterator) and is_opaque and not is_stateful(value):
+        raise TypeError(
+            f"a {type(value).__name__} cannot be an argument of a step: it could not be wound back "
+            "if the step had to run again. Take its next item before the step, and pass that."
+        )

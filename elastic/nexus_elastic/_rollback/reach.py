@@ -1,36 +1,27 @@
-"""Finds the arrays that a function reaches by name, and learns which it hands to collectives.
+"""Finds the arrays and the stateful objects that a function reaches by name.
 
 In ``total += part; await all_reduce(comm, total)`` the collective's own copy comes too late. So
-`total` is copied as the attempt begins, also if it is a global, in a closure, or part of ``self``.
-But a function names much that it only reads, and buffers that it fills for its own ends. So all
-that it names is put back only until it has once returned. By then it has shown which arrays it
-hands to collectives, and from then on only those are put back, and gradients.
+`total` must be known as the attempt begins, also if it is a global or in a closure.
 
-The search only reads. It enters containers, PyTorch's modules and optimizers, the program's
-functions, and those attributes of the program's objects that the code mentions.
+The search enters containers, the program's functions, and those attributes of the program's objects
+that the code mentions. It saves no container, since a program may count its attempts in one.
 """
 
 import functools
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import attrs
+from .._memory import SCALARS, has_grad, is_array
+from .._state import is_stateful
+from .saved import Attributes, Name, attributes
+from .snapshot import LONGEST, Snapshot
 
-from nexus_trio._internal import is_instance
-
-from .._memory import SCALARS, allocation, has_grad, is_array
-from .copies import save
-from .snapshot import Snapshot, attributes
-
-_FIRST_ROOM = 64 * 2**20  # For copies of arrays that no collective is known to take:
-_LATER_ROOM = 64 * 2**10  # in a function's first step, and in the others.
-_LONGEST = 1024  # A longer container is taken for data, and is not searched.
 _DEEPEST = 12
 _MOST = 20_000  # Objects in one search.
 _OURS = {"nexus_trio", "nexus_collectives", "nexus_elastic"}
@@ -40,86 +31,39 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 Path = tuple[Hashable, ...]  # The names and keys that lead from a function to an object.
 
 
-@attrs.define
-class Habits:
-    """What the earlier steps of one function have shown."""
-
-    has_returned: bool = False
-    handed: set[Path] = attrs.Factory(set)
-
-
-@attrs.define(eq=False)
-class _Found:
-    """`holder` is the dict, cell or object in which `array` is called `path[-1]`, or None."""
-
-    path: Path
-    array: Any  # None for a gradient that does not exist yet.
-    holder: Any
-    put_back: Callable[[], None] | None = None
-
-    def current(self) -> Any:
-        """What the name stands for now. ``total = total + part`` changes that."""
-        if isinstance(self.holder, dict):
-            return self.holder.get(self.path[-1])
-        if type(self.holder) is CellType:
-            return _contents(self.holder)
-        return self.array if self.holder is None else getattr(self.holder, str(self.path[-1]), None)
-
-    def rebind(self) -> None:
-        if self.current() is self.array:
-            return
-        if isinstance(self.holder, dict):
-            self.holder[self.path[-1]] = self.array
-        elif type(self.holder) is CellType:
-            self.holder.cell_contents = self.array
-        else:
-            setattr(self.holder, str(self.path[-1]), self.array)
-
-
 class Reach:
-    """The arrays that `fn` can name as an attempt begins, apart from those in `snapshot`."""
+    """What `fn` can name as an attempt begins, apart from what `snapshot` has.
 
-    def __init__(self, fn: object, snapshot: Snapshot, habits: Habits) -> None:
-        self.copied: set[int] = set()  # The ids of the arrays.
-        self._habits = habits
-        self._is_first = not habits.has_returned
-        self._found: list[_Found] = []
+    It adds to `snapshot` the names of arrays, the stateful objects, and the arguments of the
+    program's own classes. Whether to copy the `arrays` is left to the caller.
+    """
+
+    def __init__(self, fn: object, snapshot: Snapshot) -> None:
+        self.arrays: list[tuple[Path, Any]] = []
+        self._snapshot = snapshot
+        self._stateful: list[object] = []
         self._seen = snapshot.seen.copy()
         self._most = len(self._seen) + _MOST
         function = function_of(fn)
         self._home = getattr(function, "__module__", None)
         names = _names(function.__code__) if type(function) is FunctionType else frozenset()
         self._enter((), fn, names)
-        for index, stranger in enumerate(snapshot.strangers[:_LONGEST]):
+        for index, stranger in enumerate(snapshot.strangers[:LONGEST]):
             self._enter((index,), stranger, names)
+        if self._stateful or snapshot.strangers:
+            self._save_objects()
 
-        room = _FIRST_ROOM if self._is_first else _LATER_ROOM
-        for found in self._found:
-            if found.array is None:
-                continue
-            cost = 0 if found.path in habits.handed else max(found.array.nbytes, 4096)
-            if cost <= room:
-                room -= cost
-                found.put_back = save(found.array)
-                self.copied.add(id(found.array))
-
-    def learn(self, used: set[int], written: set[int]) -> None:
-        """From the addresses of the allocations that calls have taken, and have written to."""
-        for found in self._found:
-            if found.path in self._habits.handed:
-                continue
-            now = found.current()
-            for array in filter(is_array, [now] if now is found.array else [now, found.array]):
-                if allocation(array)[0] in (used if array.nbytes <= _FIRST_ROOM else written):
-                    self._habits.handed.add(found.path)
-
-    def undo(self) -> None:
-        for found in self._found:
-            is_handed = has_grad(found.holder) or found.path in self._habits.handed
-            if is_handed:
-                found.rebind()
-            if found.put_back is not None and (is_handed or self._is_first):
-                found.put_back()
+    def _save_objects(self) -> None:
+        snapshot = self._snapshot
+        known = len(snapshot.uncopied)
+        snapshot.seen.update((id(each), each) for _, each in self.arrays)
+        snapshot.take(self._stateful, LONGEST)
+        for _, stranger in zip(range(_MOST), snapshot.strangers, strict=False):  # The list grows.
+            kind: Any = type(stranger)
+            if _is_programs_class(kind, self._home):
+                snapshot.take(snapshot.add(Attributes(stranger)), LONGEST)
+        # They go by their shapes, so an optimizer's new moments are treated as their parameter is.
+        self.arrays += [((each.dtype, each.shape), each) for each in snapshot.uncopied[known:]]
 
     def _search(self, path: Path, value: Any, holder: Any, names: frozenset[str]) -> None:
         if type(value) in SCALARS or id(value) in self._seen:
@@ -129,10 +73,13 @@ class Reach:
         self._seen[id(value)] = value
         if type(value) in (FunctionType, ModuleType) or not is_array(value):
             self._enter(path, value, names)
+            return
+        if holder is not None:  # ``total = total + part`` changes what the name stands for.
+            self._snapshot.add(_name(holder, path[-1]))
+        if has_grad(value):
+            self._stateful.append(value)
         else:
-            self._found.append(_Found(path, value, holder))
-            if has_grad(value) and (value.grad is None or is_array(value.grad)):
-                self._found.append(_Found((*path, "grad"), value.grad, value))
+            self.arrays.append((path, value))
 
     def _search_all(
         self, path: Path, items: Iterable[tuple[Hashable, Any]], holder: Any, names: frozenset[str]
@@ -158,22 +105,18 @@ class Reach:
             if _is_programs(value.__name__, self._home):
                 self._search_all(path, _mentioned(vars(value), names), value, names)
         elif isinstance(value, dict):
-            if len(value) <= _LONGEST and not SCALARS.issuperset(map(type, value.values())):
+            if len(value) <= LONGEST and not SCALARS.issuperset(map(type, value.values())):
                 self._search_all(path, list(value.items()), value, names)
         elif isinstance(value, list | tuple | deque):
-            if len(value) <= _LONGEST and not SCALARS.issuperset(map(type, value)):
+            if len(value) <= LONGEST and not SCALARS.issuperset(map(type, value)):
                 self._search_all(path, enumerate(list(value)), None, names)
         elif kind is partial:
             self._search_all(path, enumerate([value.func, value.args, value.keywords]), None, names)
         elif kind is MethodType:
             self._search_all(path, enumerate([value.__func__, value.__self__]), None, names)
-        elif is_instance(value, "torch.optim", "Optimizer"):
-            parameters = [each for group in value.param_groups for each in group["params"]]
-            self._search_all(path, enumerate(parameters), None, names)
         else:
-            if is_instance(value, "torch.nn", "Module"):
-                self._search_all(path, value.named_parameters(), None, names)
-                self._search_all(path, value.named_buffers(), None, names)
+            if is_stateful(kind):
+                self._stateful.append(value)
             if _package(kind.__module__) not in _OPAQUE:
                 methods, names = _methods(kind, names, self._home)
                 self._search_all(path, methods, None, names)
@@ -190,6 +133,32 @@ def function_of(fn: Any) -> Any:
         else:
             return type(fn).__call__
     return fn
+
+
+def bound_arguments(fn: Any) -> list[Any]:
+    """Those that `fn` brings with it: a partial's, and ``self``."""
+    if isinstance(fn, partial):
+        return [*fn.args, *fn.keywords.values(), *bound_arguments(fn.func)]
+    if type(fn) is MethodType:
+        return [fn.__self__]
+    return [] if type(fn) is FunctionType else [fn]
+
+
+def identify(fn: Any, depth: int = 3) -> Hashable:
+    """Its code, and that of the functions in its closure, since it may be a decorator's wrapper."""
+    if type(function := function_of(fn)) is not FunctionType:
+        return None
+    inner = map(_contents, function.__closure__ or ()) if depth else ()
+    wrapped = [identify(each, depth - 1) for each in inner if type(each) is FunctionType]
+    return function.__code__, *wrapped
+
+
+def _name(holder: Any, key: Any) -> Name:
+    if isinstance(holder, dict):
+        return Name(holder, partial(holder.get, key), partial(holder.__setitem__, key))
+    if type(holder) is CellType:
+        return Name(holder, partial(_contents, holder), partial(setattr, holder, "cell_contents"))
+    return Name(holder, partial(getattr, holder, key, None), partial(setattr, holder, key))
 
 
 def _contents(cell: CellType) -> Any:
@@ -212,6 +181,13 @@ def _is_programs(module: str | None, home: str | None) -> bool:
         return False
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     return _package(module) == _package(home) or not file.startswith(_INSTALLED)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_programs_class(kind: Any, home: str | None) -> bool:
+    """A subclass of a library's class is not: it may be a thread or a connection."""
+    bases = [each for each in kind.__mro__[:-1] if each.__module__ not in ("abc", "typing")]
+    return bool(bases) and all(_is_programs(each.__module__, home) for each in bases)
 
 
 @functools.lru_cache(maxsize=1024)
