@@ -45,6 +45,13 @@ def allocation(array: Any) -> tuple[int, int]:
     return whole.data.ptr, whole.nbytes
 
 
+def is_whole(array: Any) -> bool:
+    """Whether it takes up all of its allocation."""
+    if isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        return array.nbytes == array.base.nbytes and is_whole(array.base)
+    return bool(array.nbytes == allocation(array)[1])
+
+
 def is_writable(array: Any) -> bool:
     """A broadcast or expanded view is not, since its elements share their memory."""
     if isinstance(array, np.ndarray) and not array.flags.writeable:

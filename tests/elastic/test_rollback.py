@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import itertools
 import random
 import tracemalloc
 import weakref
@@ -25,60 +24,10 @@ from nexus_collectives import (
 )
 from nexus_elastic import open_elastic_world
 from nexus_elastic._rollback import Rollback
-from nexus_trio.lowlevel import as_array
 from support import MiB
 from support.lazy import nn, torch
-from support.simulated import simulate
 
-LARGE = MiB // 8 + 1  # Elements of float64.
-
-
-async def check_at_each_frame(program, steps=1):
-    """`program(world, state)` sets up, and returns a function that makes a step and describes all
-    that it has changed. With rank 2 killed at each of its frames in turn, the survivors must see
-    what they do when it leaves in good order between two steps."""
-
-    async def main(leaves_before=None):
-        seen = []
-        async with open_elastic_world(state := {}) as world:
-            step = program(world, state)
-            for index in range(steps):
-                if world.comm.rank == 2 and index == leaves_before:
-                    break
-                seen.append(repr(await step()))
-        return seen
-
-    expected = [(await simulate(3, main, index))[1][:2] for index in range(steps + 1)]
-    outcomes = set()
-    for frames in itertools.count(1):
-
-        def plan(sim, frames=frames):
-            sim.crash(2, after_frames=frames)
-
-        _, results = await simulate(3, main, plan=plan, require_faults=False)
-        if isinstance(results[2], list):
-            break
-        if not any(isinstance(each, Exception) for each in results[:2]) or outcomes:
-            assert results[:2] in expected, f"after {frames} frames"
-            outcomes.add(expected.index(results[:2]))
-    assert outcomes >= set(range(steps))
-
-
-def write(value, fill=7):
-    """As a collective does."""
-    as_array(value, writable=True)[...] = fill
-
-
-def undone(fn, *args, state=None, rollback=None):
-    with (rollback or Rollback(state)).record(fn, args) as journal:
-        fn(*args)
-    journal.undo()
-
-
-def committed(fn, *args, state=None, rollback=None):
-    with (rollback or Rollback(state)).record(fn, args):
-        return fn(*args)
-
+from .attempts import LARGE, check_at_each_frame, committed, undone, write
 
 # Collectives
 
@@ -193,7 +142,7 @@ def test_a_committed_steps_copies_make_room_for_the_next_at_once():
         tracemalloc.start()
         for _ in range(2):
             committed(write, x)
-            committed(lambda hidden: write(next(hidden)), iter([x]))
+            committed(lambda hidden: write(hidden()), iter([x]).__next__)
         assert tracemalloc.get_traced_memory()[1] < MiB
         for size in range(20):  # Copies of other sizes take the place of older ones.
             committed(write, np.zeros(8 * MiB + size, np.uint8))
@@ -280,26 +229,27 @@ async def test_what_a_step_changes_in_its_arguments_and_the_state_is_put_back_in
     await check_at_each_frame(program, steps=2)
 
 
-@pytest.mark.parametrize("where", ["state", "closure"])
+@pytest.mark.parametrize("where", ["state", "closure", "both"])
 async def test_a_torch_model_learns_as_if_no_attempt_had_failed(where):
     def program(world, state):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
         data = torch.rand(3, 2) + world.comm.rank
+        if where != "closure":
+            state["model"] = model
         if where == "state":
-            state |= {"model": model, "optimizer": optimizer}
+            state["optimizer"] = optimizer
 
         async def learn(comm):
             model(data)[0].sum().backward()  # It adds to the last step's gradients.
             await all_reduce_many(comm, [each.grad for each in model[0].parameters()])
             await all_reduce_many(comm, [each.grad for each in model[1].parameters()])
-            if where == "state":
-                optimizer.step()
+            optimizer.step()
 
         async def step():
             await world.step(learn)
-            return [(each.tolist(), each.grad.tolist()) for each in model.parameters()]
+            return model.state_dict(), [each.grad.tolist() for each in model.parameters()]
 
         return step
 
@@ -337,6 +287,36 @@ async def test_channels_and_a_closures_counters_are_left_alone():
     assert (receive.receive_nowait(), attempts) == (1, [1])
 
 
+class Trainer:
+    def __init__(self):
+        self.steps, self.small, self.large = 0, np.zeros(2), np.zeros(LARGE)
+
+    def learn(self):
+        self.steps += 1
+        for name in "small", "large":
+            getattr(self, name)[1] -= 1
+
+
+@pytest.mark.parametrize("way", ["argument", "self", "partial"])
+def test_an_object_of_the_programs_own_class_is_put_back(way):
+    trainer, rollback = Trainer(), Rollback(None)
+    call = {
+        "argument": (lambda each: each.learn(), trainer),
+        "self": (trainer.learn,),
+        "partial": (functools.partial(Trainer.learn, self=trainer),),
+    }[way]
+    for steps in range(3):
+        undone(*call, rollback=rollback)
+        assert (trainer.steps, trainer.small[1], trainer.large[1]) == (steps, -steps, -steps)
+        committed(*call, rollback=rollback)
+
+
+@pytest.mark.parametrize("iterator", [iter([1]), (each for each in [1])], ids=["list", "generator"])
+def test_an_iterator_is_refused_as_an_argument(iterator):
+    with pytest.raises(TypeError, match="Take its next item before the step"):
+        committed(next, iterator)
+
+
 # Large arrays
 
 
@@ -354,6 +334,7 @@ def test_a_large_state_that_is_only_read_is_not_copied(pieces):
 
 MISTAKES = {
     "one element": lambda x, older: x.__setitem__(1, 5),
+    "one element of an older view": lambda x, older: older.__setitem__(1, 5),
     "through an older view": lambda x, older: older.__iadd__(1),
     "before a collective": lambda x, older: (older.__iadd__(1), write(x)),
 }
@@ -378,117 +359,28 @@ def test_a_direct_change_to_a_large_torch_tensor_raises_also_in_an_attempt_that_
         committed(change, torch.zeros(2 * LARGE))
 
 
-def test_every_array_is_as_writable_after_a_step_as_before_also_a_view_of_torch_memory():
-    whole, frozen = np.zeros(2 * LARGE), np.zeros(LARGE)
-    frozen.flags.writeable = False
-    arrays = [whole[LARGE:], whole, whole[:LARGE], torch.zeros(2 * LARGE).numpy(), frozen]
-    with pytest.raises(ZeroDivisionError):
-        committed(lambda *arrays: 1 / 0, *arrays)
-    assert [each.flags.writeable for each in arrays] == [True] * 4 + [False]
-    with pytest.raises(ValueError, match="read-only array cannot take a result"):
-        committed(write, frozen)
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[:, ::2]])
+def test_a_sparse_change_that_begins_late_raises_within_twice_as_many_steps(view):
+    x, rollback = np.zeros((LARGE, 4))[view], Rollback(None)
+
+    def change(x, by):
+        x[1, 1] += by
+
+    for by in 0, 0, 1:
+        committed(change, x, by, rollback=rollback)
+    with pytest.raises(ValueError, match="Compute into a new array"):
+        committed(change, x, 1, rollback=rollback)
 
 
-# Arrays that the function finds by name
-
-TOTALS = {}
-
-
-class Summer:
-    def __init__(self):
-        self.total = np.ones(2)
-
-    def add(self):
-        self.total += 1
-        return self.total
-
-    async def __call__(self, comm):
-        return await all_reduce(comm, self.add())
+def test_a_large_argument_and_its_views_stay_writable():
+    x = np.zeros(LARGE)
+    assert committed(lambda x: np.ctypeslib.as_ctypes(x)[0], x) == 0
+    assert committed(lambda x: x[::2], x).flags.writeable
 
 
-def by_closure(rank):
-    first, second = np.ones(2), np.ones(LARGE)
-
-    async def fn(comm):
-        nonlocal first
-        first += 1
-        second[:] += 1
-        await all_reduce(comm, first)
-        return first, (await all_reduce(comm, second))[0]
-
-    return fn
-
-
-def by_global(rank):
-    TOTALS[rank] = np.ones(2)
-
-    async def fn(comm):
-        TOTALS[rank] = TOTALS[rank] + 1
-        return await all_reduce(comm, TOTALS[rank])
-
-    return fn
-
-
-def only_read(rank):
-    total = np.ones(2)
-
-    async def fn(comm):
-        total[:] += 1
-        return await all_reduce(comm, total, out=np.empty(2))
-
-    return fn
-
-
-def by_partial(rank):
-    async def fn(comm, total):
-        total += 1
-        return await all_reduce(comm, total)
-
-    return functools.partial(fn, total=np.ones(2))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [by_closure, by_global, only_read, by_partial, lambda _: Summer(), lambda _: Summer().__call__],
-    ids=["closure", "global", "only read", "partial", "object", "method"],
-)
-async def test_an_array_that_is_changed_before_it_is_reduced_comes_out_right(make):
-    def program(world, state):
-        return functools.partial(world.step, make(world.comm.rank))
-
-    await check_at_each_frame(program, steps=2)
-
-
-def test_an_array_in_an_argument_of_the_programs_own_class_comes_out_right():
-    summer = Summer()
-    undone(lambda summer: write(summer.add()), summer)
-    assert summer.total.tolist() == [1, 1]
-
-
-def test_a_buffer_that_no_collective_takes_is_the_functions_own():
-    buffer, rollback = np.zeros(2), Rollback(None)
-
-    def fill():
-        buffer[:] += 1
-
-    committed(fill, rollback=rollback)
-    undone(fill, rollback=rollback)
-    assert buffer[0] == 2
-
-
-def test_a_large_array_in_a_closure_that_is_only_read_is_copied_once_at_most():
-    data, rollback = np.ones(8 * MiB, np.uint8), Rollback(None)
-
-    def read():
-        return data[0]
-
-    committed(read, rollback=rollback)
-    tracemalloc.start()
-    try:
-        committed(read, rollback=rollback)
-        assert tracemalloc.get_traced_memory()[1] < MiB
-    finally:
-        tracemalloc.stop()
+def test_a_large_torch_argument_can_still_be_resized():
+    committed(len, x := torch.zeros(4 * LARGE, dtype=torch.bfloat16))
+    x.resize_(8 * LARGE)
 
 
 # Real processes

@@ -14,13 +14,13 @@ import trio
 from nexus_trio._internal import JOURNALS
 from nexus_trio.lowlevel import Array, GpuArray, is_tensor
 
-from .._memory import allocation, is_array
+from .._memory import allocation, is_array, is_whole
 from .._state import is_stateful
 from .guard import Guard, is_on_host, make_exact
 from .others import Others
 from .reach import Reach, bound_arguments, identify
 from .saved import Attributes, Elements, Entries, Saved
-from .snapshot import TINY, Snapshot
+from .snapshot import LARGE, TINY, Snapshot
 from .writes import Writes
 
 _FIRST_ROOM = 64 * 2**20  # For copies of named arrays that the function is not known to change:
@@ -66,6 +66,7 @@ class Journal:
 
         self._copied: set[int] = set()  # The ids of named arrays.
         self._paths: dict[Guard, Hashable] = {}  # For the guards of named arrays.
+        self._spares: dict[Guard, Elements] = {}  # To put back only if the guard sees a change.
         # These go by the address of an allocation, which all views of an array share.
         self._written: set[int] = set()
         self._copied_whole: set[int] = set()
@@ -86,7 +87,7 @@ class Journal:
                 guard.start()
                 self._active.setdefault(allocation(guard.array)[0], []).append(guard)
 
-    def _take_named(self, named: list[tuple[Hashable, Any]]) -> None:
+    def _take_named(self, named: Sequence[tuple[Hashable, Any]]) -> None:
         room, first_room = _LATER_ROOM, 0 if self._habits.steps else _FIRST_ROOM
         for path, array in named:
             if isinstance(array, np.ndarray) and not array.flags.writeable:
@@ -98,16 +99,19 @@ class Journal:
                 room -= cost
                 self._copy(array)
             else:
-                self._paths[Guard(array)] = path
+                self._paths[guard := Guard(array)] = path
                 if cost <= first_room:
                     first_room -= cost
-                    self._copy(array)
+                    if cost > LARGE and is_on_host(array):
+                        self._spares[guard] = Elements(array)
+                    else:
+                        self._copy(array)
 
     def _copy(self, array: Any) -> None:
         self._snapshot.add(Elements(array.detach() if is_tensor(array) else array))
         self._copied.add(id(array))
-        if array.nbytes > _LATER_ROOM and array.nbytes == (block := allocation(array))[1]:
-            self._copied_whole.add(block[0])
+        if array.nbytes > _LATER_ROOM and is_whole(array):
+            self._copied_whole.add(allocation(array)[0])
 
     def __enter__(self) -> "Journal":
         self._journals = [*JOURNALS.get(), self]
@@ -156,7 +160,9 @@ class Journal:
     def _stop(self, guard: Guard) -> None:
         if guard.stop() and guard in self._paths:
             self._learn(guard)
-            if id(guard.array) not in self._copied:
+            if guard in self._spares:
+                self._snapshot.add(self._spares[guard])
+            elif id(guard.array) not in self._copied:
                 self._lost.append(guard)
 
     def _learn(self, guard: Guard) -> None:
@@ -182,12 +188,15 @@ class Journal:
             for guard in guards:
                 guard.stop()
         for saved in self._snapshot.saved:
-            # A result may arrive at any time, so an array that takes one is the attempt's alone.
-            if type(saved) is not Elements or (
-                is_on_host(saved.target) and allocation(saved.target)[0] not in self._written
-            ):
+            if type(saved) is not Elements or self._may_be_shared(saved.target):
                 with suppress(Exception):  # From the program's own `state_dict`.
                     self._before.append((saved, saved.read()))
+
+    def _may_be_shared(self, array: Any) -> bool:
+        """Not if it costs too much to compare, or takes a result, which may arrive at any time."""
+        if array.nbytes > LARGE or not is_on_host(array):
+            return False
+        return not self._written or allocation(array)[0] not in self._written
 
     def _after_others(self) -> None:
         befores, self._before = self._before, []
@@ -209,7 +218,7 @@ class Journal:
             self._writes.undo[key] = snapshot.put_back
 
     def before_use(self, value: Any) -> None:
-        if is_array(value):
+        if type(value) is not np.ndarray and is_array(value):
             self._writes.note_use(value)
 
     def before_write(self, value: Any, array: Array) -> None:
@@ -227,6 +236,7 @@ class Journal:
     def _release(self, guard: Guard) -> None:
         """Copy its array. From here on the step may change that."""
         self._stop(guard)
+        self._spares.pop(guard, None)
         self._learn(guard)
         if guard not in self._paths:
             _check_argument(guard)

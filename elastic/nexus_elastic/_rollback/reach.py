@@ -3,8 +3,8 @@
 In ``total += part; await all_reduce(comm, total)`` the collective's own copy comes too late. So
 `total` must be known as the attempt begins, also if it is a global or in a closure.
 
-The search enters containers, the program's functions, and those attributes of the program's objects
-that the code mentions. It saves no container, since a program may count its attempts in one.
+The search enters containers, the program's functions and objects, and those attributes of other
+objects that the code mentions. It saves no container, since a program may count attempts in one.
 """
 
 import functools
@@ -12,7 +12,6 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -89,6 +88,8 @@ class Reach:
 
     def _enter_function(self, path: Path, fn: FunctionType) -> None:
         """A library's function may be a decorator's wrapper, so its closure is searched too."""
+        if fn.__closure__ is None and _package(fn.__module__) in _OURS:
+            return
         names, scope = _names(fn.__code__), fn.__globals__
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             self._search((*path, name), _contents(cell), cell, names)
@@ -120,7 +121,10 @@ class Reach:
             if _package(kind.__module__) not in _OPAQUE:
                 methods, names = _methods(kind, names, self._home)
                 self._search_all(path, methods, None, names)
-                self._search_all(path, _mentioned(attributes(value), names), value, names)
+                own = attributes(value)
+                if not _is_programs_class(kind, self._home):
+                    own = dict(_mentioned(own, names))
+                self._search_all(path, own.items(), value, names)
 
 
 def function_of(fn: Any) -> Any:
@@ -162,8 +166,10 @@ def _name(holder: Any, key: Any) -> Name:
 
 
 def _contents(cell: CellType) -> Any:
-    with suppress(ValueError):  # The variable has no value yet.
+    try:
         return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None
 
 
 def _mentioned(scope: dict[str, Any], names: frozenset[str]) -> list[tuple[str, Any]]:

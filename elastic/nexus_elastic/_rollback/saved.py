@@ -11,8 +11,6 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
-import numpy as np
-
 from nexus_trio.lowlevel import is_tensor
 
 from .._memory import SCALARS, assign, is_array, is_writable
@@ -199,9 +197,8 @@ class Elements(Saved):
 
     def keep_changes(self, before: Any) -> Iterable[Any]:
         after = self.target
-        if isinstance(after, np.ndarray) and after.dtype.hasobject:
-            if before.tobytes() == after.tobytes():
-                return ()
+        if before.equal(after) if is_tensor(after) else before.tobytes() == after.tobytes():
+            return ()
         if (changed := _differences(before, after)).any():
             if (changed & _differences(before, self.contents)).any():
                 raise Conflict

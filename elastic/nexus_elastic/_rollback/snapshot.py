@@ -36,7 +36,7 @@ from .saved import (
 
 LONGEST = 1024  # A longer container that is no argument is taken for data, and is not searched.
 TINY = 4096  # To guard an array of this size would cost more than to copy it.
-_LARGE = 2**20  # An array above this size is not copied,
+LARGE = 2**20  # An array above this size is not copied,
 _ROOM = 8 * 2**20  # nor one that comes after this much has been.
 
 
@@ -50,7 +50,7 @@ class Snapshot:
         self.seen: dict[int, object] = {}  # It holds them, so that no id is used again.
         self.uncopied: list[Any] = []  # The arrays that were too large.
         self.strangers: list[object] = []  # The objects that it left alone.
-        self._largest = math.inf if is_helper else _LARGE
+        self._largest = math.inf if is_helper else LARGE
         self._room = math.inf if is_helper else _ROOM
         self._is_helper = is_helper
 

@@ -22,6 +22,7 @@ class Writes:
         self._owners: dict[int, weakref.ref[Any] | None] = {}  # By the allocation's address.
 
     def note_use(self, array: Any) -> None:
+        """Needless for a numpy array."""
         address = allocation(array)[0]
         if self._owner(address) is None:
             self._owners[address] = _watch_owner(array)
@@ -35,7 +36,7 @@ class Writes:
         key = (footprint(array).ctypes.data, array.shape, array.strides, array.itemsize)
         if key in self.undo:
             return
-        owner = self._owner(address)
+        owner = value if type(value) is np.ndarray and value.flags.owndata else self._owner(address)
         if owner is value:
             self._save_weakly(key, value, owner, lambda array: array)
         elif is_tensor(value) and owner is value.untyped_storage():
@@ -72,11 +73,10 @@ def _layout(tensor: Any) -> tuple[Any, ...]:
 
 
 def _watch_owner(array: Any) -> weakref.ref[Any] | None:
-    """A reference to an object that lives exactly as long as the memory, if there is one.
+    """A reference to a tensor's storage, if that lives exactly as long as the memory.
 
-    A tensor's storage may only borrow its memory, as from numpy, and then it cannot be resized. Nor
+    It may only borrow its memory, as from numpy, and then it cannot be resized. Nor
     can any once numpy has viewed it, so this must be asked before `as_array` does that.
     """
-    if is_tensor(array):
-        return weakref.ref(storage) if (storage := array.untyped_storage()).resizable() else None
-    return weakref.ref(array) if type(array) is np.ndarray and array.flags.owndata else None
+    is_own = is_tensor(array) and array.untyped_storage().resizable()
+    return weakref.ref(array.untyped_storage()) if is_own else None
