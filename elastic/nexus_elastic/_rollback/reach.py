@@ -88,7 +88,7 @@ class Reach:
 
     def _enter_function(self, path: Path, fn: FunctionType) -> None:
         """A library's function may be a decorator's wrapper, so its closure is searched too."""
-        if fn.__closure__ is None and _package(fn.__module__) in _OURS:
+        if fn.__closure__ is None and _is_ours(fn.__module__):
             return
         names, scope = _names(fn.__code__), fn.__globals__
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
@@ -141,18 +141,20 @@ def function_of(fn: Any) -> Any:
 
 def bound_arguments(fn: Any) -> list[Any]:
     """Those that `fn` brings with it: a partial's, and ``self``."""
+    if type(fn) is FunctionType:
+        return []
     if isinstance(fn, partial):
         return [*fn.args, *fn.keywords.values(), *bound_arguments(fn.func)]
-    if type(fn) is MethodType:
-        return [fn.__self__]
-    return [] if type(fn) is FunctionType else [fn]
+    return [fn.__self__ if type(fn) is MethodType else fn]
 
 
 def identify(fn: Any, depth: int = 3) -> Hashable:
     """Its code, and that of the functions in its closure, since it may be a decorator's wrapper."""
     if type(function := function_of(fn)) is not FunctionType:
         return None
-    inner = map(_contents, function.__closure__ or ()) if depth else ()
+    if not (depth and function.__closure__):
+        return function.__code__
+    inner = map(_contents, function.__closure__)
     wrapped = [identify(each, depth - 1) for each in inner if type(each) is FunctionType]
     return function.__code__, *wrapped
 
@@ -173,11 +175,16 @@ def _contents(cell: CellType) -> Any:
 
 
 def _mentioned(scope: dict[str, Any], names: frozenset[str]) -> list[tuple[str, Any]]:
-    return [(name, scope[name]) for name in sorted(scope.keys() & names)]
+    return [(name, scope[name]) for name in sorted(names) if name in scope]
 
 
 def _package(module: str | None) -> str:
     return str(module).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_ours(module: str | None) -> bool:
+    return _package(module) in _OURS
 
 
 @functools.lru_cache(maxsize=1024)
