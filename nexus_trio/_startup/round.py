@@ -141,11 +141,30 @@ class Round:
             free = iter(self._unclaimed())
             for seat in self.seats:
                 seat.rank = next(free) if seat.rank is None else seat.rank
-        cards = [seat.card for seat in sorted(self.seats, key=lambda seat: seat.rank or 0)]
+        holders = self._holders()
+        cards = [
+            msgspec.structs.replace(seat.card, needs_state=seat not in holders)
+            for seat in sorted(self.seats, key=lambda seat: seat.rank or 0)
+        ]
         origin = new_origin(cards[0], self._beacons) if self.is_elastic else None
         self.cards = [
             complete_card(card, rank, own_address, origin) for rank, card in enumerate(cards)
         ]
+
+    def _holders(self) -> list[Seat]:
+        """The founders whose state counts. There is at least one, and the others take it."""
+        former = {seat: seat.card.previous for seat in self.seats if seat.card.previous}
+        if not former:
+            return self.seats
+        last = self._last_epoch()
+        if last.run < self.seats[0].card.run:
+            tokens = {each.token for each in last.members}
+            return [seat for seat, previous in former.items() if previous.token in tokens]
+        # A run that is tried again was broken off, so even one epoch's members may be a step apart.
+        latest = [
+            s for s, each in former.items() if (each.run, each.epoch) == (last.run, last.epoch)
+        ]
+        return [min(latest, key=_former_rank)]
 
     def slot_of(self, rank: int) -> int | None:
         """The launcher's number for a rank of this world, if that is known."""
@@ -204,10 +223,14 @@ class Round:
 
 def _seniority(seat: Seat) -> tuple[bool, bool, int, int]:
     """Members of the previous run come first: by `RANK`, and then in the order that they had."""
-    card, previous = seat.card, seat.card.previous
+    card = seat.card
+    return card.previous is None, card.rank is None, card.rank or 0, _former_rank(seat)
+
+
+def _former_rank(seat: Seat) -> int:
+    previous = seat.card.previous
     tokens = [each.token for each in previous.members] if previous else []
-    place = tokens.index(previous.token) if previous and previous.token in tokens else 0
-    return previous is None, card.rank is None, card.rank or 0, place
+    return tokens.index(previous.token) if previous and previous.token in tokens else 0
 
 
 def new_origin(founder: Card, beacons: bool) -> Origin:

@@ -25,6 +25,8 @@ from nexus_trio import (
 )
 from nexus_trio._launcher.ledger import Exit, Ledger, Standing
 from nexus_trio._site import SITE
+from nexus_trio._startup.messages import Card, Origin, Participant, Previous
+from nexus_trio._startup.round import Round
 from nexus_trio.testing import Crashed, open_simulation
 from support import KEY, wait_until
 from support.crew import Crew
@@ -272,6 +274,32 @@ async def test_a_fixed_world_after_a_death_is_refused_at_once(sim):
 async def test_a_bad_run_is_refused(run, error):
     with pytest.raises(error, match="run must be"):
         await one_run("none", run=run)
+
+
+@pytest.mark.parametrize(
+    ("run", "epochs", "needs_state"),
+    [
+        pytest.param(0, [None, None, None], [], id="the first run"),
+        pytest.param(1, [None, None, None], [], id="a first run that was named"),
+        pytest.param(1, ["012", "012", "012"], [], id="a later run"),
+        pytest.param(1, [None, "12", "12"], [0], id="one has skipped a run"),
+        pytest.param(1, ["012", "12", "12"], [0], id="one has left early"),
+        pytest.param(0, ["120", "120", "120"], [0, 2], id="a retry"),
+        pytest.param(0, [None, "012", "2"], [0, 1], id="a retry from different epochs"),
+    ],
+)
+def test_founders_whose_state_may_be_stale_are_to_take_it(run, epochs, needs_state):
+    """`epochs` has the members of each process's last epoch in run 0, by seniority."""
+    round_ = Round(3, False, {}, lambda: None)
+    for rank, epoch in enumerate(epochs):
+        previous, token = None, str(rank).encode()
+        if epoch is not None:
+            members = [Participant(e.encode(), "", int(e), i) for i, e in enumerate(epoch)]
+            previous = Previous(0, Origin(b"", 0, False), 3 - len(epoch), token, members)
+        card = Card(rank, 3, "", rank, "", 0, 1, "", True, token, {}, run=run, previous=previous)
+        round_.admit(card, None, "")
+    assert len(round_.cards) == 3
+    assert sorted(card.rank for card in round_.cards if card.needs_state) == needs_state
 
 
 # With real processes
