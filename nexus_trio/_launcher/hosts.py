@@ -4,18 +4,23 @@ They form a world of their own, in which host I is rank I. Host 0 founds it at t
 address, and afterwards serves the real ranks at the same address. In that world the launchers
 compare their options, tell each other of every exit, and notice when one of them is gone. So all
 come to the same end, even if a rank dies before it has met any other.
+
+A launcher that is restarted while its job's elastic world runs does not wait for the others, who
+would never come. It has a world to itself, and reaches them by `lines`.
 """
 
 import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import attrs
 import msgspec
 import trio
 
+from .._channel import Channel
 from .._communicator import Communicator
 from .._config import PREFIX, Config
 from .._engine.watchdog import WARN_AFTER
@@ -23,30 +28,49 @@ from .._errors import ConfigError, NexusError
 from .._remote.caller import call
 from .._remote.server import serve
 from .._startup.keeper import keep
-from .._startup.rendezvous import Rendezvous, open_rendezvous
+from .._startup.messages import Heard, Inquiry
+from .._startup.rendezvous import Rendezvous, open_rendezvous, wait_unless_closed
 from .._startup.venue import Venue, listen_at, listen_on_loopback
 from .._ungrouped import ungrouped
 from .._witness import Exited, VotedOut
 from .._world import open_world
 from .environment import own_addresses
 from .ledger import Exit, Standing
+from .lines import Lines, News, Rejoined
 
 _OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
 _OPTION_FOR = {"SIZE": "--hosts", "RANK": "--host-rank", "RENDEZVOUS": "--rendezvous"}
+_SECOND_OPINION = 1.0  # For the ranks' rendezvous to say that the job runs, once it has refused us.
 
 logger = logging.getLogger("nexus_trio")
 
 
 class Hosts:
+    """`config` is the launcher's own, with the job's key and the address where the ranks meet."""
+
     def __init__(
-        self, comm: Communicator, per_host: int, address: str, rendezvous: Rendezvous | None
+        self, comm: Communicator, per_host: int, config: Config, rendezvous: Rendezvous | None
     ) -> None:
-        self.address = address  # Where the ranks meet.
+        assert config.rendezvous is not None
+        assert config.rank is not None
+        self.address = config.rendezvous
+        self.has_rejoined = comm.size != config.size
+        self.on_rejoin: Callable[[list[int]], None] = lambda slots: None  # Of another launcher.
         self.rendezvous = rendezvous  # Only host 0 has it.
         self._comm = comm
         self._news = comm.subgroup(range(comm.size), name="news of members")
         self._per_host = per_host
         self._others = [host for host in range(comm.size) if host != comm.rank]
+        self._note: Callable[[Exited | VotedOut], None] = lambda news: None
+        slots = list(range(config.rank * per_host, (config.rank + 1) * per_host))
+        self._lines = Lines(config, Rejoined(slots) if self.has_rejoined else None)
+        if rendezvous is not None:
+            rendezvous.on_inquiry = partial(self._answer, rendezvous)
+            if self.has_rejoined:
+                rendezvous.stop_waiting_for(slots)
+
+    def name_of(self, host: int) -> str:
+        return self._comm.members[host].host
 
     async def compare(self, options: str) -> None:
         """Raise `ConfigError`, on every host, unless all were given the same `options`."""
@@ -56,22 +80,23 @@ class Hosts:
             if theirs != options:
                 raise ConfigError(
                     f"the hosts disagree: this one, host {self._comm.rank}, has {options}, but "
-                    f"host {host} ({self._comm.members[host].host}) has {theirs}. Give every host "
-                    "the same."
+                    f"host {host} ({self.name_of(host)}) has {theirs}. Give every host the same."
                 )
 
     async def standing(self, host: str, pid: int) -> Standing:
         """Ask the rendezvous, which is lost with host 0, about a process that has ended."""
         if self.rendezvous is not None:
             return _standing(self.rendezvous, host, pid)
-        with suppress(NexusError):
-            return Standing(**await call(self._comm, 0, "standing", host, pid))
-        return Standing()
+        if not self.has_rejoined:
+            with suppress(NexusError):
+                return Standing(**await call(self._comm, 0, "standing", host, pid))
+        return await self._lines.standing(host, pid)
 
     async def report(self, exit: Exit) -> None:
         await self._tell_all(attrs.asdict(exit), _EXITS)
 
-    async def spread(self, news: Exited | VotedOut) -> None:
+    async def spread(self, news: News) -> None:
+        await self._lines.send(news)
         for host in self._others:
             with suppress(NexusError):
                 await self._news.send(msgspec.msgpack.encode(news), host)
@@ -82,36 +107,70 @@ class Hosts:
         async def hear_one(host: int) -> None:
             with suppress(NexusError):
                 while True:
-                    encoded = await _next(self._news, host, 0)
-                    note(msgspec.msgpack.decode(encoded, type=Exited | VotedOut))
+                    news = msgspec.msgpack.decode(await _next(self._news, host, 0), type=News)
+                    self._take(news)
+                    if self.rendezvous is not None:
+                        await self._lines.send(news)
+            if host == 0:
+                await call_host_0()
 
+        async def call_host_0() -> None:
+            await self._lines.keep_calling(partial(self._lines.converse, note=self._hear_on_line))
+
+        self._note = note
         with closing(self._news):  # What comes later is of use to nobody.
             async with trio.open_nursery() as nursery:
                 for host in self._others:
                     nursery.start_soon(hear_one, host)
+                if self.has_rejoined and self.rendezvous is None:
+                    await call_host_0()
                 await trio.sleep_forever()
 
-    async def follow(self, note: Callable[[Exit], Awaitable[None]]) -> None:
-        """Call `note` for each process of the other hosts, when it has ended or is lost."""
+    def _take(self, news: News) -> None:
+        if isinstance(news, Rejoined):
+            self.on_rejoin(news.slots)
+        else:
+            self._note(news)
+
+    async def _hear_on_line(self, news: News) -> None:
+        self._take(news)
+        if self.rendezvous is not None:
+            await self.spread(news)
+
+    async def _answer(self, rendezvous: Rendezvous, channel: Channel, inquiry: Inquiry) -> None:
+        if inquiry.process is not None:
+            await channel.send(_standing(rendezvous, *inquiry.process))
+            await channel.stream.receive_some()  # It hangs up when it has heard.
+            return
+        await wait_unless_closed(rendezvous.has_met_member, channel)
+        await channel.send(Heard())
+        await self._lines.converse(channel, self._hear_on_line)
+
+    async def follow(
+        self,
+        note: Callable[[Exit], Awaitable[None]],
+        lose: Callable[[int, list[int]], Awaitable[None]],
+    ) -> None:
+        """Call `note` for each process of the other hosts that has ended, and `lose` for each
+        launcher that is lost, with the slots that were still filled."""
 
         async def standing(host: str, pid: int) -> dict[str, Any]:
-            return attrs.asdict(await self.standing(host, pid))
+            return msgspec.structs.asdict(await self.standing(host, pid))
+
+        async def follow_one(host: int) -> None:
+            living = set(range(host * self._per_host, (host + 1) * self._per_host))
+            with suppress(NexusError):
+                while living:
+                    exit = Exit(**await _next(self._comm, host, _EXITS))
+                    if exit.fate != "replaced":
+                        living.remove(exit.rank)
+                    await note(exit)
+            if living:
+                await lose(host, sorted(living))
 
         async with serve(self._comm, {"standing": standing}), trio.open_nursery() as nursery:
             for host in self._others:
-                nursery.start_soon(self._follow, host, note)
-
-    async def _follow(self, host: int, note: Callable[[Exit], Awaitable[None]]) -> None:
-        living = set(range(host * self._per_host, (host + 1) * self._per_host))
-        with suppress(NexusError):
-            while living:
-                exit = Exit(**await _next(self._comm, host, _EXITS))
-                if exit.fate != "replaced":
-                    living.remove(exit.rank)
-                await note(exit)
-        for rank in sorted(living):
-            name = f"rank {rank} (host {self._comm.members[host].host})"
-            await note(Exit(rank, name, f"was lost with the launcher of host {host}", 1))
+                nursery.start_soon(follow_one, host)
 
     async def agree_on(self, cause: Exit | None) -> Exit | None:
         """Host 0 has heard whom the ranks blame, so its verdict counts while it lives."""
@@ -165,38 +224,65 @@ async def open_hosts(
             )
             config = attrs.evolve(config, rendezvous=venue.address)
         nursery = await stack.enter_async_context(trio.open_nursery())
+        config = attrs.evolve(config, key=key)
         with _in_terms_of_launchers():
-            comm = await _meet(nursery, _own_config(config, key, per_host), venue, finished)
+            comm = await _meet(nursery, config, per_host, venue, finished)
+        if comm is None:
+            alone = attrs.evolve(config, size=1, rank=0)
+            comm = await keep(nursery, open_world(alone, on_failure="manual"), finished)
         if venue is not None:
             rendezvous = await stack.enter_async_context(
                 open_rendezvous(
                     venue, size, key, config.job, config.encrypt, beacons=not on_loopback
                 )
             )
-        assert config.rendezvous is not None
-        hosts = Hosts(comm, per_host, config.rendezvous, rendezvous)
+        hosts = Hosts(comm, per_host, config, rendezvous)
         # No host starts a rank before this has come from host 0, whose address is theirs by now.
         await hosts.compare(options)
         yield hosts
         finished.set()
 
 
-def _own_config(config: Config, key: str, per_host: int) -> Config:
+def _own_config(config: Config, per_host: int) -> Config:
     addresses = own_addresses(config, per_host) if config.size != 1 else {}
     job = f"{config.job or ''} launchers"
-    return attrs.evolve(config, job=job, key=key, topology="full_mesh", **addresses)
+    return attrs.evolve(config, job=job, topology="full_mesh", **addresses)
 
 
 async def _meet(
-    nursery: trio.Nursery, config: Config, venue: Venue | None, until: trio.Event
-) -> Communicator:
+    nursery: trio.Nursery, config: Config, per_host: int, venue: Venue | None, until: trio.Event
+) -> Communicator | None:
+    """Returns None if the job turns out to be running already."""
     assert config.size is not None
     assert config.key is not None
-    world = open_world(config, on_failure="manual")
+    own, comm = _own_config(config, per_host), None
+    world = open_world(own, on_failure="manual")
+
+    async def stop(_: object = None) -> None:
+        meeting.cancel_scope.cancel()
+
+    async def stop_for_a_member(ours: Rendezvous) -> None:
+        await ours.has_met_member.wait()
+        await stop()
+
     if venue is None:
-        return await keep(nursery, world, until)
-    async with open_rendezvous(venue, config.size, config.key, config.job, config.encrypt) as ours:
-        comm = await keep(nursery, world, until)
+        async with trio.open_nursery() as meeting:
+            meeting.start_soon(Lines(config).keep_calling, stop)
+            try:
+                comm = await keep(nursery, world, until)
+            except NexusError:
+                await trio.sleep(_SECOND_OPINION)
+                raise
+            await stop()
+        return comm
+    async with open_rendezvous(
+        venue, config.size, config.key, own.job, config.encrypt, ranks_job=config.job or ""
+    ) as ours:
+        async with trio.open_nursery() as meeting:
+            if config.size > 1:
+                meeting.start_soon(stop_for_a_member, ours)
+            comm = await keep(nursery, world, until)
+            await stop()
         await ours.wait_until_heard()
     return comm
 

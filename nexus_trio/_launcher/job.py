@@ -120,12 +120,17 @@ class Job:
         ) as hosts:
             async with trio.open_nursery() as witnessing:
                 stand = WitnessStand(hosts, self._end_voted_out, self._grace)
+                hosts.on_rejoin = self._ledger.lose_touch
                 await witnessing.start(stand.serve)
+                if hosts.has_rejoined:
+                    self._ledger.lose_touch(())
+                    await self._say("the job is running already, so this host's ranks join it")
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._follow, hosts)
+                    nursery.start_soon(self._follow, hosts, stand)
                     await self._run_slots(hosts, key, stand.name)
                 await stand.finish()
                 witnessing.cancel_scope.cancel()
+            self._ledger.close()
             await self._conclude(hosts)
 
     async def _run_slots(self, hosts: Hosts, key: str, witness: str) -> None:
@@ -150,7 +155,8 @@ class Job:
         task_status: trio.TaskStatus[None],
     ) -> None:
         """Run a rank, and then its replacements."""
-        rank = await self._start(number, environment, relays, replacement=False)
+        first = environment if hosts.has_rejoined else environment | {f"{PREFIX}RANK": str(number)}
+        rank = await self._start(number, first, relays, replacement=False)
         task_status.started()
         exit = await self._watch(number, rank, hosts, replacement=False)
         while exit.fate == "replaced":
@@ -167,7 +173,7 @@ class Job:
         try:
             process = await trio.lowlevel.open_process(
                 self._command,
-                env=environment if replacement else environment | {f"{PREFIX}RANK": str(number)},
+                env=environment,
                 stdin=None if inherits_input else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -224,9 +230,22 @@ class Job:
             await self._note(hosts, exit)
         return exit
 
-    async def _follow(self, hosts: Hosts) -> None:
+    async def _follow(self, hosts: Hosts, stand: WitnessStand) -> None:
         with self._following:
-            await hosts.follow(partial(self._note, hosts))
+            await hosts.follow(partial(self._note, hosts), partial(self._lose, hosts, stand))
+
+    async def _lose(self, hosts: Hosts, stand: WitnessStand, host: int, slots: list[int]) -> None:
+        """A closed connection proves no death, so in an elastic job the members decide."""
+        name, home = hosts.name_of(host), hosts.rendezvous
+        if not stand.has_met_member and not (home and home.has_met_member.is_set()):
+            for slot in slots:
+                how = f"was lost with the launcher of host {host}"
+                await self._note(hosts, Exit(slot, f"rank {slot} (host {name})", how, 1))
+            return
+        self._ledger.lose_touch(slots)
+        if home is not None:
+            home.stop_waiting_for(slots)
+        await self._say(f"lost touch with the launcher of host {host} ({name}). Ranks here go on.")
 
     async def _note(self, hosts: Hosts, exit: Exit) -> None:
         self._ledger.record(exit)

@@ -7,15 +7,16 @@ An exit code cannot tell a rank that has left from one that has finished, nor a 
 crashed from one that came too late. The rendezvous can, and `Standing` is its word.
 """
 
+from collections.abc import Collection
 from typing import Literal
 
 import attrs
+import msgspec
 
 Fate = Literal["finished", "left", "failed", "replaced", "too late", "behind"]
 
 
-@attrs.frozen
-class Standing:
+class Standing(msgspec.Struct, frozen=True):
     """What the rendezvous knows when a process has ended."""
 
     # Of the elastic world. "none": none has formed. "lost": its members went before it was over.
@@ -44,13 +45,21 @@ class Exit:
 
 class Ledger:
     def __init__(self, size: int, minimum: int, restarts: int) -> None:
-        self.remaining = size  # Those that run, are being replaced, or have finished.
         self.restarts = restarts  # That this host has left.
         self.has_failed = False
+        self._size = size
         self._minimum = minimum
+        self._gone: set[int] = set()  # Slots whose process has ended early, for good.
+        self._is_out_of_touch = False  # Whether there are slots of which it hears no more.
+        self._last: Exit | None = None
         self._anyone_finished = False
         self._deaths: dict[int, Exit] = {}  # The latest that counts in each slot, oldest first.
         self._empty: set[int] = set()  # Slots in which a death was not made good.
+
+    @property
+    def remaining(self) -> int:
+        """Those that run, are being replaced, or have finished, for all that is known."""
+        return self._size - len(self._gone)
 
     def judge(self, code: int, standing: Standing, *, outsider: bool, ending: bool) -> Fate:
         if outsider and standing.behind:
@@ -66,13 +75,27 @@ class Ledger:
 
     def record(self, exit: Exit) -> None:
         self._anyone_finished |= exit.fate == "finished"
-        self.remaining -= exit.fate in ("left", "failed", "behind")
+        self._last = exit
+        if exit.fate in ("left", "failed", "behind"):
+            self._gone.add(exit.rank)
         if exit.code != 0 and not exit.outsider:
             self._deaths.pop(exit.rank, None)
             self._deaths[exit.rank] = exit
         if exit.fate == "failed":
             self._empty.add(exit.rank)
             self.has_failed |= self.remaining < self._minimum
+
+    def lose_touch(self, slots: Collection[int]) -> None:
+        """Processes may be running in these slots, whose exits will not be recorded."""
+        self._is_out_of_touch = True
+        if not self.has_failed:
+            self._gone.difference_update(slots)
+            self._empty.difference_update(slots)
+
+    def close(self) -> None:
+        """No exit is to come. Those out of touch may be dead, so they alone make no success."""
+        if self._is_out_of_touch and not self._anyone_finished and self._last is not None:
+            self.has_failed |= self._last.rank in self._empty
 
     def first_cause(self, blames: dict[int, int]) -> Exit:
         """The first rank to exit may only have been the quickest to react: follow its blame."""

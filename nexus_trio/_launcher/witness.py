@@ -57,6 +57,10 @@ class WitnessStand:
                     except OSError:  # It has run out of descriptors, and the caller can wait.
                         await trio.sleep(_RETRY)
 
+    @property
+    def has_met_member(self) -> bool:
+        return bool(self._tokens)
+
     async def finish(self) -> None:
         """When all ranks here have ended, see that the other hosts have been told."""
         with trio.move_on_after(_LAST_WORDS):
@@ -68,6 +72,8 @@ class WitnessStand:
             await self._hosts.spread(news)
 
     def _note(self, news: Exited | VotedOut) -> None:
+        if news in self._known:  # It may come by two ways.
+            return
         self._known.append(news)
         if isinstance(news, VotedOut):
             self._nursery.start_soon(self._end_after_grace, news.token)

@@ -69,6 +69,7 @@ class Credentials:
     encrypt: bool | None = None
     token: bytes = attrs.Factory(lambda: SITE.get().new_token())
     machine: str = attrs.Factory(lambda: SITE.get().machine)
+    guest_job: str | None = None  # Another, whose calls are accepted too.
     _contexts: dict[bool, ssl.SSLContext] = attrs.field(factory=dict, init=False)
 
     async def authenticate(
@@ -99,6 +100,8 @@ class Credentials:
         if not dialed:
             token = self.token if theirs.token == self.token else ANYONE
             ours = self._greeting(nonce, theirs.nonce, token, encrypt)
+            if self.guest_job is not None and theirs.job == _hash(b"job", self.guest_job):
+                ours = ours._replace(job=theirs.job)
             await stream.send_all(_pack(ours))
         if ours.token != theirs.token:
             raise ProtocolError("another process has that address")

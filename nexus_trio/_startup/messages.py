@@ -17,6 +17,7 @@ A card for an earlier run is refused, and one for a later run waits.
 
 A beacon opens with `Running`, and repeats it at each change of members. The world's home answers
 `Heard`. It sends a `Refusal` to the beacons and members of a world that must end for an older one.
+A launcher opens with `Inquiry`, and `nexus_trio._launcher.lines` shows the rest.
 
 Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. The first is the
 lifeline, on which the dialer says `Chosen` once it has a link that works. A device link takes a
@@ -55,6 +56,7 @@ class Participant(msgspec.Struct, frozen=True, array_like=True):
     host: str
     pid: int
     rank: int
+    slot: int | None = None  # Its `RANK`.
 
     @property
     def process(self) -> tuple[str, int]:
@@ -145,6 +147,10 @@ class Running(msgspec.Struct, frozen=True, tag=True):
     origin: Origin
     epoch: int | None
     cards: Annotated[list[Card], msgspec.Meta(min_length=1)]
+
+
+class Inquiry(msgspec.Struct, frozen=True, tag=True):
+    process: tuple[str, int] | None = None
 
 
 class Over(msgspec.Struct, frozen=True, tag=True):

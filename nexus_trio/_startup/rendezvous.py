@@ -1,7 +1,7 @@
 """The rendezvous server. It only introduces ranks; `messages` shows the conversation."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from math import inf
@@ -28,6 +28,7 @@ from .messages import (
     Formed,
     Go,
     Heard,
+    Inquiry,
     Over,
     Refusal,
     Roster,
@@ -55,15 +56,25 @@ class Rendezvous:
     """
 
     def __init__(
-        self, size: int, address: str, *, only_run: int | None, beacons: bool, callers: Callers
+        self,
+        size: int,
+        address: str,
+        *,
+        only_run: int | None,
+        beacons: bool,
+        callers: Callers,
+        for_launchers: bool,
     ) -> None:
         self.address = address
+        self.on_inquiry: Callable[[Channel, Inquiry], Awaitable[None]] | None = None
+        self.has_met_member = trio.Event()  # Of an elastic world, of any run.
         self.blames: dict[int, int] = {}
         self.entered: dict[Process, int | None] = {}  # Every elastic member, with its `RANK`.
         self.behind: set[Process] = set()  # Those that were refused since a later run had begun.
         self.directory = Directory(beacons=beacons)
         self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
         self._size = size
+        self._for_launchers = for_launchers
         self._callers = callers
         self._only_run = only_run
         self._beacons = beacons
@@ -74,6 +85,7 @@ class Rendezvous:
         self._moved_on: dict[Channel, int] = {}  # Former members, and the run that each waits for.
         self._has_launcher = False
         self._exited: dict[Process, Refusal | None] = {}  # As in `Round`.
+        self._vacant: set[int | None] = set()  # Likewise.
         self._refusal: Refusal | None = None  # For all.
         self._rank_is_missing: Refusal | None = None  # For worlds that need every rank.
         self._short_until = -inf  # Until then, callers hear that the descriptors have run out.
@@ -110,6 +122,12 @@ class Rendezvous:
                 round_.end(refusals[0])
             round_.review(self._own_address)
         self.directory.notify()
+
+    def stop_waiting_for(self, slots: Iterable[int]) -> None:
+        """A later run is to form without the members that have these for their `RANK`."""
+        self._vacant.update(slots)
+        for round_ in self._forming:
+            round_.review(self._own_address)
 
     def _refusal_for(self, card: Card) -> Refusal | None:
         if self._refusal is not None or self._rank_is_missing is None:
@@ -164,8 +182,16 @@ class Rendezvous:
         return self._last_member is not None and self._last_member.run >= run
 
     async def attend(self, channel: Channel) -> None:
-        card: Card | Running = await channel.receive(Card | Running)
+        card: Card | Running | Inquiry = await channel.receive(Card | Running | Inquiry)
         self.directory.unidentified -= 1
+        if isinstance(card, Inquiry):
+            if self.on_inquiry is not None:
+                await self.on_inquiry(channel, card)
+            return
+        if isinstance(card, Running) or card.previous is not None:
+            self.has_met_member.set()
+        if self._for_launchers and (isinstance(card, Running) or card.elastic):
+            return  # It calls again, until the ranks' rendezvous answers.
         if (ip := as_ip(own_host(channel.stream))) is not None and not ip.is_loopback:
             self._own_address = str(ip)
         if isinstance(card, Running):
@@ -213,7 +239,7 @@ class Rendezvous:
                     return late
             if told != running:
                 await channel.send(Waiting([], told := running))
-            await _wait_unless_closed(changed, channel)
+            await wait_unless_closed(changed, channel)
 
     def _end_earlier_runs(self, card: Card) -> Refusal | None:
         """No world is running, so a member that has come for a later run shows that all before
@@ -269,13 +295,15 @@ class Rendezvous:
         assert card.origin is not None
         self._moved_on.pop(channel, None)
         self._last_member = card
+        self._vacant.discard(card.rank)
+        self.has_met_member.set()
         self.entered[card.host, card.pid] = card.rank
         self.directory.add(channel, Running(card.origin, None, [card]))
 
     # Forming
 
     def _open_round(self, run: int) -> Round:
-        round_ = Round(self._size, self._beacons, self._exited, self.directory.notify)
+        round_ = Round(self._size, self._beacons, self._exited, self._vacant, self.directory.notify)
         self._forming = [each for each in self._forming if not each.outcome] + [round_]
         self._rounds = {r: each for r, each in self._rounds.items() if not each.outcome}
         self._rounds[run] = round_
@@ -357,7 +385,7 @@ class Rendezvous:
                 await changed.wait()
 
 
-async def _wait_unless_closed(event: trio.Event, channel: Channel) -> None:
+async def wait_unless_closed(event: trio.Event, channel: Channel) -> None:
     """A rank that waits says nothing, so this raises if it hangs up."""
 
     async def listen() -> None:
@@ -411,6 +439,7 @@ async def open_rendezvous(
     run: int = 0,
     beacons: bool = False,
     callers: Callers | None = None,
+    ranks_job: str | None = None,
 ) -> AsyncIterator[Rendezvous]:
     """Serve a rendezvous at `venue`.
 
@@ -419,13 +448,20 @@ async def open_rendezvous(
             nobody for the next, so that the ranks keep calling until that one's own answers.
         beacons: Whether an elastic world may have outlived an earlier rendezvous at this address.
         callers: Those of the rank in whose loop it runs.
+        ranks_job: Given if launchers meet here: the job of their ranks, or "" if it has no name.
+            Members of its elastic world may call, if they have outlived an earlier launcher.
     """
     raise_limit()
     callers, only_run = callers or Callers(), run if once else None
     rendezvous = Rendezvous(
-        size, venue.address, only_run=only_run, beacons=beacons, callers=callers
+        size,
+        venue.address,
+        only_run=only_run,
+        beacons=beacons,
+        callers=callers,
+        for_launchers=ranks_job is not None,
     )
-    credentials = Credentials(key, job, encrypt)
+    credentials = Credentials(key, job, encrypt, guest_job=ranks_job)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(rendezvous.directory.wait_for_beacons)
         serve = partial(

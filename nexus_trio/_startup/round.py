@@ -6,7 +6,7 @@ Some of them may have died unnoticed, so with `SIZE` seats taken it waits only b
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import attrs
 import msgspec
@@ -38,6 +38,7 @@ class Round:
         beacons: Whether the members of an elastic world are to keep beacons to this rendezvous.
         exited: The processes whose exit a launcher has reported, each with the refusal for a run
             that waits for it, or None if that run may form without it.
+        vacant: Each `RANK` whose member is taken to be gone. If it is not, it comes as a joiner.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Round:
         size: int,
         beacons: bool,
         exited: Mapping[Process, Refusal | None],
+        vacant: Container[int | None],
         on_change: Callable[[], None],
     ) -> None:
         self.size = size
@@ -56,6 +58,7 @@ class Round:
         self.awaits_stragglers = True  # Former members, when `SIZE` seats are taken.
         self._beacons = beacons
         self._exited = exited
+        self._vacant = vacant
         self._on_change = on_change
 
     @property
@@ -131,7 +134,8 @@ class Round:
         return max(known, key=lambda each: (each.run, each.epoch))
 
     def _awaited(self) -> list[Participant]:
-        return [each for each in self._absent() if each.process not in self._exited]
+        absent = [each for each in self._absent() if each.slot not in self._vacant]
+        return [each for each in absent if each.process not in self._exited]
 
     def _give_out_ranks(self, own_address: str) -> None:
         if self.is_later_run:

@@ -81,7 +81,7 @@ class RunEntry:
         assert me.origin is not None
         history = self._history
         if any(card.id == me.id for card in members):
-            names = [Participant(c.token, c.host, c.pid, rank) for rank, c in enumerate(members)]
+            names = [Participant(c.token, c.host, c.pid, i, c.rank) for i, c in enumerate(members)]
             history.previous = Previous(self.number, me.origin, number, me.token, names)
             history.homes = me.homes
             history.may_host = me.origin.beacons and all(card.rank != 0 for card in members)

@@ -18,9 +18,10 @@ from nexus_trio import Config, Evicted
 from nexus_trio._startup.rendezvous import open_rendezvous
 from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import split_address
-from support import KEY, until, wait_until
-from support.crew import Crew
+from support import KEY, proxy, until, wait_until
+from support.crew import Crew, Hand
 from support.hosts import PORT
+from support.processes import finish
 
 
 @pytest.fixture
@@ -278,3 +279,98 @@ def test_a_joiner_waits_for_the_answer_of_a_rank_0_that_computes(processes, free
     (processes.folder / "go on").touch()
     crew.expect([founder, joiner])
     crew.finish()
+
+
+# Launchers
+
+
+async def work_in_a_file():
+    """So that `Hand` can read what a launcher's rank says, and signal it."""
+    import sys
+
+    from support import crew
+
+    with open(f"launcher{os.getppid()}.out", "w") as sys.stdout:
+        crew.say(pid=os.getpid())
+        await crew.work()
+
+
+class Launchers:
+    """One on each host. Each `Hand` of `crew` is the one rank of a launcher, and ends as that."""
+
+    def __init__(self, processes, places, *options, **env):
+        self.crew = Crew(processes, "")
+        self._processes, self._places, self._env = processes, places, env
+        self._options = [f"--hosts={len(places)}", f"--rendezvous={places[0].address}:{PORT}"]
+        self._options += options
+
+    def start(self, host, **env):
+        env = {f"NEXUS_TRIO_{name.upper()}": value for name, value in (self._env | env).items()}
+        return self._processes.start_job(
+            1,
+            work_in_a_file,
+            options=[*self._options, f"--host-rank={host}"],
+            under=self._places[host].under,
+            env=env | {"NEXUS_TRIO_KEY": KEY},
+        )
+
+    def rank_of(self, launcher):
+        path = self._processes.folder / f"launcher{launcher.pid}.out"
+        wait_until(lambda: path.exists() or launcher.poll() is not None, 60)
+        assert path.exists(), finish(launcher).stderr
+        path.with_suffix(".err").touch()
+        hand = Hand(launcher, path)
+        hand.wait_for("pid")
+        hand.pid = hand.said("pid")[0]["pid"]
+        hand.signal = lambda number: os.kill(hand.pid, number)
+        self.crew.hands.append(hand)
+        return hand
+
+    def found(self, **env_of_host_0):
+        started = [self.start(0, **env_of_host_0), *map(self.start, range(1, len(self._places)))]
+        return list(self.crew.expect(list(map(self.rank_of, started))))
+
+    def restart(self, host, hand, number):
+        hand.process.send_signal(number)
+        hand.wait()
+        survivors = [each for each in self.crew.members if each is not hand]
+        return self.crew.expect([*survivors, self.rank_of(self.start(host))])[-1]
+
+
+@pytest.mark.parametrize(
+    ("size", "number", "env"),
+    [(2, signal.SIGTERM, {}), (3, signal.SIGTERM, {"job": "named"}), (3, signal.SIGKILL, {})],
+)
+def test_a_rolling_restart_of_every_launcher_keeps_the_state(hosts, processes, size, number, env):
+    """Of two, each outlives the other only by a proof that reaches a restarted launcher."""
+    launchers = Launchers(processes, hosts.add(size), f"--min={size - 1}", **env)
+    hands = launchers.found()
+    for host in [*range(1, size), 0, 1]:
+        hands[host] = launchers.restart(host, hands[host], number)
+    launchers.crew.finish()
+
+
+def test_a_closed_connection_between_launchers_ends_no_rank(hosts, processes):
+    a, _ = places = hosts.add(2)
+    ports = [(29500 + each, 29600 + each) for each in range(2)]  # Of the rank, and the launcher.
+    proxies = [
+        processes.start(proxy.__file__, front, a.address, back, 600, under=a.under)
+        for front, back in ports
+    ]
+    assert [each.stdout.readline() for each in proxies] == ["up\n"] * 2
+    launchers = Launchers(processes, places, "--grace=0")
+    hands = launchers.found(listen=f"{a.address}:29600", advertise=f"{a.address}:29500")
+    proxies[1].kill()
+    for each in hands:
+        assert "lost touch with the launcher of host" in each.process.stderr.readline()
+    launchers.crew.expect(hands)
+    launchers.crew.finish()
+    assert [each.process.stderr.read() for each in hands] == ["", ""]
+
+
+def test_a_launcher_fails_if_its_ranks_cannot_go_on_without_a_lost_one(hosts, processes):
+    launchers = Launchers(processes, hosts.add(2), "--min=1", unreachable_timeout="1")
+    first, second = launchers.found()
+    first.process.kill()
+    result = finish(second.process)
+    assert (result.returncode, "the job failed, first on rank 1" in result.stderr) == (1, True)

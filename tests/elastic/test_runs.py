@@ -290,7 +290,7 @@ async def test_a_bad_run_is_refused(run, error):
 )
 def test_founders_whose_state_may_be_stale_are_to_take_it(run, epochs, needs_state):
     """`epochs` has the members of each process's last epoch in run 0, by seniority."""
-    round_ = Round(3, False, {}, lambda: None)
+    round_ = Round(3, False, {}, (), lambda: None)
     for rank, epoch in enumerate(epochs):
         previous, token = None, str(rank).encode()
         if epoch is not None:

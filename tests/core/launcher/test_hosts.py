@@ -155,7 +155,7 @@ async def test_launchers_warn_of_nothing_while_a_long_job_runs(free_address, moc
             open_hosts(config, KEY, 1, "", on_loopback=False) as hosts,
             trio.open_nursery() as nursery,
         ):
-            nursery.start_soon(hosts.follow, note)
+            nursery.start_soon(hosts.follow, note, None)
             mock_clock.autojump_threshold = 0.001
             await trio.sleep(2 * WARN_AFTER)
             mock_clock.autojump_threshold = math.inf
