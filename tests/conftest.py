@@ -48,6 +48,7 @@ def _keep_out_of_the_users_settings(tmp_path_factory):
             if name.startswith("NEXUS_TRIO_") or name.endswith("_THREADS"):
                 patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
         yield
 
 

@@ -4,6 +4,7 @@ The *home* is where a world's founders met, and so where a restarted one will ca
 two sources. A member that came by the home keeps that connection. And a few members keep a beacon
 to it (see `beacon`), which they dial again if the home is restarted. So a home that has just opened
 or has just lost its last member cannot yet tell that no world is running, and waits for beacons.
+It waits longer while its `trail` leads to a member that lives and is silent.
 
 If that wait was too short, two worlds come to report here. The younger is then told to end.
 """
@@ -17,6 +18,7 @@ from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._ungrouped import ungrouped
 from .messages import Card, Heard, Origin, Refusal, Running
+from .trail import Trail
 
 BEACON_WAIT = 0.5  # Several times as long as a beacon takes to call again.
 _HANDSHAKE_WAIT = 2.0  # A beacon's handshake is slow while its process runs Python code.
@@ -29,11 +31,13 @@ _SUPERSEDED = Refusal(
 
 
 class Directory:
-    def __init__(self, *, beacons: bool) -> None:
+    def __init__(self, *, beacons: bool, trail: Trail | None = None) -> None:
         self.is_current = not beacons  # Whether any world that runs has had time to report.
         self.unidentified = 0  # Callers that have connected, and have yet to say who they are.
         self.changed = trio.Event()
         self._beacons = beacons
+        self._trail = trail
+        self._following = trio.CancelScope()  # The trail that an earlier process has left.
         self._reports: dict[Channel, Running] = {}
         self._ended: set[Origin] = set()
         self._superseded: set[Origin] = set()
@@ -55,6 +59,8 @@ class Directory:
         if report.origin in self._ended:
             return
         self._reports[channel] = report
+        self._following.cancel()
+        self._leave_trail()
         if self._beacons:
             first = min(self._reports.values(), key=_precedence).origin
             origins = {each.origin for each in self._reports.values()}
@@ -76,7 +82,15 @@ class Directory:
         if origin not in self._ended:
             self._ended.add(origin)
             self._reports = {c: each for c, each in self._reports.items() if each.origin != origin}
+            if self._trail is not None and any(c.origin == origin for c in self._trail.found):
+                self._following.cancel()
+            if self.is_current or self._following.cancel_called:
+                self._leave_trail()
             self.notify()
+
+    def _leave_trail(self) -> None:
+        if self._trail is not None:
+            self._trail.write(self.members())
 
     def has_ended(self, origin: Origin | None) -> bool:
         return origin in self._ended
@@ -87,6 +101,9 @@ class Directory:
 
     async def wait_for_beacons(self) -> None:
         """Keep `is_current` up to date, until cancelled."""
+        if self._trail is not None and self._trail.found:
+            with self._following:
+                await self._trail.follow()
         while self._beacons:
             self._lost_touch = trio.Event()
             await sleep_awake(BEACON_WAIT, steps=5)
@@ -95,6 +112,7 @@ class Directory:
                     await trio.sleep(_HANDSHAKE_WAIT / 20)
             if not self._lost_touch.is_set():
                 self.is_current = True
+                self._leave_trail()
                 self.notify()
                 await self._lost_touch.wait()
             self.unidentified = 0

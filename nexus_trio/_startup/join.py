@@ -40,6 +40,7 @@ from .messages import (
 from .place import Place
 from .round import complete_card, new_origin
 from .runs import RunEntry
+from .trail import Trail
 from .venue import hidden_name, own_hosts
 from .visit import Visit
 from .whereabouts import hosts_of, locate
@@ -94,7 +95,8 @@ async def _found_alone(
     """Found an elastic world without a rendezvous. If its port is fixed, that is the world's home,
     and this process may be a restarted founder whose world has gone on without it."""
     host, port = (LOOPBACK, 0) if config.listen is None else split_address(config.listen)
-    directory = Directory(beacons=port != 0)
+    trail = Trail(f"{host} {port}", config, credentials) if port else None
+    directory = Directory(beacons=port != 0, trail=trail)
     mesh.on_beacon = directory.follow_beacon
     card = _card(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
     if mesh.ran_out.is_set():
@@ -114,14 +116,14 @@ async def _found_alone(
     if not members:
         me = complete_card(card, 0, LOOPBACK, new_origin(card, beacons=port != 0))
         mesh.introduce(me)
-        return Place(me, [me], [], mesh, address=address)
+        return Place(me, [me], [], mesh, address=address, on_over=directory.note_end)
     if members[0].run > run.number:
         run.begin()
         raise too_late(run.number, members[0].run).as_error(_name(config))
     if (disagreement := card.disagreement(members[0])) is not None:
         raise Refusal("config", disagreement).as_error(_name(config))
     me = _become_joiner(card, Formed(members, at_home=True), mesh)
-    return Place(me, members, [], mesh, address=address)
+    return Place(me, members, [], mesh, address=address, on_over=directory.note_end)
 
 
 def _become_joiner(card: Card, formed: Formed, mesh: Mesh) -> Card:

@@ -4,7 +4,7 @@ import os
 import secrets
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,20 +44,32 @@ def cluster_key(config: Config, *, or_host_key: bool = True) -> str:
 
 
 def _host_key_path() -> Path | None:
-    """A key file for a user who cannot write at home, which is the same for a whole host.
-
-    /dev/shm comes first because launchers may give each rank a TMPDIR of its own. Anyone can make
-    folders in these places, so one is used only if it is this user's and closed to all others.
-    """
-    user = os.geteuid()
-    for place in _HOST_KEY_PLACES:
+    """A key file for a user who cannot write at home, which is the same for a whole host."""
+    for folder in _private_folders(_HOST_KEY_PLACES):
         with suppress(OSError):
-            folder = Path(place(), f"nexus-trio-{user}")
+            return _made_if_missing(folder / "key")
+    return None
+
+
+def runtime_folder() -> Path | None:
+    """For files that a restarted process is to find on its host."""
+    places = [lambda: os.environ.get("XDG_RUNTIME_DIR", ""), *_HOST_KEY_PLACES]
+    return next(_private_folders(places), None)
+
+
+def _private_folders(places: list[Callable[[], str]]) -> Iterator[Path]:
+    """/dev/shm comes before TMPDIR, which launchers may set for each rank. Anyone can make folders
+    in these places, so one is used only if it is this user's and closed to all others."""
+    user = os.geteuid()
+    for place in places:
+        with suppress(OSError):
+            if not (parent := place()):
+                continue
+            folder = Path(parent, f"nexus-trio-{user}")
             folder.mkdir(mode=0o700, exist_ok=True)
             found = folder.lstat()
             if stat.S_ISDIR(found.st_mode) and found.st_uid == user and not found.st_mode & 0o077:
-                return _made_if_missing(folder / "key")
-    return None
+                yield folder
 
 
 def _made_if_missing(path: Path) -> Path:

@@ -12,7 +12,7 @@ from .._engine.connection import Connection
 from .auth import Credentials
 from .beacon import Beacon, keeps_beacon
 from .mesh import Mesh
-from .messages import Blame, Card, Over, Refusal, Running
+from .messages import Blame, Card, Origin, Over, Refusal, Running
 from .runs import RunEntry
 from .visit import GRACE
 
@@ -29,12 +29,15 @@ class Place:
     # The rest is for elastic worlds.
     address: str = ""  # Where a joiner can ask this rank.
     on_refusal: Callable[[Refusal], None] = lambda _: None  # The world must end for an older one.
+    on_over: Callable[[Origin], None] = lambda _: None  # For a home that is no rendezvous.
     _run: RunEntry | None = None
     _beacon: Beacon | None = None
     _hung_up: trio.Event = attrs.Factory(trio.Event)
 
     async def tell(self, message: Blame | Card | Over) -> None:
         """Tell the rendezvous, if it is still there."""
+        if isinstance(message, Over) and self.me.origin is not None:
+            self.on_over(self.me.origin)
         if self._rendezvous is not None:
             with trio.move_on_after(GRACE), suppress(*CHANNEL_ERRORS):
                 await self._rendezvous.send(message)

@@ -38,6 +38,7 @@ from .messages import (
 )
 from .round import Process, Round, Seat, complete_card
 from .tally import Tally
+from .trail import Trail
 from .venue import Venue, own_host
 from .whereabouts import locate
 
@@ -64,6 +65,7 @@ class Rendezvous:
         beacons: bool,
         callers: Callers,
         for_launchers: bool,
+        trail: Trail | None,
     ) -> None:
         self.address = address
         self.on_inquiry: Callable[[Channel, Inquiry], Awaitable[None]] | None = None
@@ -71,7 +73,7 @@ class Rendezvous:
         self.blames: dict[int, int] = {}
         self.entered: dict[Process, int | None] = {}  # Every elastic member, with its `RANK`.
         self.behind: set[Process] = set()  # Those that were refused since a later run had begun.
-        self.directory = Directory(beacons=beacons)
+        self.directory = Directory(beacons=beacons, trail=trail)
         self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
         self._size = size
         self._for_launchers = for_launchers
@@ -440,6 +442,7 @@ async def open_rendezvous(
     beacons: bool = False,
     callers: Callers | None = None,
     ranks_job: str | None = None,
+    trail: Trail | None = None,
 ) -> AsyncIterator[Rendezvous]:
     """Serve a rendezvous at `venue`.
 
@@ -450,6 +453,7 @@ async def open_rendezvous(
         callers: Those of the rank in whose loop it runs.
         ranks_job: Given if launchers meet here: the job of their ranks, or "" if it has no name.
             Members of its elastic world may call, if they have outlived an earlier launcher.
+        trail: Where it keeps the members' addresses for the next rendezvous at this address.
     """
     raise_limit()
     callers, only_run = callers or Callers(), run if once else None
@@ -460,6 +464,7 @@ async def open_rendezvous(
         beacons=beacons,
         callers=callers,
         for_launchers=ranks_job is not None,
+        trail=trail,
     )
     credentials = Credentials(key, job, encrypt, guest_job=ranks_job)
     async with trio.open_nursery() as nursery:

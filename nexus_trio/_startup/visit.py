@@ -19,6 +19,7 @@ from .keeper import keep
 from .rendezvous import Rendezvous, open_rendezvous
 from .runs import RunEntry
 from .tally import Tally
+from .trail import Trail
 from .venue import connect_to, find_transport, open_venue, ways_to
 
 GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
@@ -146,6 +147,7 @@ class Visit:
                     run=run.number if run else 0,
                     beacons=run is not None,
                     callers=self._callers,
+                    trail=Trail(address, config, self._credentials) if run else None,
                 ) as rendezvous:
                     yield rendezvous
 

@@ -6,8 +6,10 @@
 import os
 import signal
 import socket
+import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,7 @@ import pytest
 
 from nexus_elastic import open_elastic_world
 from nexus_trio import Config, Evicted
+from nexus_trio._startup.directory import BEACON_WAIT
 from nexus_trio._startup.rendezvous import open_rendezvous
 from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import split_address
@@ -153,17 +156,81 @@ def test_a_restarted_founder_finds_survivors_whose_loops_are_blocked(processes, 
     crew.finish()
 
 
+@pytest.fixture
+def trails(tmp_path):
+    """The variables that give a test a folder of its own for them, and a way to list them."""
+    return {"XDG_RUNTIME_DIR": str(tmp_path)}, lambda: list(tmp_path.glob("nexus-trio-*/*"))
+
+
+def is_listening(pid):
+    """Whether it has a TCP socket. psutil sees none in another network namespace."""
+    inodes = {line.split()[9] for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()}
+    with suppress(FileNotFoundError):
+        return any(os.readlink(each)[8:-1] in inodes for each in Path(f"/proc/{pid}/fd").iterdir())
+    return False
+
+
+def restart_while_stopped(crew, founder, survivors, list_trails, **settings):
+    wait_until(list_trails, 60)
+    for each in survivors:
+        each.signal(signal.SIGSTOP)
+    founder.process.kill()
+    founder.wait()
+    again = crew.start(**settings)
+    wait_until(lambda: is_listening(again.pid), 60)
+    with pytest.raises(subprocess.TimeoutExpired):
+        again.process.wait(3 * BEACON_WAIT)
+    assert not again.said("address"), "it has founded a world"
+    for each in survivors:
+        each.signal(signal.SIGCONT)
+    crew.expect([*survivors, again])
+    crew.finish()
+    assert list_trails() == []
+
+
+@pytest.mark.parametrize("home", ["rendezvous", "listen"])
+def test_a_restarted_founder_waits_for_a_survivor_that_is_stopped(
+    processes, free_address, home, trails
+):
+    crew = Crew(processes, "", env=trails[0])
+    settings = {home: free_address, "rank": 0, "size": 1}
+    (founder,) = crew.expect([crew.start(**settings)])
+    survivor = crew.join(rendezvous=free_address)
+    restart_while_stopped(crew, founder, [survivor], trails[1], **settings)
+
+
+def test_a_restarted_founder_waits_for_stopped_survivors_on_another_host(hosts, processes, trails):
+    a, b = hosts.add(2)
+    crew = Crew(processes, f"{a.address}:{PORT}", env=trails[0])
+    settings = {"under": a.under, "rank": 0, "size": 1}
+    (founder,) = crew.expect([crew.start(**settings)])
+    survivors = [crew.join(under=b.under) for _ in range(2)]
+    restart_while_stopped(crew, founder, survivors, trails[1], **settings)
+
+
+def test_the_trail_of_a_dead_world_holds_up_no_new_job(processes, free_address, trails):
+    crew = Crew(processes, free_address, env=trails[0])
+    for each in [*crew.found(1), crew.join()]:
+        each.process.kill()
+        each.wait()
+    assert len(trails[1]()) == 1
+    assert crew.found(1)[0].steps[0]["step"] == 0
+    assert trails[1]() == []
+
+
 @pytest.mark.parametrize("home", ["rendezvous", "listen"])
 def test_a_world_that_formed_while_the_survivors_were_stopped_makes_way(
-    processes, free_address, home
+    processes, free_address, home, trails
 ):
-    crew = Crew(processes, "")
+    crew = Crew(processes, "", env=trails[0])
     settings = {home: free_address, "rank": 0, "size": 1}
     (founder,) = crew.expect([crew.start(**settings)])
     survivor = crew.join(rendezvous=free_address)
     survivor.signal(signal.SIGSTOP)
     founder.process.kill()
     founder.wait()
+    for each in trails[1]():  # As in a new container.
+        each.unlink()
     younger = [crew.start(**settings), crew.start(rendezvous=free_address)]
     younger[1].wait_for("step")
     survivor.signal(signal.SIGCONT)

@@ -1,0 +1,91 @@
+"""Leads a restarted founder to survivors whose beacons cannot call.
+
+A member that is stopped, or in a call that holds the GIL, runs no thread. But its kernel still
+accepts connections. So a rank that hosts the home keeps the other members' cards in a file, the
+*trail*, and calls them if it finds that file when it starts. Those that are dead refuse at once.
+"""
+
+import hmac
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from math import inf
+from pathlib import Path
+
+import msgspec
+import trio
+
+from .._channel import CHANNEL_ERRORS
+from .._config import Config
+from .._errors import NexusError
+from .._site import SITE, is_simulated
+from .._transport import Traits
+from .auth import Credentials
+from .key import runtime_folder
+from .local import LOCAL, LocalSockets
+from .messages import Card
+from .venue import connect_to
+
+_CONNECT_TIME = 0.4
+
+
+class Trail:
+    """If the file cannot be read or written, the home relies on beacons alone."""
+
+    def __init__(self, home: str, config: Config, credentials: Credentials) -> None:
+        self._config = config
+        self._credentials = credentials
+        self._path: Path | None = None
+        self._written: list[Card] | None = None
+        self.found: list[Card] = []  # What an earlier process at this home has left.
+        if not is_simulated() and (folder := runtime_folder()):
+            job = ascii(("trail", home, config.job)).encode()
+            name = hmac.digest(os.fsencode(credentials.key), job, "sha256")
+            self._path = folder / f"members-{name[:16].hex()}"
+            with suppress(OSError, ValueError, msgspec.DecodeError):
+                self.found = msgspec.msgpack.decode(self._path.read_bytes(), type=list[Card])
+
+    def write(self, members: list[Card]) -> None:
+        """With no member but this process, there is no file."""
+        others = [card for card in members if card.token != self._credentials.token]
+        if self._path is None or others == self._written:
+            return
+        self._written = others
+        with suppress(OSError):
+            if not others:
+                self._path.unlink()
+                return
+            draft = self._path.with_suffix(".new")
+            draft.write_bytes(msgspec.msgpack.encode(others))
+            draft.replace(self._path)
+
+    async def follow(self) -> None:
+        """Return once one of those `found` answers, or none is left that may."""
+
+        async def call(card: Card, address: str, is_local: bool) -> None:
+            with suppress(NexusError, *CHANNEL_ERRORS), trio.move_on_after(_CONNECT_TIME) as scope:
+                async with self._connect(address, is_local) as (stream, traits):
+                    scope.deadline = inf
+                    await self._credentials.authenticate(
+                        stream, traits, dialed=True, wanted=card.token
+                    )
+                    nursery.cancel_scope.cancel()
+
+        with trio.move_on_after(self._config.stall_timeout):
+            async with trio.open_nursery() as nursery:
+                for card in self.found:
+                    # A port may have passed to another process, but a local socket's name has not.
+                    is_local = card.machine == SITE.get().machine
+                    for address in card.addresses.get(LOCAL if is_local else "tcp", []):
+                        nursery.start_soon(call, card, address, is_local)
+
+    @asynccontextmanager
+    async def _connect(
+        self, address: str, is_local: bool
+    ) -> AsyncIterator[tuple[trio.abc.Stream, Traits]]:
+        if is_local:
+            async with LocalSockets(self._config).connect(address) as stream:
+                yield stream, LocalSockets.traits
+        else:
+            async with connect_to(address, self._config) as connection:
+                yield connection
