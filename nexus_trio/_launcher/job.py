@@ -89,6 +89,7 @@ class Job:
         self._console = Console()
         self._group = ProcessGroup()
         self._ranks: list[_Rank] = []
+        self._between_runs: dict[int, bool] = {}  # By slot, as `Ledger.judge` takes it.
         self._ending = trio.Event()
         self._following = trio.CancelScope()  # The other hosts.
         self._patience = trio.CancelScope()  # For output that is still to be written.
@@ -221,7 +222,12 @@ class Job:
                 standing = await hosts.standing(socket.gethostname(), rank.process.pid)
             outsider = replacement and not standing.entered
             ending = self._ending.is_set()
-            fate = self._ledger.judge(code, standing, outsider=outsider, ending=ending)
+            if not outsider:
+                self._between_runs[number] = standing.stage == "over"
+            between = self._between_runs.get(number, False)
+            fate = self._ledger.judge(
+                code, standing, outsider=outsider, ending=ending, between_runs=between
+            )
             exit = Exit(
                 number, rank.name, how, code, fate, outsider, rank.process.pid, socket.gethostname()
             )

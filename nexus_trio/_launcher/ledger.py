@@ -61,14 +61,26 @@ class Ledger:
         """Those that run, are being replaced, or have finished, for all that is known."""
         return self._size - len(self._gone)
 
-    def judge(self, code: int, standing: Standing, *, outsider: bool, ending: bool) -> Fate:
+    def judge(
+        self,
+        code: int,
+        standing: Standing,
+        *,
+        outsider: bool,
+        ending: bool,
+        between_runs: bool = False,
+    ) -> Fate:
+        """`between_runs` is whether the last member in this slot died with its world over. If no
+        run follows for its replacement, it had died at the end of its program, and that counts."""
         if outsider and standing.behind:
             return "behind"  # The next replacement would be too.
+        if outsider and between_runs and standing.stage == "over":
+            return "failed"
         if code == 0:
             return "left" if standing.stage in ("running", "lost") else "finished"
-        if standing.stage == "over" or self._anyone_finished:
+        if self._anyone_finished or (outsider and standing.stage == "over"):
             return "too late" if outsider else "failed"
-        if self.restarts and not ending and standing.stage in ("none", "running"):
+        if self.restarts and not ending and standing.stage in ("none", "running", "over"):
             self.restarts -= 1
             return "replaced"
         return "failed"
@@ -95,6 +107,8 @@ class Ledger:
     def close(self) -> None:
         """No exit is to come. Those out of touch may be dead, so they alone make no success."""
         if self._is_out_of_touch and not self._anyone_finished and self._last is not None:
+            if self._last.fate == "behind":
+                self._empty.add(self._last.rank)
             self.has_failed |= self._last.rank in self._empty
 
     def first_cause(self, blames: dict[int, int]) -> Exit:

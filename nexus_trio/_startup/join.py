@@ -229,6 +229,9 @@ class _Meeting:
             if self._run is not None and refusal.kind in ("over", "late"):
                 self._run.begin()
             self.visit.hang_up()  # Or its own rendezvous would wait to hear from this rank.
+            if self.visit.hosted is not None and refusal.kind == "late":
+                with trio.move_on_after(self._config.timeout):
+                    await self.visit.hosted.form_later_run()
             await self.visit.stop_hosting()
             if refusal.kind == "again":
                 return None

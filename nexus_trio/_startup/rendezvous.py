@@ -129,7 +129,17 @@ class Rendezvous:
         """A later run is to form without the members that have these for their `RANK`."""
         self._vacant.update(slots)
         for round_ in self._forming:
-            round_.review(self._own_address)
+            if round_.is_later_run:
+                round_.review(self._own_address)
+
+    async def form_later_run(self) -> None:
+        """The rank that hosts this rendezvous has come too late for its own run. If members are
+        waiting for a later one, they have nowhere else to meet, so seat them."""
+        if self._moved_on:
+            self._only_run = max(self._moved_on.values())
+            self.directory.notify()
+        while self._moved_on and not self.is_elastic:
+            await self.directory.changed.wait()
 
     def _refusal_for(self, card: Card) -> Refusal | None:
         if self._refusal is not None or self._rank_is_missing is None:
@@ -204,6 +214,8 @@ class Rendezvous:
             return
         if card.previous is None:
             self._exited.pop((card.host, card.pid), None)  # Pids are used again.
+            if card.elastic and card.rank is not None:
+                self.stop_waiting_for([card.rank])  # It has been started again.
         elif card.previous.ended:
             self.directory.note_end(card.previous.origin)
         if card.has_moved_on:
@@ -220,6 +232,8 @@ class Rendezvous:
         finally:
             self._moved_on.pop(channel, None)
             self.directory.remove(channel)
+            if card.has_moved_on:
+                self.directory.notify()
 
     # Elastic worlds
 

@@ -30,6 +30,7 @@ from nexus_trio._startup.round import Round
 from nexus_trio.testing import Crashed, open_simulation
 from support import KEY, wait_until
 from support.crew import Crew
+from support.hosts import PORT
 from support.processes import finish
 
 # In the simulator
@@ -449,6 +450,54 @@ def test_a_restarted_founder_does_not_begin_a_run_that_is_over(processes, free_a
     assert (survivor.wait(), outcomes(survivor.stdout)) == (0, [(0, 1, 2), (1, -1, 1)])
 
 
+async def two_roll_calls(victim, then="go on"):
+    """The process that has `victim` for its `RANK` dies after the first, unless one has before."""
+    import json
+
+    from nexus_elastic import open_elastic_world
+
+    for run in range(2):
+        try:
+            async with open_elastic_world(min_size=3 if then == "wait" else 1) as world:
+                await world.boundary()
+                print(json.dumps({"run": run, "size": world.comm.size}), flush=True)
+        except PeerFailed as error:
+            if then != "wait" or error.kind != "late":
+                raise
+        if Config().rank == victim and run == (then == "end") and not os.path.exists("died"):
+            open("died", "w").close()
+            signal.raise_signal(signal.SIGKILL)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_later_run_forms_without_a_member_that_has_come_back_late(hosts, processes, victim):
+    """On a host of its own, rank 0 alone can listen at the rendezvous."""
+    places = hosts.add(3)
+    crew = Crew(processes, f"{places[0].address}:{PORT}", size=3, timeout=30)
+
+    def start(rank):
+        return crew.start([two_roll_calls, victim], rank=rank, under=places[rank].under)
+
+    hands = list(map(start, range(3)))
+    assert hands.pop(victim).wait() == -signal.SIGKILL
+    again = start(victim)
+    assert (again.wait(), "it has come for run 0" in again.stderr) == (1, True)
+    assert [each.wait() for each in hands] == [0, 0], hands[0].stderr
+    assert outcomes(*(each.stdout for each in hands)) == [(0, 3)] * 2 + [(1, 2)] * 2
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_between_two_runs_is_replaced(processes, victim):
+    job = processes.check(3, two_roll_calls, victim, "wait", options=["--respawn"])
+    assert outcomes(job.stdout) == [(0, 3)] * 3 + [(1, 3)] * 3
+
+
+def test_a_replacement_does_not_hide_a_death_after_the_last_run(processes):
+    job = processes.job(3, two_roll_calls, 0, "end", options=["--respawn"])
+    assert job.returncode == 128 + signal.SIGKILL
+    assert "the job failed, first on rank 0" in job.stderr
+
+
 def test_one_who_joined_by_a_member_finds_the_next_run(processes, free_address):
     async def main():
         from support import crew
@@ -529,3 +578,12 @@ def test_a_replacement_that_was_left_behind_is_no_survivor():
     assert not ledger.has_failed
     ledger.record(Exit(0, "the last member", "", -9, "failed"))
     assert ledger.has_failed
+
+
+def test_a_restarted_launcher_whose_ranks_were_all_left_behind_has_failed():
+    ledger = Ledger(2, 1, 9)
+    ledger.lose_touch([])
+    ledger.record(Exit(1, "its rank", "", 1, "replaced"))
+    ledger.record(Exit(1, "the replacement", "", 1, "behind", outsider=True))
+    ledger.close()
+    assert (ledger.has_failed, ledger.first_cause({}).name) == (True, "its rank")

@@ -142,7 +142,8 @@ async def lose_rank_1(then):
 def test_a_joiner_finds_the_members_and_can_fail_the_job_only_as_one(run_two, then, code, text):
     result = run_two(lose_rank_1, then, options=["--respawn", "--grace=30"])
     assert (result.returncode, text in result.stdout + result.stderr) == (code, True), result.stderr
-    assert result.stderr.count("Starting a replacement") == 1
+    # A member that dies with its world over is replaced, in case another run follows.
+    assert result.stderr.count("Starting a replacement") == 1 + (then == "fails as a member")
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 0), (["--min=1"], 0), (["--min=1"], 4)])
@@ -197,7 +198,7 @@ def test_one_host_can_be_given_the_address_at_which_joiners_call(processes, free
     assert result.stdout.count(free_address) == (0 if by == "another job's variable" else 2)
 
 
-@pytest.mark.parametrize("stage", ["lost", "over", "unknown"])
+@pytest.mark.parametrize("stage", ["lost", "unknown"])
 def test_nothing_is_replaced_where_there_is_nobody_to_join(stage):
     assert Ledger(4, 1, 9).judge(1, Standing(stage), outsider=False, ending=False) == "failed"
 
