@@ -6,8 +6,10 @@
 import os
 import signal
 import socket
+import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,12 +17,14 @@ import pytest
 
 from nexus_elastic import open_elastic_world
 from nexus_trio import Config, Evicted
+from nexus_trio._startup.directory import BEACON_WAIT
 from nexus_trio._startup.rendezvous import open_rendezvous
 from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import split_address
-from support import KEY, until, wait_until
-from support.crew import Crew
+from support import KEY, proxy, until, wait_until
+from support.crew import Crew, Hand
 from support.hosts import PORT
+from support.processes import finish
 
 
 @pytest.fixture
@@ -152,17 +156,81 @@ def test_a_restarted_founder_finds_survivors_whose_loops_are_blocked(processes, 
     crew.finish()
 
 
+@pytest.fixture
+def trails(tmp_path):
+    """The variables that give a test a folder of its own for them, and a way to list them."""
+    return {"XDG_RUNTIME_DIR": str(tmp_path)}, lambda: list(tmp_path.glob("nexus-trio-*/*"))
+
+
+def is_listening(pid):
+    """Whether it has a TCP socket. psutil sees none in another network namespace."""
+    inodes = {line.split()[9] for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()}
+    with suppress(FileNotFoundError):
+        return any(os.readlink(each)[8:-1] in inodes for each in Path(f"/proc/{pid}/fd").iterdir())
+    return False
+
+
+def restart_while_stopped(crew, founder, survivors, list_trails, **settings):
+    wait_until(list_trails, 60)
+    for each in survivors:
+        each.signal(signal.SIGSTOP)
+    founder.process.kill()
+    founder.wait()
+    again = crew.start(**settings)
+    wait_until(lambda: is_listening(again.pid), 60)
+    with pytest.raises(subprocess.TimeoutExpired):
+        again.process.wait(3 * BEACON_WAIT)
+    assert not again.said("address"), "it has founded a world"
+    for each in survivors:
+        each.signal(signal.SIGCONT)
+    crew.expect([*survivors, again])
+    crew.finish()
+    assert list_trails() == []
+
+
+@pytest.mark.parametrize("home", ["rendezvous", "listen"])
+def test_a_restarted_founder_waits_for_a_survivor_that_is_stopped(
+    processes, free_address, home, trails
+):
+    crew = Crew(processes, "", env=trails[0])
+    settings = {home: free_address, "rank": 0, "size": 1}
+    (founder,) = crew.expect([crew.start(**settings)])
+    survivor = crew.join(rendezvous=free_address)
+    restart_while_stopped(crew, founder, [survivor], trails[1], **settings)
+
+
+def test_a_restarted_founder_waits_for_stopped_survivors_on_another_host(hosts, processes, trails):
+    a, b = hosts.add(2)
+    crew = Crew(processes, f"{a.address}:{PORT}", env=trails[0])
+    settings = {"under": a.under, "rank": 0, "size": 1}
+    (founder,) = crew.expect([crew.start(**settings)])
+    survivors = [crew.join(under=b.under) for _ in range(2)]
+    restart_while_stopped(crew, founder, survivors, trails[1], **settings)
+
+
+def test_the_trail_of_a_dead_world_holds_up_no_new_job(processes, free_address, trails):
+    crew = Crew(processes, free_address, env=trails[0])
+    for each in [*crew.found(1), crew.join()]:
+        each.process.kill()
+        each.wait()
+    assert len(trails[1]()) == 1
+    assert crew.found(1)[0].steps[0]["step"] == 0
+    assert trails[1]() == []
+
+
 @pytest.mark.parametrize("home", ["rendezvous", "listen"])
 def test_a_world_that_formed_while_the_survivors_were_stopped_makes_way(
-    processes, free_address, home
+    processes, free_address, home, trails
 ):
-    crew = Crew(processes, "")
+    crew = Crew(processes, "", env=trails[0])
     settings = {home: free_address, "rank": 0, "size": 1}
     (founder,) = crew.expect([crew.start(**settings)])
     survivor = crew.join(rendezvous=free_address)
     survivor.signal(signal.SIGSTOP)
     founder.process.kill()
     founder.wait()
+    for each in trails[1]():  # As in a new container.
+        each.unlink()
     younger = [crew.start(**settings), crew.start(rendezvous=free_address)]
     younger[1].wait_for("step")
     survivor.signal(signal.SIGCONT)
@@ -278,3 +346,98 @@ def test_a_joiner_waits_for_the_answer_of_a_rank_0_that_computes(processes, free
     (processes.folder / "go on").touch()
     crew.expect([founder, joiner])
     crew.finish()
+
+
+# Launchers
+
+
+async def work_in_a_file():
+    """So that `Hand` can read what a launcher's rank says, and signal it."""
+    import sys
+
+    from support import crew
+
+    with open(f"launcher{os.getppid()}.out", "w") as sys.stdout:
+        crew.say(pid=os.getpid())
+        await crew.work()
+
+
+class Launchers:
+    """One on each host. Each `Hand` of `crew` is the one rank of a launcher, and ends as that."""
+
+    def __init__(self, processes, places, *options, **env):
+        self.crew = Crew(processes, "")
+        self._processes, self._places, self._env = processes, places, env
+        self._options = [f"--hosts={len(places)}", f"--rendezvous={places[0].address}:{PORT}"]
+        self._options += options
+
+    def start(self, host, **env):
+        env = {f"NEXUS_TRIO_{name.upper()}": value for name, value in (self._env | env).items()}
+        return self._processes.start_job(
+            1,
+            work_in_a_file,
+            options=[*self._options, f"--host-rank={host}"],
+            under=self._places[host].under,
+            env=env | {"NEXUS_TRIO_KEY": KEY},
+        )
+
+    def rank_of(self, launcher):
+        path = self._processes.folder / f"launcher{launcher.pid}.out"
+        wait_until(lambda: path.exists() or launcher.poll() is not None, 60)
+        assert path.exists(), finish(launcher).stderr
+        path.with_suffix(".err").touch()
+        hand = Hand(launcher, path)
+        hand.wait_for("pid")
+        hand.pid = hand.said("pid")[0]["pid"]
+        hand.signal = lambda number: os.kill(hand.pid, number)
+        self.crew.hands.append(hand)
+        return hand
+
+    def found(self, **env_of_host_0):
+        started = [self.start(0, **env_of_host_0), *map(self.start, range(1, len(self._places)))]
+        return list(self.crew.expect(list(map(self.rank_of, started))))
+
+    def restart(self, host, hand, number):
+        hand.process.send_signal(number)
+        hand.wait()
+        survivors = [each for each in self.crew.members if each is not hand]
+        return self.crew.expect([*survivors, self.rank_of(self.start(host))])[-1]
+
+
+@pytest.mark.parametrize(
+    ("size", "number", "env"),
+    [(2, signal.SIGTERM, {}), (3, signal.SIGTERM, {"job": "named"}), (3, signal.SIGKILL, {})],
+)
+def test_a_rolling_restart_of_every_launcher_keeps_the_state(hosts, processes, size, number, env):
+    """Of two, each outlives the other only by a proof that reaches a restarted launcher."""
+    launchers = Launchers(processes, hosts.add(size), f"--min={size - 1}", **env)
+    hands = launchers.found()
+    for host in [*range(1, size), 0, 1]:
+        hands[host] = launchers.restart(host, hands[host], number)
+    launchers.crew.finish()
+
+
+def test_a_closed_connection_between_launchers_ends_no_rank(hosts, processes):
+    a, _ = places = hosts.add(2)
+    ports = [(29500 + each, 29600 + each) for each in range(2)]  # Of the rank, and the launcher.
+    proxies = [
+        processes.start(proxy.__file__, front, a.address, back, 600, under=a.under)
+        for front, back in ports
+    ]
+    assert [each.stdout.readline() for each in proxies] == ["up\n"] * 2
+    launchers = Launchers(processes, places, "--grace=0")
+    hands = launchers.found(listen=f"{a.address}:29600", advertise=f"{a.address}:29500")
+    proxies[1].kill()
+    for each in hands:
+        assert "lost touch with the launcher of host" in each.process.stderr.readline()
+    launchers.crew.expect(hands)
+    launchers.crew.finish()
+    assert [each.process.stderr.read() for each in hands] == ["", ""]
+
+
+def test_a_launcher_fails_if_its_ranks_cannot_go_on_without_a_lost_one(hosts, processes):
+    launchers = Launchers(processes, hosts.add(2), "--min=1", unreachable_timeout="1")
+    first, second = launchers.found()
+    first.process.kill()
+    result = finish(second.process)
+    assert (result.returncode, "the job failed, first on rank 1" in result.stderr) == (1, True)
