@@ -194,6 +194,27 @@ async def test_an_evicted_member_tries_its_run_again_only_with_the_same_state(si
     assert second == last == [[0, 1, 2]] * 10
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+async def test_a_founder_that_has_passed_over_a_run_takes_the_state_of_those_who_did_it(
+    sim, victim
+):
+    async def main():
+        state = {"steps": 0}
+        for run in [1] if sim.now else [0, 1]:
+            async with open_elastic_world(state, run=run) as world:
+                first = world.epoch, await all_gather_values(world.comm, state["steps"])
+                while state["steps"] < 5 * (run + 1):
+                    await world.step(roll_call, "any")
+                    state["steps"] += 1
+            await trio.sleep_until(10)
+        return first, state["steps"]
+
+    sim.restart(victim, at=8)
+    results = await sim.run(3, main)
+    del results[victim]
+    assert results == [((0, [5, 5, 5]), 10)] * 3
+
+
 async def test_an_evicted_worker_tries_its_run_again_with_the_same_model_and_dataset(sim):
     async def main():
         model, data, sizes = Model(), np.zeros(100), []

@@ -121,6 +121,8 @@ class Job:
         if self._rendezvous is not None and not silent:
             index = process.kernel.index
             fate = "failed" if index < self.size else "replaced"  # No world needs a joiner to form.
+            if not (isinstance(process.result, BaseException) or self._rendezvous.is_elastic):
+                fate = "finished"
             self._rendezvous.rank_exited(index, how, (process.host, process.pid), fate=fate)
         if not self._alive:
             self._finish()

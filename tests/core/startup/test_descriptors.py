@@ -11,7 +11,7 @@ from aioquic.quic.connection import QuicConnection
 from nexus_collectives import barrier
 from nexus_transports.shm import ShmTransport
 from nexus_trio import Config, NexusError, open_world, run_local
-from support import KEY
+from support import KEY, wait_until
 from support.processes import finish
 from support.quic_libraries import client
 
@@ -152,6 +152,8 @@ def test_strangers_at_every_listener_take_few_descriptors_and_keep_no_joiner_out
     founder = start(0, 1, 64, elastic=True)
     assert founder.stdout.readline() == "member\n"
     process = psutil.Process(founder.pid)
+    # Both ends of its own call to the rendezvous, and of its beacon.
+    wait_until(lambda: sum(e.status == "ESTABLISHED" for e in process.net_connections()) == 4, 60)
     before = process.num_fds()
     streams = [(socket.AF_INET, e.laddr) for e in process.net_connections() if e.status == "LISTEN"]
     streams += [

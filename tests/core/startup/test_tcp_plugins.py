@@ -75,6 +75,7 @@ async def meet(check, config, **of_rank_0):
 
 async def test_only_lifelines_have_a_time_limit():
     async def main(comm):
+        await all_reduce(comm, 1)
         options = [
             (
                 each.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT),
@@ -82,7 +83,8 @@ async def test_only_lifelines_have_a_time_limit():
             )
             for each in streams
         ]
-        assert options == [(4000, 1)] * 2 + [(0, 0)] * 2
+        # Half a second may pass before a ping goes unanswered.
+        assert options == [(3500, 1)] * 2 + [(0, 0)] * 2
         await all_reduce(comm, 1)
 
     streams = []
