@@ -3,6 +3,7 @@ import gc
 import importlib
 import marshal
 import os
+import signal
 import socket
 import sys
 
@@ -20,6 +21,9 @@ pytest_plugins = ["support.gpu_fixtures"]
 
 # Many containers set PYTHONDONTWRITEBYTECODE, and then each run would compile the tests again.
 sys.dont_write_bytecode = False
+
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

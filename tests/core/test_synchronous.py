@@ -79,7 +79,6 @@ def test_launch_refuses(work, error, arguments):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_an_interrupted_launch(work, processes, number):
     def main():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             launch(2, "work:idle")
         except KeyboardInterrupt:
@@ -136,7 +135,6 @@ def test_ctrl_c_cancels_a_blocking_call_and_the_world_goes_on(processes):
             os.kill(os.getpid(), signal.SIGINT)
             await comm.recv(1 - comm.rank)
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with open_blocking_world() as world:
             with pytest.raises(KeyboardInterrupt):
                 world.run(interrupted)

@@ -156,7 +156,6 @@ def test_a_script_that_ends_early_is_reported_with_its_reason(processes):
 
 def test_ctrl_c_ends_a_rank_that_waits_and_the_other_hears_of_it(processes):
     def main():
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         init()
         if rank == 0:
             work = dist.barrier(async_op=True)
