@@ -6,7 +6,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from ._blocking import open_blocking_world
     from ._communicator import Communicator
-    from ._config import Config
+    from ._config.settings import Config
     from ._errors import (
         AuthError,
         CollectiveAborted,
@@ -56,7 +56,7 @@ __all__ = [
 # Names load on first use, since pytest imports this package for its plugin in every project.
 _MODULES = {
     "Communicator": "._communicator",
-    "Config": "._config",
+    "Config": "._config.settings",
     "Member": "._member",
     "Traits": "._transport",
     "call": "._remote.caller",

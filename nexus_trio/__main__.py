@@ -1,5 +1,5 @@
 """``python -m nexus_trio`` is the ``nexus-trio`` command."""
 
-from ._launcher.cli import main
+from ._cli.main import main
 
 main(prog_name="nexus-trio")

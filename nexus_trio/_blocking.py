@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import trio
 
+from ._arrays.gpu.libraries import note_current_gpu, note_producers
 from ._communicator import Communicator
-from ._config import Config
+from ._config.settings import Config
 from ._errors import NexusError
 from ._fork import end_child
-from ._gpu.libraries import note_current_gpu, note_producers
 from ._rank import is_clean_exit
 from ._ungrouped import without_cancellations
 from ._world import OnFailure, open_world

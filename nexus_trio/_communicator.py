@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from ._arrays import Array
+from ._arrays.host import Array
 from ._member import Member
 from ._topology import Network
 

@@ -8,10 +8,10 @@ import trio
 
 from ._addresses import LOOPBACK
 from ._arguments import world_size
-from ._config import Config, resolve_config
+from ._config.settings import Config, resolve_config
 from ._engine.causes import cause_of
 from ._rank import require_trio
-from ._startup.key import new_key
+from ._security.key import new_key
 from ._startup.rendezvous import open_rendezvous
 from ._startup.venue import listen_on_loopback
 from ._ungrouped import ungrouped, without_cancellations

@@ -18,13 +18,14 @@ import msgspec
 import trio
 
 from ._communicator import Communicator
-from ._config import Config
-from ._engine import frames, lifeline
+from ._config.settings import Config
+from ._engine import frames
 from ._engine.causes import Cause, clip, raised
 from ._engine.connection import Farewell
-from ._engine.elastic import ElasticEngine
+from ._engine.failure import lifeline
 from ._engine.frames import Kind
 from ._engine.peer import Peer
+from ._engine.worlds.elastic import ElasticEngine
 from ._errors import NexusError
 from ._member import Member, name_member
 from ._rank import open_rank

@@ -6,10 +6,10 @@ from typing import Generic, Protocol, TypeVar
 
 import trio
 
-from ._config import Config, check_launcher, resolve_config
+from ._config.settings import Config, check_launcher, resolve_config
 from ._engine.causes import Cause, cause_of, raised
 from ._engine.connection import Farewell
-from ._engine.engine import Engine
+from ._engine.worlds.engine import Engine
 from ._errors import NexusError
 from ._fork import end_child
 from ._site import SITE

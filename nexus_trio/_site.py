@@ -15,8 +15,8 @@ from ._member import FIRST_JOINER_ID
 from ._witness import Witness, call_launcher
 
 if TYPE_CHECKING:
-    from ._config import Config
-    from ._engine.engine import Engine
+    from ._config.settings import Config
+    from ._engine.worlds.engine import Engine
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 if TYPE_CHECKING:
-    from ._config import Config
+    from ._config.settings import Config
 
 API_VERSION = 1
 

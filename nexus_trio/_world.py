@@ -6,9 +6,9 @@ from functools import partial
 from typing import Literal
 
 from ._communicator import Communicator
-from ._config import Config
+from ._config.settings import Config
 from ._engine.causes import Cause
-from ._engine.fixed import FixedEngine
+from ._engine.worlds.fixed import FixedEngine
 from ._errors import NexusError
 from ._rank import open_rank
 from ._startup.place import Place

@@ -1,7 +1,9 @@
 """What the authors of transports and collectives need, and programs do not."""
 
 from ._addresses import join_address, split_address
-from ._arrays import (
+from ._arrays.gpu.array import GpuArray, footprint
+from ._arrays.gpu.libraries import empty_on_gpu, note_producers
+from ._arrays.host import (
     Array,
     as_array,
     describe_array,
@@ -12,19 +14,17 @@ from ._arrays import (
     to_tensor,
     write_elements,
 )
+from ._arrays.values import check_value, decode_value, encode_value, stage_value
 from ._communicator import Call, PeerStats
-from ._engine.framing import Framer
-from ._engine.lanes import LaneLink, LaneStream
+from ._engine.links.framing import Framer
+from ._engine.links.lanes import LaneLink, LaneStream
 from ._fork import close_on_fork
-from ._gpu.array import GpuArray, footprint
-from ._gpu.libraries import empty_on_gpu, note_producers
 from ._printable import printable
 from ._site import is_simulated
 from ._sockets import expect_answers
 from ._topology import Network
 from ._transport import MAX_HEAD, MAX_PAYLOAD, DeviceLink, Link, Transport
 from ._ungrouped import ungrouped
-from ._values import check_value, decode_value, encode_value, stage_value
 
 __all__ = [
     "MAX_HEAD",

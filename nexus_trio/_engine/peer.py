@@ -12,11 +12,11 @@ from .._transport import Link
 from .causes import Cause
 from .connection import Profile
 from .frames import NO_PAYLOAD, Frame
-from .lanes import LaneLink
+from .links.lanes import LaneLink
 
 if TYPE_CHECKING:
-    from .bridge import Bridge
-    from .inbox import Message
+    from .gpu.bridge import Bridge
+    from .messages.inbox import Message
     from .waiting import Wait, Waiting
 
 _BATCH = 32  # Frames that the reader handles before it lets other tasks run.

@@ -1,1 +1,1 @@
-"""The ``nexus-trio`` command, and the launcher behind ``nexus-trio run``."""
+"""The launcher behind ``nexus-trio run`` and `launch`."""

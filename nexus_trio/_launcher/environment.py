@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .._config import PREFIX, Config, shift_ports
+from .._config.settings import PREFIX, Config, shift_ports
 from .threads import thread_pool_sizes
 
 

@@ -22,8 +22,8 @@ import trio
 
 from .._channel import Channel
 from .._communicator import Communicator
-from .._config import PREFIX, Config
-from .._engine.watchdog import WARN_AFTER
+from .._config.settings import PREFIX, Config
+from .._engine.failure.watchdog import WARN_AFTER
 from .._errors import ConfigError, NexusError
 from .._remote.caller import call
 from .._remote.server import serve

@@ -10,11 +10,11 @@ from functools import partial
 import attrs
 import trio
 
-from .._config import PREFIX, Config
+from .._config.settings import PREFIX, Config
 from .._errors import ConfigError, summarize
 from .._member import name_rank
 from .._printable import printable
-from .._startup.key import cluster_key, new_key
+from .._security.key import cluster_key, new_key
 from .._witness import RESPAWNS, VARIABLE
 from .environment import environments
 from .hosts import Hosts, open_hosts

@@ -15,11 +15,11 @@ import trio
 
 from .._addresses import LOOPBACK
 from .._arguments import world_size
-from .._config import Config, resolve_config
+from .._arrays.values import decode_value, encode_value
+from .._config.registry import load_transports
+from .._config.settings import Config, resolve_config
 from .._errors import PeerFailed, RemoteError
-from .._registry import load_transports
 from .._ungrouped import ungrouped
-from .._values import decode_value, encode_value
 from .job import Job
 
 

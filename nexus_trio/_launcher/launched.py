@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import trio
 
-from .._config import Config
-from .._values import decode_value, encode_value
+from .._arrays.values import decode_value, encode_value
+from .._config.settings import Config
 from .._world import open_world
 
 

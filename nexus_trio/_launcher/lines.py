@@ -18,9 +18,9 @@ import msgspec
 import trio
 
 from .._channel import CHANNEL_ERRORS, Channel
-from .._config import Config
+from .._config.settings import Config
 from .._errors import NexusError
-from .._startup.auth import Credentials
+from .._security.auth import Credentials
 from .._startup.callers import Callers
 from .._startup.messages import Heard, Inquiry
 from .._startup.visit import GRACE, Visit

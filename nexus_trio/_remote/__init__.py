@@ -1,1 +1,1 @@
-"""Remote tasks. `_engine/tasks.py` shows the conversation."""
+"""Remote tasks. `_engine/messages/tasks.py` shows the conversation."""

@@ -9,8 +9,8 @@ import trio
 
 from .._communicator import Communicator
 from .._engine.contexts import REPLIES, REQUESTS
-from .._engine.exchange import Exchange
-from .._engine.group import as_group
+from .._engine.messages.exchange import Exchange
+from .._engine.worlds.group import as_group
 from .._errors import RemoteError
 from .._member import Member
 from .._ungrouped import ungrouped

@@ -11,10 +11,10 @@ import trio
 from .._arguments import integer
 from .._communicator import Communicator
 from .._engine.contexts import REPLIES, REQUESTS
-from .._engine.engine import Engine
-from .._engine.exchange import Exchange
-from .._engine.group import Group, as_group
-from .._engine.tasks import Key
+from .._engine.messages.exchange import Exchange
+from .._engine.messages.tasks import Key
+from .._engine.worlds.engine import Engine
+from .._engine.worlds.group import Group, as_group
 from .._site import SITE
 from .._ungrouped import ungrouped
 from .caller import check_name

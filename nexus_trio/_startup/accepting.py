@@ -19,11 +19,11 @@ from .._awake import sleep_awake
 from .._channel import Channel
 from .._errors import AuthError, ProtocolError, summarize
 from .._fork import close_on_fork
+from .._security.auth import Credentials
 from .._site import is_simulated
 from .._sockets import ends_of
 from .._transport import Traits
 from .._ungrouped import ungrouped
-from .auth import Credentials
 from .callers import Callers
 from .descriptors import count_free, describe_shortage, is_shortage
 

@@ -18,9 +18,9 @@ import trio
 
 from .._addresses import LOOPBACK, join_address, split_address, split_scheme
 from .._channel import Channel
-from .._config import Config
+from .._config.settings import Config
+from .._security.auth import Credentials
 from .._site import is_simulated
-from .auth import Credentials
 from .dialing import first_to_open
 from .messages import Card, Heard, Refusal, Running
 from .venue import EVERYWHERE, connect_to, ways_to

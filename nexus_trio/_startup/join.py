@@ -11,20 +11,20 @@ import trio
 
 from .._addresses import LOOPBACK, split_address
 from .._channel import CHANNEL_ERRORS, Channel
-from .._config import Config
+from .._config.registry import DEFAULT_TRANSPORTS, load_transports
+from .._config.settings import Config
 from .._engine.connection import Connection
-from .._engine.watchdog import WARN_AFTER
+from .._engine.failure.watchdog import WARN_AFTER
 from .._errors import ConfigError, TransportUnavailable, summarize
 from .._member import name_rank, name_ranks
-from .._registry import DEFAULT_TRANSPORTS, load_transports
+from .._security.auth import Credentials
+from .._security.key import cluster_key
 from .._site import SITE
 from .._topology import build_graph
 from .._ungrouped import ungrouped
-from .auth import Credentials
 from .beacon import homes_for
 from .descriptors import can_open, describe_shortage, is_shortage, raise_limit
 from .directory import Directory
-from .key import cluster_key
 from .mesh import Mesh
 from .messages import (
     Card,

@@ -10,8 +10,8 @@ import trio
 from .._channel import Channel
 from .._engine import frames
 from .._engine.causes import Cause, clip
-from .._engine.elastic import ElasticEngine
 from .._engine.frames import Kind
+from .._engine.worlds.elastic import ElasticEngine
 from .._errors import PeerFailed, TransportUnavailable
 from .._topology import build_graph
 from .descriptors import is_shortage

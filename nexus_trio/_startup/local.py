@@ -4,7 +4,7 @@ Whatever transport carries their link, these are Unix sockets. No proxy can stan
 ends of one, so its end is the kernel's own word that the process has ended.
 """
 
-from .._config import Config
+from .._config.settings import Config
 from .._transport import API_VERSION, Traits
 from .._unix import UnixSockets
 

@@ -13,17 +13,18 @@ import trio
 
 from .._addresses import LOOPBACK, join_address, split_address
 from .._channel import Channel
-from .._config import Config
+from .._config.registry import load_transports, skip_transport
+from .._config.settings import Config
 from .._engine.connection import Connection
-from .._engine.links import StreamLink
+from .._engine.links.streams import StreamLink
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
-from .._registry import load_transports, skip_transport
+from .._security.auth import Credentials
+from .._security.tls import TlsLink, TlsStream
 from .._site import is_simulated
 from .._sockets import ends_of, limit_silence, tcp_socket_of
 from .._transport import Link, Traits
 from .accepting import serve_authenticated
-from .auth import Credentials
 from .callers import Callers
 from .descriptors import can_open, describe_shortage, is_shortage
 from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network_address
@@ -33,7 +34,6 @@ from .listening import open_listener
 from .local import LOCAL, LocalSockets
 from .messages import Answer, Card, Chosen, Hello, Running
 from .tally import Tally
-from .tls import TlsLink, TlsStream
 from .venue import listen_on_tcp
 from .whereabouts import is_loopback, locate
 

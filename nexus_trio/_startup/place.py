@@ -7,9 +7,9 @@ import attrs
 import trio
 
 from .._channel import CHANNEL_ERRORS, Channel
-from .._config import Config
+from .._config.settings import Config
 from .._engine.connection import Connection
-from .auth import Credentials
+from .._security.auth import Credentials
 from .beacon import Beacon, keeps_beacon
 from .mesh import Mesh
 from .messages import Blame, Card, Origin, Over, Refusal, Running

@@ -12,10 +12,10 @@ from .._addresses import LOOPBACK
 from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._member import name_ranks
+from .._security.auth import Credentials
 from .._site import SITE
 from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
-from .auth import Credentials
 from .callers import Callers
 from .descriptors import describe_shortage, raise_limit
 from .dialing import as_ip

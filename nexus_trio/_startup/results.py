@@ -15,9 +15,9 @@ import msgspec
 import numpy as np
 import trio
 
-from .._config import Config, resolve_config
+from .._arrays.values import decode_value, pack, stage_value
+from .._config.settings import Config, resolve_config
 from .._site import is_simulated
-from .._values import decode_value, pack, stage_value
 from .._witness import MAX_KEPT, RESPAWNS, Keep, Recall, connect_to_launcher
 from .runs import history_of
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import attrs
 import msgspec
 
-from .._config import Config
+from .._config.settings import Config
 from .._errors import Evicted, QuorumLost
 from .._site import SITE, Site
 from .messages import Card, Participant, Previous

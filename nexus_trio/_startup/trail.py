@@ -16,12 +16,12 @@ import msgspec
 import trio
 
 from .._channel import CHANNEL_ERRORS
-from .._config import Config
+from .._config.settings import Config
 from .._errors import NexusError
+from .._security.auth import Credentials
+from .._security.key import runtime_folder
 from .._site import SITE, is_simulated
 from .._transport import Traits
-from .auth import Credentials
-from .key import runtime_folder
 from .local import LOCAL, LocalSockets
 from .messages import Card
 from .venue import connect_to

@@ -17,9 +17,9 @@ import attrs
 import trio
 
 from .._addresses import LOOPBACK, join_address, split_address, split_scheme
-from .._config import Config
+from .._config.registry import load_transports, transport_name
+from .._config.settings import Config
 from .._errors import ConfigError, NexusError
-from .._registry import load_transports, transport_name
 from .._site import SITE
 from .._sockets import ends_of, limit_silence
 from .._transport import Traits, Transport

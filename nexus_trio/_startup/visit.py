@@ -8,10 +8,10 @@ import trio
 from .._addresses import split_scheme
 from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
-from .._config import Config
+from .._config.settings import Config
 from .._errors import AuthError, ConfigError
+from .._security.auth import Credentials
 from .._ungrouped import ungrouped
-from .auth import Credentials
 from .callers import Callers
 from .descriptors import is_shortage
 from .dialing import explain, first_to_open

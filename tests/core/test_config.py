@@ -6,9 +6,10 @@ import attrs
 import click
 import pytest
 
-from nexus_trio import Config, ConfigError, _registry
-from nexus_trio._config import setting_sources
-from nexus_trio._launcher.run import run
+from nexus_trio import Config, ConfigError
+from nexus_trio._cli.run import run
+from nexus_trio._config import registry as _registry
+from nexus_trio._config.settings import setting_sources
 
 
 def test_an_argument_beats_the_variable_which_beats_the_default(monkeypatch):

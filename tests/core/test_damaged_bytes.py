@@ -34,13 +34,13 @@ from nexus_trio import (
 from nexus_trio._channel import CHANNEL_ERRORS, Channel
 from nexus_trio._engine.causes import Cause
 from nexus_trio._engine.connection import Farewell
-from nexus_trio._engine.links import LoopLink
+from nexus_trio._engine.links.streams import LoopLink
 from nexus_trio._engine.peer import Peer
 from nexus_trio._errors import ProtocolError
+from nexus_trio._security.auth import Credentials
+from nexus_trio._security.certificate import make_context
+from nexus_trio._security.tls import Session, TlsLink, TlsStream
 from nexus_trio._startup import messages
-from nexus_trio._startup.auth import Credentials
-from nexus_trio._startup.certificate import make_context
-from nexus_trio._startup.tls import Session, TlsLink, TlsStream
 from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD, Framer, decode_value, encode_value
 from nexus_trio.testing import open_simulation
 from support import KEY, MiB

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from nexus_trio import Config
-from nexus_trio._doctor.probe import Finding, run_trials
+from nexus_trio._cli.doctor.probe import Finding, run_trials
 from support import KEY, one_sided
 from support.processes import PYTHONPATH
 

@@ -13,20 +13,12 @@ import trio
 from trio.testing import memory_stream_pair, wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier, broadcast_value
-from nexus_trio import (
-    Config,
-    NexusError,
-    RemoteError,
-    Traits,
-    _values,
-    call,
-    open_world,
-    run_local,
-    serve,
-)
+from nexus_trio import Config, NexusError, RemoteError, Traits, call, open_world, run_local, serve
+from nexus_trio._arrays import values as _values
 from nexus_trio._channel import MAX_CONTROL_MESSAGE, Channel
-from nexus_trio._engine import exchange
+from nexus_trio._engine.messages import exchange
 from nexus_trio._errors import ProtocolError
+from nexus_trio._security.auth import Credentials
 from nexus_trio._site import SITE, Site
 from nexus_trio._startup import accepting
 from nexus_trio._startup.accepting import (
@@ -35,7 +27,6 @@ from nexus_trio._startup.accepting import (
     MAX_WARNINGS,
     serve_authenticated,
 )
-from nexus_trio._startup.auth import Credentials
 from nexus_trio._startup.messages import Chosen
 from nexus_trio.lowlevel import decode_value, printable, split_address
 from support import KEY, until

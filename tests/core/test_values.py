@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import nexus_collectives as nc
-from nexus_trio import NexusError, _containers, call, run_local, serve
+from nexus_trio import NexusError, call, run_local, serve
+from nexus_trio._arrays import containers as _containers
 from nexus_trio.lowlevel import decode_value, encode_value
 
 Point = namedtuple("Point", "x y")
@@ -137,7 +138,7 @@ def test_every_container_counts_towards_the_limit_on_nesting(wrap, monkeypatch):
     with pytest.raises(ValueError, match="nests"):
         encode_value(wrap(value))
     with monkeypatch.context() as patch:
-        patch.setattr("nexus_trio._values.MAX_NESTING", 101)
+        patch.setattr("nexus_trio._arrays.values.MAX_NESTING", 101)
         encoded = encode_value(wrap(value))
     with pytest.raises(NexusError, match="nests"):
         decode_value(encoded)

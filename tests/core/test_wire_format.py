@@ -10,7 +10,7 @@ from trio.testing import memory_stream_pair
 from nexus_trio import Traits
 from nexus_trio._channel import read_exactly
 from nexus_trio._engine.frames import Kind
-from nexus_trio._startup.auth import WIRE_VERSION, Credentials
+from nexus_trio._security.auth import WIRE_VERSION, Credentials
 from support import KEY, ROOT
 
 PAGE = (ROOT / "docs" / "wire-format.md").read_text()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
-from nexus_trio._gpu.torch import TorchStream
+from nexus_trio._arrays.gpu.torch import TorchStream
 
 strays = set()  # The threads that used the GPU without selecting it, which costs a context.
 

@@ -28,7 +28,7 @@ from support import forking
 from support.transports import scan_for_plugins_once
 
 RANKS = """
-    nexus_trio nexus_trio._launcher.cli nexus_trio._startup.certificate
+    nexus_trio nexus_trio._cli.main nexus_trio._security.certificate
     nexus_collectives nexus_elastic.training
     nexus_transports.quic._aioquic nexus_transports.shm nexus_transports.tcp
     email.parser encodings.idna multiprocessing.popen_fork numpy.testing pytest

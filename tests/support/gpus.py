@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from nexus_trio._arrays import _view_tensor
+from nexus_trio._arrays.host import _view_tensor
 from nexus_trio.lowlevel import as_array, to_tensor
 
 

@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 import trio
 
 import nexus_trio
-from nexus_trio import _registry
+from nexus_trio._config import registry as _registry
 
 
 class UnixTransport:

@@ -9,7 +9,7 @@ import pytest
 import trio
 import trio.testing
 
-from ..._doctor.frames import Frame, attend, next_frame, numbered, send
+from ..._cli.doctor.frames import Frame, attend, next_frame, numbered, send
 from ..._transport import MAX_HEAD, MAX_PAYLOAD, Link
 from .streams import BROKEN, each_end
 from .subject import LATE, MAX_BUFFERED, QUIET, Subject, require_same, timed, until_full

@@ -10,7 +10,7 @@ import trio
 import trio.testing
 
 from ..._addresses import join_address
-from ..._doctor.sides import GREETING, Pair, open_side
+from ..._cli.doctor.sides import GREETING, Pair, open_side
 from ..._errors import ConfigError, TransportUnavailable
 from ..._startup.accepting import MAX_HANDSHAKES
 from ..._startup.dialing import network_address

@@ -17,7 +17,7 @@ from typing import TextIO
 import trio
 
 from nexus_trio import Config, open_world
-from nexus_trio._registry import load_transports
+from nexus_trio._config.registry import load_transports
 from nexus_trio.lowlevel import close_on_fork
 
 

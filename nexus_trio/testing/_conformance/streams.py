@@ -6,7 +6,7 @@ import random
 import pytest
 import trio
 
-from ..._doctor.sides import open_side
+from ..._cli.doctor.sides import open_side
 from .subject import MAX_BUFFERED, QUIET, MiB, Subject, require_same, timed, until_full
 
 BROKEN = (trio.BrokenResourceError, OSError)

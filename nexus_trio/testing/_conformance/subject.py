@@ -16,10 +16,10 @@ import pytest
 import trio
 
 from ..._addresses import LOOPBACK
-from ..._config import Config
-from ..._doctor.sides import Pair, open_pair
-from ..._registry import load_transports, transport_name
-from ..._startup.key import new_key
+from ..._cli.doctor.sides import Pair, open_pair
+from ..._config.registry import load_transports, transport_name
+from ..._config.settings import Config
+from ..._security.key import new_key
 from ..._transport import Transport
 
 HOST = LOOPBACK

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 import trio
 
-from ..._doctor.sides import open_side
+from ..._cli.doctor.sides import open_side
 from .descriptors import NewDescriptors
 from .streams import BROKEN, expect
 from .subject import Subject, timed

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 import trio
 
+from ..._cli.doctor.trials import one_way
 from ..._communicator import Communicator
-from ..._doctor.trials import one_way
 from ..._errors import PeerFailed, RemoteError
 from ..._local import run_local
 from ..._transport import MAX_PAYLOAD

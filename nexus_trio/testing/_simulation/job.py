@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from ..._config import Config
+from ..._config.settings import Config
 from ..._engine.frames import Kind
 from ..._errors import NexusError
 from ..._site import SITE

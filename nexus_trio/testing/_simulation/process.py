@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import Task
 
-from ..._config import Config
-from ..._engine.engine import Engine
+from ..._config.settings import Config
+from ..._engine.worlds.engine import Engine
 from ..._errors import NexusError
 from ..._member import FIRST_JOINER_ID, name_rank
 from ..._site import Site

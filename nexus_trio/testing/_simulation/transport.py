@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from ..._addresses import join_address, split_address
-from ..._config import Config
+from ..._config.settings import Config
 from ..._errors import ConfigError
 from ..._transport import Link, Traits
 from .network import End, Kernel, Network, Port

@@ -9,7 +9,7 @@ import pytest
 from nexus_collectives import all_gather_values
 from nexus_trio import Config, open_world
 from nexus_trio._addresses import split_address
-from nexus_trio._detect import rendezvous_for
+from nexus_trio._config.detect import rendezvous_for
 from support import until, wait_until
 from support.launchers import MPICH, OPEN_MPI, TORCHRUN, needs_mpich
 from support.processes import finish

@@ -13,8 +13,8 @@ from hypothesis import strategies
 from nexus_collectives import all_reduce
 from nexus_trio import Config, ConfigError, launch, open_world, run_local
 from nexus_trio._addresses import split_address
-from nexus_trio._config import setting_sources
-from nexus_trio._detect import ancestors, cloud, rendezvous_for
+from nexus_trio._config.detect import ancestors, cloud, rendezvous_for
+from nexus_trio._config.settings import setting_sources
 
 # Each is rank 3 of 4, and the second on the second of two hosts.
 TORCHRUN = {

@@ -18,7 +18,7 @@ from nexus_trio import (
     open_world,
     run_local,
 )
-from nexus_trio._engine import tags
+from nexus_trio._engine.collectives import tags
 from support import MiB
 
 

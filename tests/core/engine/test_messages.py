@@ -13,7 +13,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, NexusError, PeerFailed, open_world, run_local
-from nexus_trio._engine.inbox import Receive
+from nexus_trio._engine.messages.inbox import Receive
 from support import MiB, until
 from support.lazy import torch
 from support.processes import peak_memory
@@ -411,7 +411,7 @@ async def cancel_when(condition, async_fn, *args):
 @pytest.mark.parametrize("transport", SHM_AND_TCP)
 async def test_a_cancelled_send_delivers_nothing(config, length, progress, monkeypatch):
     # A send on credit that runs out of patience ends in one step, and is then past cancelling.
-    monkeypatch.setattr("nexus_trio._engine.exchange._PATIENCE", math.inf)
+    monkeypatch.setattr("nexus_trio._engine.messages.exchange._PATIENCE", math.inf)
 
     async def sender(comm):
         for _ in range(3):  # More than max_unread, so the credit must have come back.

@@ -2,7 +2,7 @@
 
 from nexus_trio import Member
 from nexus_trio._engine.connection import Profile
-from nexus_trio._engine.links import LoopLink
+from nexus_trio._engine.links.streams import LoopLink
 from nexus_trio._engine.peer import Peer
 from nexus_trio._engine.waiting import Waiting
 

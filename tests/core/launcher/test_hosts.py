@@ -14,7 +14,7 @@ import trio
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, open_world, run_local
-from nexus_trio._engine.watchdog import WARN_AFTER
+from nexus_trio._engine.failure.watchdog import WARN_AFTER
 from nexus_trio._launcher.hosts import open_hosts
 from nexus_trio._launcher.ledger import Exit
 from nexus_trio._startup import visit

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from nexus_trio import Config
-from nexus_trio._launcher.cli import main
-from nexus_trio._startup.key import cluster_key
+from nexus_trio._cli.main import main
+from nexus_trio._security.key import cluster_key
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import trio
 from trio.testing import memory_stream_pair
 
 from nexus_trio import Traits
+from nexus_trio._security.auth import Credentials
 from nexus_trio._startup.accepting import MAX_HANDSHAKES, serve_authenticated
-from nexus_trio._startup.auth import Credentials
 from support import KEY
 
 

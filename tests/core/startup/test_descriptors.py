@@ -99,7 +99,7 @@ def test_a_rendezvous_that_cannot_seat_every_rank_tells_those_that_it_has_seated
         import resource
         import sys
 
-        from nexus_trio._launcher.cli import main
+        from nexus_trio._cli.main import main
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 8,) * 2)
         sys.argv[1:] = ["rendezvous", "-n", "100", address]

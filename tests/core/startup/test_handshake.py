@@ -12,10 +12,10 @@ from nexus_transports.quic import QuicTransport
 from nexus_trio import AuthError, Config, Traits
 from nexus_trio._channel import CHANNEL_ERRORS, Channel, read_exactly
 from nexus_trio._errors import ProtocolError
-from nexus_trio._startup.auth import WIRE_VERSION, Credentials
-from nexus_trio._startup.certificate import make_context
+from nexus_trio._security.auth import WIRE_VERSION, Credentials
+from nexus_trio._security.certificate import make_context
+from nexus_trio._security.tls import Session, TlsStream
 from nexus_trio._startup.messages import Go
-from nexus_trio._startup.tls import Session, TlsStream
 from support import KEY
 from support.tcp_relay import HOST, splice
 

@@ -9,8 +9,8 @@ import trio
 
 from nexus_collectives import all_reduce
 from nexus_trio import Config, ConfigError, open_world
-from nexus_trio._startup import key
-from nexus_trio._startup.key import cluster_key
+from nexus_trio._security import key
+from nexus_trio._security.key import cluster_key
 from support import KEY
 
 FOLDER = f"nexus-trio-{os.geteuid()}"

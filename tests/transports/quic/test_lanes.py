@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nexus_trio._engine.frames import HEAD, Kind, head
-from nexus_trio._engine.lanes import SMALL
-from nexus_trio._engine.tasks import REPLIES, REQUESTS
+from nexus_trio._engine.links.lanes import SMALL
+from nexus_trio._engine.messages.tasks import REPLIES, REQUESTS
 from nexus_trio._errors import ProtocolError
 from nexus_trio.lowlevel import MAX_PAYLOAD, Framer, LaneLink
 

@@ -27,7 +27,7 @@ from nexus_trio import (
     run_local,
     serve,
 )
-from nexus_trio._startup.auth import Credentials
+from nexus_trio._security.auth import Credentials
 from nexus_trio._startup.messages import Go
 from nexus_trio._startup.rendezvous import Rendezvous, open_rendezvous
 from nexus_trio._startup.venue import listen_at

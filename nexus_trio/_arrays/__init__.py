@@ -1,0 +1,1 @@
+"""Arrays in host and GPU memory, and the values that messages carry."""

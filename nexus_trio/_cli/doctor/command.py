@@ -1,0 +1,122 @@
+"""Reports the settings in force and the transports that work, and says what is wrong."""
+
+import math
+import platform
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import attrs
+import click
+import trio
+
+from ..._config.registry import (
+    DEFAULT_TRANSPORTS,
+    installed_transports,
+    name_provider,
+    transport_name,
+)
+from ..._config.settings import Config, setting_sources
+from ..._errors import ConfigError
+from ..._security.key import cluster_key
+from .probe import Finding, probe
+
+_PROBES_AT_ONCE = 4
+
+
+@click.command()
+@click.option("--transports", metavar="LIST", help="Try only these, and fail unless all work.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0, min_open=True),
+    default=30.0,
+    show_default=True,
+    help="The longest that one transport's self-test may take.",
+)
+def doctor(transports: str | None, seconds: float) -> None:
+    """Show the settings, and try each transport on loopback."""
+    if math.isnan(seconds):
+        raise click.BadParameter("nan is not a time", param_hint="--seconds")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("nexus-trio", "trio", "numpy"))
+    click.echo(f"{libraries}, Python {platform.python_version()}, {platform.platform()}")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        config = Config(transports=transports)
+    sources = setting_sources() | ({"transports": "--transports"} if transports else {})
+    _print_table("Settings", [(name, _show(config, name), sources[name]) for name in sources])
+    for warning in caught:
+        click.echo(f"Warning: {warning.message}")
+
+    wanted = [transport_name(each) for each in config.transports]
+    installed = installed_transports()
+    others = [] if transports else sorted(installed.keys() - wanted)
+    findings = trio.run(_probe_all, wanted + others, seconds)
+    rows = []
+    for name, finding in findings.items():
+        detail = finding.reason or f"from {name_provider(installed[name][0])}"
+        if finding.verdict == "works" and name in others:
+            detail += "; used only if it is named in the setting `transports`"
+        rows.append((name, finding.verdict, detail))
+    _print_table("Transports", rows)
+
+    problems = _check_key(config) + _check_transports(config, {n: findings[n] for n in wanted})
+    if problems:
+        raise click.ClickException("\n".join(problems))
+    usable = [name for name in wanted if findings[name].verdict == "works"]
+    click.echo(f"\nA job here can use: {', '.join(usable)}")
+
+
+async def _probe_all(names: list[str], seconds: float) -> dict[str, Finding]:
+    findings = {}
+    limiter = trio.CapacityLimiter(_PROBES_AT_ONCE)
+
+    async def run(name: str) -> None:
+        async with limiter:
+            findings[name] = await probe(name, seconds)
+
+    async with trio.open_nursery() as nursery:
+        for name in names:
+            nursery.start_soon(run, name)
+    return {name: findings[name] for name in names}
+
+
+def _check_key(config: Config) -> list[str]:
+    try:
+        if config.rendezvous is not None:  # Otherwise no job reads the key file.
+            cluster_key(config)
+    except ConfigError as error:
+        return [str(error)]
+    return []
+
+
+def _check_transports(config: Config, wanted: dict[str, Finding]) -> list[str]:
+    """What would stop a job: it skips only those of the default transports that it cannot use."""
+    named = config.transports != DEFAULT_TRANSPORTS
+    problems = [
+        f"transport {name!r} cannot be used: {finding.reason}"
+        for name, finding in wanted.items()
+        if finding.verdict == "misconfigured" or (named and finding.verdict != "works")
+    ]
+    if not problems and all(finding.verdict != "works" for finding in wanted.values()):
+        problems.append("none of the default transports works here")
+    return problems
+
+
+def _show(config: Config, name: str) -> str:
+    value = getattr(config, name)
+    if value is None:
+        return "-"
+    if not attrs.fields_dict(Config)[name].repr:
+        return "(secret)"
+    if isinstance(value, tuple):
+        return ",".join(map(transport_name, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _print_table(title: str, rows: Sequence[tuple[str, str, str]]) -> None:
+    """Lines are not wrapped, so that they can be searched and pasted."""
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    click.secho(f"\n{title}", bold=True)
+    for name, value, note in rows:
+        click.echo(f"  {name:{first}}  {value:{second}}  {note}")

@@ -1,0 +1,126 @@
+"""``nexus-trio run``."""
+
+import sys
+from pathlib import Path
+
+import click
+import trio
+
+from .._config.registry import load_transports
+from .._config.settings import Config, variable
+from .._launcher.job import Job, signals_to_forward
+from .options import Time
+
+_RESTARTS = 10
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n", "per_host", type=click.IntRange(min=1), required=True, help="Ranks on this host."
+)
+@click.option(
+    "--hosts",
+    type=click.IntRange(min=1),
+    help="Hosts in the job. Run this command on each of them.  [default: 1]",
+)
+@click.option("--host-rank", type=click.IntRange(min=0), help="This host's number, from 0.")
+@click.option("--rendezvous", metavar="HOST:PORT", help="Where ranks meet: a free port on host 0.")
+@click.option(
+    "--min",
+    "minimum",
+    type=click.IntRange(min=1),
+    help="Let ranks die while this many remain on all hosts.  [default: all]",
+)
+@click.option("--respawn", is_flag=True, help="Replace a rank that dies with a joiner.")
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    help=f"The most replacements that this host starts.  [default: {_RESTARTS}]",
+)
+@click.option("--transports", metavar="LIST", help="Transports, in order of preference.")
+@click.option(
+    "--grace",
+    type=Time(zero=True),
+    default=3.0,
+    show_default=True,
+    help="How long ranks get to end, after a signal or a failure, before they are killed.",
+)
+@click.option("--no-prefix", is_flag=True, help="Do not put the rank before each line of output.")
+@click.option("-m", "module", is_flag=True, help="Run a module, as python -m does.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(
+    per_host: int,
+    hosts: int | None,
+    host_rank: int | None,
+    rendezvous: str | None,
+    minimum: int | None,
+    respawn: bool,
+    max_restarts: int | None,
+    transports: str | None,
+    grace: float,
+    no_prefix: bool,
+    module: bool,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Run SCRIPT on several ranks of this host. Everything after SCRIPT goes to it."""
+    size = per_host * (hosts or 1)
+    if rendezvous is None and (size > per_host or not _describes_another_job(size)):
+        rendezvous = variable("rendezvous") or None
+    config = _launcher_config(hosts, host_rank, rendezvous, transports)
+    if minimum is not None and minimum > size:
+        raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
+    if max_restarts is None:
+        max_restarts = _RESTARTS if respawn else 0
+    elif not respawn:
+        raise click.UsageError("--max-restarts needs --respawn")
+    if not module and not Path(script).exists():
+        raise click.BadParameter(f"there is no file {script!r}", param_hint="SCRIPT")
+    load_transports(config)
+    command = [sys.executable, "-m" if module else "--", script, *args]
+    job = Job(
+        command,
+        config,
+        per_host=per_host,
+        minimum=minimum or size,
+        restarts=max_restarts,
+        on_loopback=rendezvous is None,
+        grace=grace,
+        prefix=not no_prefix,
+    )
+    trio.run(_run_with_signals, job)
+    if job.signal is not None:
+        sys.exit(128 + job.signal)
+    if job.failure is not None:
+        sys.exit(job.failure.code if job.failure.code > 0 else 128 - job.failure.code)
+
+
+def _describes_another_job(size: int) -> bool:
+    """Whether the variables do, as they will if one of its ranks has started this launcher."""
+    return bool(variable("rank")) or variable("size") not in ("", str(size))
+
+
+def _launcher_config(
+    hosts: int | None, host_rank: int | None, rendezvous: str | None, transports: str | None
+) -> Config:
+    """A bad setting is reported once, here, and not by every rank."""
+    if hosts is None and host_rank is not None:
+        raise click.UsageError("--host-rank needs --hosts, the number of hosts")
+    hosts = hosts or 1
+    if hosts > 1 and (host_rank is None or rendezvous is None):
+        raise click.UsageError(
+            "--hosts needs --host-rank, which differs on each host, and --rendezvous, which is "
+            "host 0's address and a free port there"
+        )
+    if host_rank is not None and host_rank >= hosts:
+        raise click.BadParameter(
+            f"{host_rank} is not below --hosts {hosts}: hosts count from 0",
+            param_hint="--host-rank",
+        )
+    return Config(size=hosts, rank=host_rank or 0, rendezvous=rendezvous, transports=transports)
+
+
+async def _run_with_signals(job: Job) -> None:
+    with trio.open_signal_receiver(*signals_to_forward()) as signals:
+        await job.run(signals)

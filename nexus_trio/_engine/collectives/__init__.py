@@ -1,0 +1,1 @@
+"""Pairs collective calls across ranks, and carries their chunks."""

@@ -1,0 +1,1 @@
+"""Finds out that a peer has exited, is unreachable or has stalled."""

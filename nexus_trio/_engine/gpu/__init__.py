@@ -1,0 +1,1 @@
+"""Moves pieces of GPU arrays between ranks, and into the arrays that receive them."""

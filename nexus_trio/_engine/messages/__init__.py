@@ -1,0 +1,1 @@
+"""Point-to-point messages, and the remote calls that are built on them."""

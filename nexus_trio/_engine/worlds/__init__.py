@@ -1,0 +1,1 @@
+"""The engines of fixed and elastic worlds, which join the other parts, and their communicator."""
