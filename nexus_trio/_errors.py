@@ -1,20 +1,16 @@
 """The errors that users catch, and one that they never see."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from ._member import Member
 from ._printable import printable
-
-if TYPE_CHECKING:
-    from ._engine.causes import Cause
 
 
 class NexusError(Exception):
     """The base of all of nexus-trio's errors. A wrong argument is a `TypeError` or `ValueError`."""
 
-    # Set when the error is this rank's view of something that went wrong elsewhere.
-    _cause: "Cause | None" = None
+    # The engine's `Cause`, if the error is this rank's view of something that went wrong elsewhere.
+    _cause: object = None
 
     def __init__(self, *args: object) -> None:
         # Messages quote peers.

@@ -127,12 +127,12 @@ class Node:
 
     def name_of(self, member: int) -> str:
         """The words by which messages refer to a member."""
-        peer = self._engine.peers.get(member)
+        peer = self._engine.peers.by_id.get(member)
         return "a member that has gone" if peer is None else peer.name
 
     def neighbours(self) -> list[int]:
         """The members to which it has a link."""
-        ids = (peer.member.id for peer in self._engine.neighbours)
+        ids = (peer.member.id for peer in self._engine.peers.neighbours)
         return [id_ for id_ in ids if id_ in self._engine.roster]
 
     # What the driver decides
@@ -141,8 +141,8 @@ class Node:
         """Send a small message without waiting. It keeps its order with all other traffic."""
         head, payload = frames.head(Kind.CONTROL), memoryview(message)
         for id_ in members:
-            if (peer := self._engine.peers.get(id_)) is not None:
-                peer.post(head, payload)
+            if (peer := self._engine.peers.by_id.get(id_)) is not None:
+                peer.driver.post(head, payload)
 
     def cut(self, member: int, cause: Cause) -> Cause:
         """Talk to a process no more. Return the cause with which the calls that need it fail."""
@@ -182,11 +182,11 @@ class Node:
         After a step has failed, the members may have made different numbers of calls in it, or may
         still be in it. Generation 0 is the usual one.
         """
-        self._engine.tag_salt = generation * _GOLDEN % 2**63
+        self._engine.calls.tag_salt = generation * _GOLDEN % 2**63
 
     def withdraw(self, error: NexusError) -> None:
         """End as a member now, as if `error` had left the block. Every later call raises it."""
-        self._engine.withdrawal = error
+        self._engine.lifecycle.withdrawal = error
         self._engine.close(Farewell(raised(self.me, self.name, error)))
 
     async def finish_remote_calls(self) -> None:
@@ -202,18 +202,18 @@ class Node:
 
     def cancel(self) -> None:
         """Cancel the block, which then ends without an error."""
-        self._engine.scope.cancel()
+        self._engine.lifecycle.scope.cancel()
 
     # Tasks and their waits
 
     def check_open(self) -> None:
         """Raise if the block has ended, or this is a forked child."""
-        if self._engine.forked or self._engine.withdrawal is None:
-            self._engine.check_open()
+        if self._engine.lifecycle.forked or self._engine.lifecycle.withdrawal is None:
+            self._engine.lifecycle.check_open()
 
     def start_soon(self, fn: Callable[..., Awaitable[object]], *args: object) -> None:
         """Run a task for as long as this is a member, at most."""
-        if not self._engine.farewell:
+        if not self._engine.lifecycle.farewell:
             self._nursery.start_soon(fn, *args)
 
     async def wait(self, ready: Callable[[], object], describe: Callable[[], str] | None) -> None:
@@ -280,10 +280,10 @@ class Node:
 
     async def _prove_exit(self, member: Member) -> None:
         engine = self._engine
-        if (peer := engine.peers.get(member.id)) is not None:
+        if (peer := engine.peers.by_id.get(member.id)) is not None:
             with trio.move_on_after(_LAST_FRAMES):
-                await engine.wait(lambda: peer.failed or peer.link_ended.is_set(), None)
-        if member.id in engine.roster and not engine.farewell:
+                await engine.wait(lambda: peer.failed or peer.driver.ended.is_set(), None)
+        if member.id in engine.roster and not engine.lifecycle.farewell:
             name = name_member(member) if peer is None else peer.name
             self._driver.on_loss(member.id, lifeline.killed(member.id, name), hearsay=False)
 

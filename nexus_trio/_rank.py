@@ -63,22 +63,22 @@ async def open_rank(
             try:
                 tenant = await rank.wait_open()
                 engine = tenant.engine
-                with engine.scope:
+                with engine.lifecycle.scope:
                     try:
                         yield tenant
                     except BaseException as error:
-                        if engine.forked:
+                        if engine.lifecycle.forked:
                             end_child(error)
                         if not is_clean_exit(error):
                             raise
                         outcome = error
-                    if engine.forked:
+                    if engine.lifecycle.forked:
                         end_child(None)
                     await tenant.leave()
                 if rank.refusal is not None:
                     raise rank.refusal.as_error(engine.me.name)
-                if engine.doom is not None:
-                    raise tenant.error(engine.doom)
+                if engine.lifecycle.doom is not None:
+                    raise tenant.error(engine.lifecycle.doom)
             except BaseException as error:
                 outcome = error
             nursery.cancel_scope.shield = True
@@ -137,7 +137,7 @@ class _Rank(Generic[T]):
     def _give_way(self, refusal: Refusal) -> None:
         assert self._tenant is not None
         self.refusal = refusal
-        self._tenant.engine.scope.cancel()
+        self._tenant.engine.lifecycle.scope.cancel()
 
     async def wait_open(self) -> T:
         await self._opened.wait()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import trio
 
@@ -16,9 +16,17 @@ from ._witness import Witness, call_launcher
 
 if TYPE_CHECKING:
     from ._config.settings import Config
-    from ._engine.worlds.engine import Engine
 
 T = TypeVar("T")
+
+
+class Observed(Protocol):
+    """What a site may ask of an engine."""
+
+    @property
+    def is_closing(self) -> bool: ...
+
+    def doing(self) -> str: ...
 
 
 class Site:
@@ -58,7 +66,7 @@ class Site:
         """The launcher of this host, if one has started this process."""
         return call_launcher()
 
-    def observe(self, engine: "Engine") -> None:
+    def observe(self, engine: Observed) -> None:
         """Called with each engine that starts here."""
 
     async def run_blocking(self, fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:

@@ -1,21 +1,21 @@
 """What the authors of transports and collectives need, and programs do not."""
 
 from ._addresses import join_address, split_address
+from ._arrays.dtypes import dtype_name, named_dtype
 from ._arrays.gpu.array import GpuArray, footprint
 from ._arrays.gpu.libraries import empty_on_gpu, note_producers
 from ._arrays.host import (
     Array,
     as_array,
     describe_array,
-    dtype_name,
     is_tensor,
-    named_dtype,
     read_elements,
     to_tensor,
     write_elements,
 )
 from ._arrays.values import check_value, decode_value, encode_value, stage_value
 from ._communicator import Call, PeerStats
+from ._config.plugin import Transport
 from ._engine.links.framing import Framer
 from ._engine.links.lanes import LaneLink, LaneStream
 from ._fork import close_on_fork
@@ -23,7 +23,7 @@ from ._printable import printable
 from ._site import is_simulated
 from ._sockets import expect_answers
 from ._topology import Network
-from ._transport import MAX_HEAD, MAX_PAYLOAD, DeviceLink, Link, Transport
+from ._transport import MAX_HEAD, MAX_PAYLOAD, DeviceLink, Link
 from ._ungrouped import ungrouped
 
 __all__ = [

@@ -4,7 +4,6 @@ Elements are always numbered in C order, whatever the strides, so that they pair
 index and not by address.
 """
 
-import functools
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -12,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .dtypes import NUMERIC, bfloat16, dtype_name, unsupported
 from .gpu.array import GpuArray
 from .gpu.libraries import is_on_gpu, view_gpu_array
 from .journal import JOURNALS
@@ -19,15 +19,6 @@ from .subclasses import check_array
 
 Array: TypeAlias = NDArray[Any]
 """The type of a numpy array of any dtype, and of a `GpuArray` in its place."""
-
-NUMERIC = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
-
-
-def bfloat16() -> np.dtype[Any]:
-    import ml_dtypes  # Only on demand: it takes longer to import than all the rest together.
-
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
 
 
 def as_array(value: Any, *, writable: bool = False) -> Array:
@@ -45,7 +36,7 @@ def as_array(value: Any, *, writable: bool = False) -> Array:
     array = value if type(value) is np.ndarray else _view(value)
     dtype = array.dtype
     if dtype.type not in NUMERIC and dtype.type.__name__ != "bfloat16":
-        raise TypeError(f"arrays of dtype {dtype} are not supported: only numbers and bool are")
+        raise unsupported(dtype)
     if writable:
         for journal in journals:
             journal.before_write(value, array)
@@ -118,17 +109,6 @@ def _view_tensor(tensor: Any) -> Array:
 def describe_array(array: Array) -> str:
     """Such as ``float32(2, 3)``. Byte order and strides are left out: ranks may differ in them."""
     return f"{dtype_name(array.dtype)}{array.shape}"
-
-
-@functools.cache
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    """``dtype.name``, which numpy takes microseconds to work out each time."""
-    return dtype.name
-
-
-def named_dtype(name: str) -> np.dtype[Any]:
-    """The inverse of `dtype_name`, in native byte order. Raises `TypeError`."""
-    return bfloat16() if name == "bfloat16" else as_array(np.empty(0, name)).dtype
 
 
 def read_elements(array: Array, start: int, out: Array) -> None:

@@ -19,18 +19,10 @@ from msgspec.msgpack import Ext
 from .._errors import NexusError, ProtocolError
 from .._transport import MAX_PAYLOAD
 from .containers import CONTAINERS, Builder, contents, take_apart
+from .dtypes import NUMERIC, bfloat16
 from .gpu.array import GpuArray
 from .gpu.libraries import empty_on_gpu
-from .host import (
-    NUMERIC,
-    Array,
-    as_array,
-    bfloat16,
-    describe_array,
-    is_tensor,
-    read_elements,
-    to_tensor,
-)
+from .host import Array, as_array, describe_array, is_tensor, read_elements, to_tensor
 from .subclasses import check_scalar, refusal
 
 MAX_NESTING = 100  # Containers inside the outermost, which may be one of ours.

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._addresses import split_address, split_scheme
 from .._topology import canonical_topology
-from .registry import installed_name
+from .installed import installed_name
 
 MIN_KEY_LENGTH = 16
 

@@ -1,17 +1,13 @@
-"""Finds transports through their entry points. Nothing is scanned or imported until it is asked."""
+"""Loads and checks the transports that the settings ask for. None is imported before that."""
 
 import logging
-from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING
+from importlib.metadata import EntryPoint
 
 from .._errors import ConfigError, NexusError, TransportUnavailable, summarize
-from .._transport import API_VERSION, Traits, Transport
-
-if TYPE_CHECKING:
-    from .settings import Config
-
-DEFAULT_TRANSPORTS = ("cuda_ipc", "shm", "tcp", "quic")
-_GROUP = "nexus_trio.transports"
+from .._transport import Traits
+from .installed import DEFAULT_TRANSPORTS, installed_transports, name_provider, transport_name
+from .plugin import API_VERSION, Transport
+from .settings import Config
 
 logger = logging.getLogger("nexus_trio")
 
@@ -20,31 +16,7 @@ class BrokenPlugin(Exception):
     """A transport's package is at fault, and not this host."""
 
 
-def installed_transports() -> dict[str, list[EntryPoint]]:
-    """The entry points that claim each name."""
-    found: dict[str, list[EntryPoint]] = {}
-    for entry in entry_points(group=_GROUP):
-        found.setdefault(entry.name, []).append(entry)
-    return found
-
-
-def installed_name(name: str) -> str:
-    """The transport's own spelling of a name such as "TCP" or "cuda-ipc". Any other is kept."""
-
-    def fold(text: str) -> str:
-        return text.lower().replace("-", "_")
-
-    if name == fold(name):  # Nearly always, and the scan takes milliseconds.
-        return name
-    alike = [each for each in installed_transports() if fold(each) == fold(name)]
-    return alike[0] if len(alike) == 1 else name
-
-
-def transport_name(wanted: str | type) -> str:
-    return wanted if isinstance(wanted, str) else wanted.__name__
-
-
-def load_transports(config: "Config") -> dict[str, Transport]:
+def load_transports(config: Config) -> dict[str, Transport]:
     """The transports that can run here, by name, in order of preference."""
     names = [transport_name(wanted) for wanted in config.transports]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -64,7 +36,7 @@ def load_transports(config: "Config") -> dict[str, Transport]:
 
 
 def load_transport(
-    config: "Config", wanted: str | type, installed: dict[str, list[EntryPoint]]
+    config: Config, wanted: str | type, installed: dict[str, list[EntryPoint]]
 ) -> Transport:
     """Raises `BrokenPlugin`, or whatever the transport's own ``__init__`` does."""
     plugin = _import(wanted, installed) if isinstance(wanted, str) else wanted
@@ -83,7 +55,7 @@ def load_transport(
     return transport
 
 
-def skip_transport(config: "Config", name: str, error: Exception) -> None:
+def skip_transport(config: Config, name: str, error: Exception) -> None:
     """Go on without a transport that does not work, unless the user asked for it by name.
 
     One that cannot run here is routine. One that is faulty is worth a warning, since the job may
@@ -101,10 +73,6 @@ def skip_transport(config: "Config", name: str, error: Exception) -> None:
 def explain(error: Exception) -> str:
     """Why a transport cannot be used, given what it raised."""
     return str(error) if isinstance(error, BrokenPlugin | NexusError) else summarize(error)
-
-
-def name_provider(entry: EntryPoint) -> str:
-    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
 
 
 def _import(name: str, installed: dict[str, list[EntryPoint]]) -> type:

@@ -14,7 +14,7 @@ from .._addresses import LOOPBACK, join_address, split_address
 from .._errors import ConfigError
 from . import parsers
 from .detect import Fact, Placement, detect_launcher, rendezvous_for
-from .registry import DEFAULT_TRANSPORTS, installed_transports, transport_name
+from .installed import DEFAULT_TRANSPORTS, installed_transports, transport_name
 from .units import parse_byte_count, parse_seconds
 
 PREFIX = "NEXUS_TRIO_"

@@ -77,7 +77,8 @@ def cause_of(error: BaseException | None) -> Cause | None:
     if isinstance(error, BaseExceptionGroup):
         causes = [cause_of(inner) for inner in error.exceptions]
         return causes[0] if all(causes) else None
-    return error._cause if isinstance(error, NexusError) else None
+    cause = error._cause if isinstance(error, NexusError) else None
+    return cause if isinstance(cause, Cause) else None
 
 
 def raised(member: Member, name: str, error: BaseException) -> Cause:

@@ -1,8 +1,8 @@
-"""One peer's link, and the two tasks that move its frames when nobody else does."""
+"""One other process as this rank knows it, with a part for each subsystem."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import attrs
 import trio
@@ -11,106 +11,49 @@ from .._member import name_member
 from .._transport import Link
 from .causes import Cause
 from .connection import Profile
-from .frames import NO_PAYLOAD, Frame
-from .links.lanes import LaneLink
+from .gpu.bridge import Bridge
+from .links.driver import LinkDriver, Waits
 
-if TYPE_CHECKING:
-    from .gpu.bridge import Bridge
-    from .messages.inbox import Message
-    from .waiting import Wait, Waiting
-
-_BATCH = 32  # Frames that the reader handles before it lets other tasks run.
+Handler: TypeAlias = Callable[["Peer", bytes, memoryview], None]  # Takes a head and a payload.
 
 
 @attrs.define
 class Account:
-    """The credit for messages, both ways. `inbox` explains it."""
+    """The credit for messages, both ways. `messages/inbox.py` explains it."""
 
     credit: int  # What this rank may still send.
     unread: int = 0  # The credit that the peer has spent and not got back.
     owed: int = 0  # The part of it that has been read.
     offers: int = 0
-    incomplete: dict[int, "Message"] = attrs.Factory(dict)
     # The cost and the id of each send that waits for credit or a receive, the cheapest first.
     offered: list[tuple[int, int]] = attrs.Factory(list)
 
 
+@attrs.define
+class Liveness:
+    """The evidence from which `failure/` gives its verdict on a peer."""
+
+    silence: float = 0.0  # Seconds for which this rank has listened and heard no frame.
+    vouched: bool = True  # Its engine knows of our lifeline, and would leave a notice on it.
+    doing: str = ""  # According to its last heartbeat.
+
+
 class Peer:
-    """Any task may send and receive here; nothing blocks.
-
-    The *reader* handles incoming frames, and the *writer* sends what the link had no room for.
-    While a task polls the link the reader would only get in its way, so then it rests.
-
-    A link's errors end here. Whoever waits for the peer is told by the verdict in `cause`, which
-    the lifeline brings.
-    """
+    """Who it is and whether it has gone. All other state belongs to one of its four parts."""
 
     def __init__(
-        self,
-        profile: Profile,
-        transport: str,
-        link: Link,
-        waiting: "Waiting",
-        dispatch: Callable[["Peer", bytes, memoryview], None],
+        self, profile: Profile, transport: str, link: Link, waiting: Waits, dispatch: Handler
     ) -> None:
         self.member = profile.member
         self.machine = profile.machine
         self.name = name_member(profile.member)
-        self.account = Account(profile.max_unread)
-        self.pollable = False
-        self.bridge: Bridge | None = None
-        self.bytes_sent = 0
-        self.bytes_received = 0
-
         self.cause: Cause | None = None  # Set once it has left or failed.
-        self.heard = False  # Since the watchdog last looked.
-        self.silence = 0.0
-        self.vouched = True  # Its engine knows of our lifeline, and would leave a notice on it.
-        self.polled = False  # Or read by a call, since the reader's rest was last reviewed.
-        self.doing = ""  # According to its last heartbeat.
-        self.sleepers = 0  # The tasks that depend on its reader.
-        self.watchers: dict[Wait, None] = {}  # Those of them whose wait any frame may end.
-        self.room_line = object()  # Of those that wait for `flush`,
-        self.flushed_line = object()  # and for `is_flushed`.
-        # The heads of the chunks that tasks wait for, each with the line of its task.
-        self.wanted: dict[bytes, Hashable] = {}
         self.parting = trio.Event()  # It is time to say farewell and close.
-        self.link_ended = trio.Event()
-        self.link_error: Exception | None = None
 
-        self._waiting = waiting
-        self._dispatch = dispatch
-        self._outbox: deque[Frame] = deque()
-        self._use(transport, link)
-        self._reading = True
-        self._writing = True
-        self._frame: Frame | None = None  # What the link last showed.
-        # Handling or sending a frame may test sleepers' conditions, which come back to this peer.
-        # These two keep them from seeing the same frame again.
-        self._lent = False  # The link's first frame is with a call or a handler.
-        self._flushing = False
-        self._reader_rest = trio.lowlevel.ParkingLot()
-        self._writer_rest = trio.lowlevel.ParkingLot()
-
-    def _use(self, transport: str, link: Link) -> None:
-        self.transport = transport
-        self._link = link
-        # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
-        lanes = link if isinstance(link, LaneLink) else None
-        self.has_lanes = lanes is not None
-        self._queue: Callable[[Frame], None] = lanes._queue if lanes else self._outbox.append
-        self.holds: Callable[[bytes], bool] = lanes._holds if lanes else lambda head: True
-
-    def relink(self, transport: str, link: Link, first: Sequence[Frame], *, pollable: bool) -> None:
-        """Go over from relays to a link, before the reader and the writer have started."""
-        later, sent = list(self._outbox), self.bytes_sent
-        self._outbox.clear()
-        self._use(transport, link)
-        self.pollable = pollable
-        for frame in [*first, *later]:
-            self.post(*frame)
-        self.bytes_sent = sent
-        self.flush()
+        self.driver = LinkDriver(transport, link, waiting, partial(dispatch, self))
+        self.account = Account(profile.max_unread)
+        self.liveness = Liveness()
+        self.bridge: Bridge | None = None
 
     @property
     def failed(self) -> bool:
@@ -121,184 +64,13 @@ class Peer:
         """Whether it has failed or left. One that has only given up a step still serves calls."""
         return self.cause is not None and self.cause.kind != "aborted"
 
-    def notify(self) -> None:
-        """Wake the tasks whose wait is over. Follows every change that could end one."""
-        for wait in self.watchers:
-            wait.review()
-        if self.sleepers:
-            self._waiting.notify(self.room_line)
-            self._waiting.notify(self.flushed_line)
 
-    def disconnect(self) -> None:
-        """Never touch the link again."""
-        self.disown()
-        self._stop_writing()
+class Peers:
+    """The peers of one rank."""
 
-    def disown(self) -> None:
-        """The same, but wake no task: a forked child may have no event loop."""
-        self._reading = self._writing = False
-        self._frame = None
-
-    # Sending
-
-    @property
-    def backlog(self) -> bool:
-        """Whether frames are stuck in this process, and would stay so if it began to compute."""
-        return self._writing and (bool(self._outbox) or self._link.backlog)
-
-    def is_flushed(self) -> bool:
-        return not self.backlog
-
-    def try_send(self, head: bytes, payload: memoryview) -> bool:
-        """Send a frame, if the link has room for it now."""
-        if not self._writing or (self._outbox and not self.flush()):
-            return False
-        try:
-            sent = self._link.send(head, payload)
-        except Exception as error:
-            self._stop_writing(error)
-            return False
-        if sent:
-            self.bytes_sent += len(payload)
-        if not sent or self._link.backlog:
-            self._clog()
-        return sent
-
-    def post(self, head: bytes, payload: memoryview = NO_PAYLOAD) -> None:
-        """Send a frame now, or a copy of it later. The caller bounds how much it posts."""
-        if not self.try_send(head, payload) and self._writing:
-            self._queue((head, memoryview(bytes(payload))))
-            self.bytes_sent += len(payload)
-
-    def flush(self) -> bool:
-        """Move the backlog along. Return whether `try_send` would succeed."""
-        if not self._writing or self._flushing:
-            return False
-        link = self._link
-        self._flushing = True
-        try:
-            while (room := link.writable()) and self._outbox:
-                if link.send(*self._outbox[0]):
-                    self._outbox.popleft()
-        except Exception as error:
-            self._stop_writing(error)
-            return False
-        finally:
-            self._flushing = False
-        if not room or link.backlog:
-            self._clog()
-        elif self in self._waiting.clogged:
-            del self._waiting.clogged[self]
-            self.notify()
-        return room
-
-    def _clog(self) -> None:
-        self._waiting.clogged[self] = None
-        self._writer_rest.unpark()
-
-    def _stop_writing(self, error: Exception | None = None) -> None:
-        # Reading goes on: what the peer sent before it closed the link is still good.
-        self._writing = False
-        self._outbox.clear()
-        self._waiting.clogged.pop(self, None)
-        self.link_error = self.link_error or error
-        self.resume_reader()
-        self.notify()
-
-    @trio.lowlevel.enable_ki_protection
-    async def run_writer(self) -> None:
-        while self._writing:
-            self.flush()
-            self.notify()
-            if self not in self._waiting.clogged:
-                await self._writer_rest.park()
-                continue
-            try:
-                await self._link.wait_writable()
-            except Exception as error:
-                self._stop_writing(error)
-
-    # Receiving
-
-    def has_next(self, head: bytes) -> bool:
-        frame = self._frame or self._peek()
-        return frame is not None and frame[0] == head
-
-    def borrow(self) -> memoryview:
-        """Lend the payload of the frame that `has_next` found, until `give_back`."""
-        assert self._frame is not None
-        payload, self._frame = self._frame[1], None
-        self._lent = self.heard = True
-        self.bytes_received += len(payload)
-        return payload
-
-    def give_back(self) -> None:
-        self._lent = False
-        if self._reading:
-            self._link.release()
-        if self.sleepers or not self.pollable:
-            self.resume_reader()
-
-    def step(self) -> bool | None:
-        """Handle the next frame. Return None if there is none, and False if it is a wanted chunk,
-        which stays in the link for its call to borrow."""
-        frame = self._peek()
-        if frame is None:
-            return None
-        head, payload = frame
-        if head in self.wanted:
-            self._waiting.notify(self.wanted[head])
-            return False
-        self._frame = None
-        self._lent = self.heard = True
-        self.bytes_received += len(payload)
-        try:
-            self._dispatch(self, head, payload)
-            self._lent = False
-            if self._reading:
-                self._link.release()
-        except Exception as error:
-            self._stop_reading(error)
-        return True
-
-    def handle(self, head: bytes, payload: memoryview) -> None:
-        """Handle a frame that has come through relays."""
-        if self._reading:
-            self.heard = True
-            self.bytes_received += len(payload)
-            self._dispatch(self, head, payload)
-
-    def _peek(self) -> Frame | None:
-        if self._frame is None and self._reading and not self._lent:
-            try:
-                self._frame = self._link.peek()
-            except Exception as error:
-                self._stop_reading(error)
-        return self._frame
-
-    def _stop_reading(self, error: Exception) -> None:
-        self._reading = False
-        self._frame = None
-        self.link_error = error
-        self.link_ended.set()
-
-    def resume_reader(self) -> None:
-        if self in self._waiting.resting:
-            del self._waiting.resting[self]
-            self._reader_rest.unpark()
-
-    @trio.lowlevel.enable_ki_protection
-    async def run_reader(self) -> None:
-        while self._reading:
-            for _ in range(_BATCH):
-                if not (handled := self.step()):
-                    break
-            self.notify()
-            if handled is False or self._lent or (self.polled and not self.sleepers):
-                self._waiting.rest(self)
-                await self._reader_rest.park()
-            elif self._reading:
-                try:
-                    await self._link.wait_readable()
-                except Exception as error:
-                    self._stop_reading(error)
+    def __init__(self, me: Peer) -> None:
+        self.by_id = {me.member.id: me}
+        # These two are replaced, never changed.
+        self.others: list[Peer] = []  # The other members.
+        self.neighbours: list[Peer] = []  # The peers that have a link.
+        self.anyone_gone = False

@@ -16,10 +16,12 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import attrs
 import trio
 
+from .links.driver import LinkDriver
 from .peer import Peer
 
 MAX_POLLING_TIME = 0.005  # The longest that a poll keeps the event loop from other tasks.
@@ -53,8 +55,8 @@ class Waiting:
 
     def __init__(self) -> None:
         self.asleep: dict[Wait, None] = {}
-        self.clogged: dict[Peer, None] = {}  # Those whose writer has work.
-        self.resting: dict[Peer, None] = {}  # Those whose reader rests.
+        self.clogged: dict[LinkDriver, None] = {}  # Those whose writer has work.
+        self.resting: dict[LinkDriver, None] = {}  # Those whose reader rests.
         # A plain dict takes ever longer to find its first key, as the ones before it are deleted.
         self._lines: dict[Hashable, OrderedDict[Wait, None]] = {}
         self._rest_began = trio.lowlevel.ParkingLot()
@@ -65,23 +67,23 @@ class Waiting:
         """Handle frames from `peers` until `ready()`, or until `tries` in a row have found none."""
         left = deadline = 0.0
         for peer in peers:
-            if peer.pollable:
-                peer.polled = True
+            if peer.driver.pollable:
+                peer.driver.polled = True
                 left, deadline = tries, time.perf_counter() + MAX_POLLING_TIME
         while not ready():
             moved = False
             for peer in peers if reading else ():
-                if peer.step():
+                if peer.driver.step():
                     moved = True
-                    peer.notify()
+                    peer.driver.notify()
             if not left or time.perf_counter() > deadline:
                 return bool(ready())
             if moved:
                 left = tries
                 continue
             left -= 1
-            for peer in list(self.clogged) if self.clogged else ():
-                peer.flush()
+            for driver in list(self.clogged) if self.clogged else ():
+                driver.flush()
             yield_processor()
         return True
 
@@ -100,20 +102,23 @@ class Waiting:
         """
         wait = Wait(ready, describe, overdue, peers)
         wait.review()
-        lists = [self.asleep, *(self._lines.setdefault(line, OrderedDict()) for line in lines)]
+        lists: list[dict[Any, None]] = [
+            self.asleep,
+            *(self._lines.setdefault(line, OrderedDict()) for line in lines),
+        ]
         if watching or not lines:
-            lists += [peer.watchers for peer in peers]
+            lists += [peer.driver.watchers for peer in peers]
         for waits in lists:
             waits[wait] = None
         for peer in peers:
-            peer.sleepers += 1
-        for peer in list(self.resting):
-            peer.resume_reader()
+            peer.driver.sleepers += 1
+        for driver in list(self.resting):
+            driver.resume_reader()
         try:
             await wait.over.wait()
         finally:
             for peer in peers:
-                peer.sleepers -= 1
+                peer.driver.sleepers -= 1
             for waits in lists:
                 del waits[wait]
             for line in lines:
@@ -132,8 +137,8 @@ class Waiting:
         for wait in self.asleep:
             wait.review()
 
-    def rest(self, peer: Peer) -> None:
-        self.resting[peer] = None
+    def rest(self, driver: LinkDriver) -> None:
+        self.resting[driver] = None
         self._rest_began.unpark()
 
     @trio.lowlevel.enable_ki_protection
@@ -143,7 +148,7 @@ class Waiting:
             if not self.resting:
                 await self._rest_began.park()
             await trio.sleep(_REST)
-            for peer in list(self.resting):
-                if not peer.polled:
-                    peer.resume_reader()
-                peer.polled = False
+            for driver in list(self.resting):
+                if not driver.polled:
+                    driver.resume_reader()
+                driver.polled = False

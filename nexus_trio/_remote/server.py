@@ -51,7 +51,7 @@ async def serve(
                 nursery.start_soon(server.run, nursery)
                 yield
                 engine.tasks.refusing = True
-                engine.me.notify()
+                engine.me.driver.notify()
     finally:
         engine.tasks.close()
 
@@ -114,7 +114,7 @@ class _Server:
         finally:
             del self._operations[key]
             self._engine.tasks.end(key, error)
-            self._engine.me.notify()
+            self._engine.me.driver.notify()
 
     async def _run(self, handler: Handler, args: tuple[Any, ...]) -> Any:
         if inspect.iscoroutinefunction(handler):

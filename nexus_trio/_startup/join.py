@@ -11,7 +11,8 @@ import trio
 
 from .._addresses import LOOPBACK, split_address
 from .._channel import CHANNEL_ERRORS, Channel
-from .._config.registry import DEFAULT_TRANSPORTS, load_transports
+from .._config.installed import DEFAULT_TRANSPORTS
+from .._config.registry import load_transports
 from .._config.settings import Config
 from .._engine.connection import Connection
 from .._engine.failure.watchdog import WARN_AFTER

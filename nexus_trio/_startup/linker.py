@@ -44,7 +44,7 @@ class Linker:
 
     def note_roster(self, cards: list[Card]) -> None:
         known = self._former | self.roster
-        self._former = {id_: card for id_, card in known.items() if id_ in self._engine.peers}
+        self._former = {id_: card for id_, card in known.items() if id_ in self._engine.peers.by_id}
         self.roster = {card.id: card for card in cards}
         for card in cards:
             self._mesh.callers.arrived(card.token)
@@ -87,7 +87,7 @@ class Linker:
         living = self._candidates()
         graph = build_graph(engine.config.topology, len(living) + 1)
         near = living if graph is None else [living[rank] for rank in sorted(graph[-1])]
-        return [id_ for id_ in near if id_ not in engine.peers]
+        return [id_ for id_ in near if id_ not in engine.peers.by_id]
 
     async def _dial(self, card: Card) -> None:
         engine, pause, waited = self._engine, 0.005, 0.0
@@ -114,7 +114,7 @@ class Linker:
             if is_shortage(error):
                 self._shortage = error
             self.review()
-        elif hopeless and (peer := engine.peers.get(id_)) in engine.unlinked() and peer:
+        elif hopeless and (peer := engine.peers.by_id.get(id_)) in engine.unlinked() and peer:
             if isinstance(error, Declined):
                 cause = Cause("unreachable", (engine.me.member.id,), "it was said to have failed")
             else:
@@ -147,16 +147,16 @@ class Linker:
 
     def _candidates(self) -> list[int]:
         """With a link, the roster is up to date. Without, those that do not answer may be gone."""
-        gone = () if self._engine.neighbours and self._engine.epoch >= 0 else self._troubles
+        gone = () if self._engine.peers.neighbours and self._engine.epoch >= 0 else self._troubles
         return [id_ for id_ in self.roster if id_ not in self._engine.departed and id_ not in gone]
 
     def _ask_if_linked(self) -> None:
         if self._engine.epoch >= 0 and not self._missing():
             card = memoryview(msgspec.msgpack.encode(self._place.me))
-            for peer in self._engine.neighbours:
+            for peer in self._engine.peers.neighbours:
                 if peer.member.id not in self._applied:
                     self._applied.add(peer.member.id)
-                    peer.post(frames.head(Kind.APPLY), card)
+                    peer.driver.post(frames.head(Kind.APPLY), card)
 
     def _describe(self) -> str:
         if missing := self._missing():

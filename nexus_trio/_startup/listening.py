@@ -8,10 +8,10 @@ from typing import Any
 import trio
 
 from .._addresses import join_address, split_address
+from .._config.plugin import Transport
 from .._config.settings import Config
 from .._errors import ConfigError, TransportUnavailable
 from .._sockets import tcp_socket_of
-from .._transport import Transport
 from .dialing import network_address
 
 

@@ -4,8 +4,9 @@ Whatever transport carries their link, these are Unix sockets. No proxy can stan
 ends of one, so its end is the kernel's own word that the process has ended.
 """
 
+from .._config.plugin import API_VERSION
 from .._config.settings import Config
-from .._transport import API_VERSION, Traits
+from .._transport import Traits
 from .._unix import UnixSockets
 
 LOCAL = "a local socket"  # In place of a transport's name.

@@ -17,12 +17,14 @@ import attrs
 import trio
 
 from .._addresses import LOOPBACK, join_address, split_address, split_scheme
-from .._config.registry import load_transports, transport_name
+from .._config.installed import transport_name
+from .._config.plugin import Transport
+from .._config.registry import load_transports
 from .._config.settings import Config
 from .._errors import ConfigError, NexusError
 from .._site import SITE
 from .._sockets import ends_of, limit_silence
-from .._transport import Traits, Transport
+from .._transport import Traits
 from .dialing import as_ip, look_up
 from .listening import open_listener
 

@@ -8,7 +8,7 @@ import pytest
 
 from nexus_trio import Config, ConfigError
 from nexus_trio._cli.run import run
-from nexus_trio._config import registry as _registry
+from nexus_trio._config import installed
 from nexus_trio._config.settings import setting_sources
 
 
@@ -72,7 +72,7 @@ def test_arguments_take_the_same_forms_and_pythons_own():
 
 
 def test_a_transport_whose_own_name_has_capitals_keeps_them(monkeypatch):
-    monkeypatch.setattr(_registry, "installed_transports", lambda: {"RoCE-v2": []})
+    monkeypatch.setattr(installed, "installed_transports", lambda: {"RoCE-v2": []})
     assert Config(transports="RoCE-v2").transports == ("RoCE-v2",)
     assert Config(transports="ROCE_V2").transports == ("RoCE-v2",)
 

@@ -34,8 +34,8 @@ from nexus_trio import (
 from nexus_trio._channel import CHANNEL_ERRORS, Channel
 from nexus_trio._engine.causes import Cause
 from nexus_trio._engine.connection import Farewell
+from nexus_trio._engine.links.driver import LinkDriver
 from nexus_trio._engine.links.streams import LoopLink
-from nexus_trio._engine.peer import Peer
 from nexus_trio._errors import ProtocolError
 from nexus_trio._security.auth import Credentials
 from nexus_trio._security.certificate import make_context
@@ -318,13 +318,13 @@ def test_the_messages_of_start_up_and_of_lifelines(monkeypatch):
 @pytest.mark.parametrize("part", ["head", "payload"])
 def test_the_frames_of_the_engine(monkeypatch, part):
     def install(change):
-        def try_send(peer, head, payload, real=Peer.try_send):
+        def try_send(driver, head, payload, real=LinkDriver.try_send):
             if part == "head":
                 head = change(head)[:MAX_HEAD]
             elif payload:
                 payload = memoryview(change(bytes(payload)))
-            return real(peer, head, payload)
+            return real(driver, head, payload)
 
-        monkeypatch.setattr(Peer, "try_send", try_send)
+        monkeypatch.setattr(LinkDriver, "try_send", try_send)
 
     damage_one_in_each_run(install)

@@ -14,7 +14,7 @@ from trio.testing import memory_stream_pair, wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier, broadcast_value
 from nexus_trio import Config, NexusError, RemoteError, Traits, call, open_world, run_local, serve
-from nexus_trio._arrays import values as _values
+from nexus_trio._arrays import values
 from nexus_trio._channel import MAX_CONTROL_MESSAGE, Channel
 from nexus_trio._engine.messages import exchange
 from nexus_trio._errors import ProtocolError
@@ -104,8 +104,8 @@ async def test_100_levels_pass_everywhere_and_the_sender_refuses_many_more(wrap)
 async def test_the_receiver_refuses_what_nests_too_deep_and_takes_the_next(wrap, monkeypatch):
     def lax_pack(value):
         with monkeypatch.context() as patch:
-            patch.setattr(_values, "MAX_NESTING", 200)
-            return _values.pack(value)
+            patch.setattr(values, "MAX_NESTING", 200)
+            return values.pack(value)
 
     monkeypatch.setattr(exchange, "pack", lax_pack)
 

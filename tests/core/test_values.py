@@ -12,7 +12,7 @@ import pytest
 
 import nexus_collectives as nc
 from nexus_trio import NexusError, call, run_local, serve
-from nexus_trio._arrays import containers as _containers
+from nexus_trio._arrays import containers
 from nexus_trio.lowlevel import decode_value, encode_value
 
 Point = namedtuple("Point", "x y")
@@ -122,7 +122,7 @@ def test_a_named_tuple_keeps_its_fields_where_its_class_is_unknown():
 
 def test_a_peer_cannot_have_a_class_with_methods_built(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_containers, "_is_plain_named_tuple", lambda kind: True)
+        patch.setattr(containers, "_is_plain_named_tuple", lambda kind: True)
         encoded = encode_value(Vector(1.0))
     assert not hasattr(decode_value(encoded), "norm")
 

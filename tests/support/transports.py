@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 import trio
 
 import nexus_trio
-from nexus_trio._config import registry as _registry
+from nexus_trio._config import installed
 
 
 class UnixTransport:
@@ -57,5 +57,5 @@ def scan_for_plugins_once():
         has_more = any(glob.glob("*-info", root_dir=each) for each in set(sys.path) - usual)
         return entry_points(group=group) if has_more else scan(group)
 
-    _registry.entry_points = entry_points_from_cache
-    _registry.installed_transports()
+    installed.entry_points = entry_points_from_cache
+    installed.installed_transports()

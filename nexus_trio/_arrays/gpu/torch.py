@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..host import dtype_name, named_dtype
+from ..dtypes import dtype_name, named_dtype
 from .stream import LEGACY_STREAM, Event, Stream
 
 # PyTorch has hardly any kernels for these. The signed type gives the same bits for `_WRAPPING`.

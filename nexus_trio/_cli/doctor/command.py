@@ -10,7 +10,7 @@ import attrs
 import click
 import trio
 
-from ..._config.registry import (
+from ..._config.installed import (
     DEFAULT_TRANSPORTS,
     installed_transports,
     name_provider,

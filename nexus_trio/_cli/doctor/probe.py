@@ -10,7 +10,8 @@ import trio
 
 from ..._addresses import LOOPBACK
 from ..._communicator import Communicator
-from ..._config.registry import explain, installed_transports, load_transport
+from ..._config.installed import installed_transports
+from ..._config.registry import explain, load_transport
 from ..._config.settings import PREFIX, Config
 from ..._engine.worlds.group import as_group
 from ..._errors import ConfigError, TransportUnavailable

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import trio
 
 from ..._addresses import LOOPBACK
+from ..._config.plugin import Transport
 from ..._engine.links.streams import StreamLink
 from ..._rank import CLOSING_TIME
 from ..._sockets import limit_silence
-from ..._transport import Link, Transport
+from ..._transport import Link
 
 T = TypeVar("T")
 

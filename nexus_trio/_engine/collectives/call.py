@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import filterfalse
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import trio
@@ -21,10 +21,8 @@ from ..frames import HEAD, Kind
 from ..gpu.bridge import bring
 from ..peer import Peer
 from .calls import WINDOW, WINDOW_STEP
+from .protocols import CallGroup
 from .tags import KEPT_TAGS
-
-if TYPE_CHECKING:
-    from ..worlds.group import Group
 
 _TRIES = 400
 # With so many tasks asleep on a peer, polling only keeps this rank's next call waiting.
@@ -54,11 +52,11 @@ class CollectiveCall:
         "size",
     )
 
-    def __init__(self, group: "Group", tag: int, queued: bool) -> None:
+    def __init__(self, group: CallGroup, tag: int, queued: bool) -> None:
         self.rank = group.rank
         self.size = group.size
         self._group = group
-        self._salt = group.engine.tag_salt
+        self._salt = group.engine.calls.tag_salt
         self._state = group.engine.calls.open((group.context, tag ^ self._salt), group.others)
         self._leads = self._state.tag.leads
         self._queued = queued
@@ -142,9 +140,9 @@ class CollectiveCall:
         if len(encoded) > _MAX_SIGNATURE:
             raise ValueError(f"a call's signature has at most {_MAX_SIGNATURE} bytes")
         self._head = state.head(_CHUNK) + encoded
-        engine.last_call = signature
+        engine.activity.last_call = signature
         engine.calls.sign(state, encoded)
-        if engine.anyone_gone:
+        if engine.peers.anyone_gone:
             # A rank that left cannot have finished this call, since it never heard from this one.
             # But it may have left because another failed, so the failed are named first.
             for peer in sorted(self._group.peers, key=lambda peer: not peer.failed):
@@ -174,8 +172,8 @@ class CollectiveCall:
                 if peer.bridge is not None and await peer.bridge.send(self._head, chunk):
                     continue
                 payload = await in_host_memory(payload)
-            while not peer.try_send(self._head, payload):
-                await self._wait(peer, peer.flush, peer.room_line, reading=False)
+            while not peer.driver.try_send(self._head, payload):
+                await self._wait(peer, peer.driver.flush, peer.driver.room_line, reading=False)
 
     def _in_window(self, peer: Peer) -> bool:
         return self._sent[peer] <= WINDOW + self._state.granted.get(peer, 0)
@@ -227,18 +225,20 @@ class CollectiveCall:
 
     def _has_chunk(self, peer: Peer) -> bool:
         # A peer that counts calls otherwise has other heads, and its chunks come by the queue.
-        return peer in self._state.queued or (peer not in self._leads and peer.has_next(self._head))
+        return peer in self._state.queued or (
+            peer not in self._leads and peer.driver.has_next(self._head)
+        )
 
     def _take(self, peer: Peer, like: Array) -> Array:
         if self._state.cause is not None:  # Chunks have been dropped, so the next is not the one.
             self._raise(self._state.cause)
         # The slowest rank never has to poll. Its readers must rest too, or they slow it further.
-        peer.polled = peer.pollable
+        peer.driver.polled = peer.driver.pollable
         payload: Any
         if peer in self._state.queued:
             payload = self._state.unqueue(peer)
         else:
-            payload = peer.borrow()
+            payload = peer.driver.borrow()
             self._lenders.append(peer)
         size = len(payload)
         if size != like.nbytes:
@@ -247,7 +247,7 @@ class CollectiveCall:
         read = self._read.get(peer, 0) + size + _CHUNK_COST
         if read >= WINDOW_STEP:
             read -= WINDOW_STEP
-            peer.post(self._state.head(Kind.WINDOW))
+            peer.driver.post(self._state.head(Kind.WINDOW))
         self._read[peer] = read
         if isinstance(payload, GpuArray):
             return cast(Array, payload.view(like.dtype))
@@ -255,18 +255,18 @@ class CollectiveCall:
 
     async def _wait_for_chunk(self, peer: Peer) -> None:
         if peer not in self._leads:
-            peer.wanted[self._head] = self._state
+            peer.driver.wanted[self._head] = self._state
         try:
             await self._wait(peer, partial(self._has_chunk, peer))
         except BaseException:
-            peer.resume_reader()  # It may have stopped at the chunk.
+            peer.driver.resume_reader()  # It may have stopped at the chunk.
             raise
         finally:
-            peer.wanted.pop(self._head, None)
+            peer.driver.wanted.pop(self._head, None)
 
     def _give_back(self) -> None:
         for peer in self._lenders:
-            peer.give_back()
+            peer.driver.give_back()
         self._lenders.clear()
 
     # Waiting
@@ -280,13 +280,13 @@ class CollectiveCall:
     async def _flush(self) -> None:
         """The others must not have to wait for this rank's next visit to the event loop."""
         for peer in self._sent:
-            if peer.backlog:
+            if peer.driver.backlog:
                 # On lanes a later call's frames may leave first, so there the calls form no line.
-                line = None if peer.has_lanes else peer.flushed_line
+                line = None if peer.driver.has_lanes else peer.driver.flushed_line
                 await self._wait(peer, partial(self._has_left, peer), line, reading=False)
 
     def _has_left(self, peer: Peer) -> bool:
-        return not (peer.backlog and peer.holds(self._head))
+        return not (peer.driver.backlog and peer.driver.holds(self._head))
 
     async def _wait(
         self,
@@ -302,10 +302,10 @@ class CollectiveCall:
         and polling leaves the peer's chunks in the link.
         """
         state, waiting = self._state, self._group.engine.waiting
-        tries = _TRIES if peer.sleepers < _CROWD else 0
+        tries = _TRIES if peer.driver.sleepers < _CROWD else 0
         if state.cause is None and not waiting.poll(ready, (peer,), tries, reading=reading):
             if peer not in self._sent and peer not in self._read:
-                peer.post(state.head(Kind.PROBE) + self._head[HEAD.size :])
+                peer.driver.post(state.head(Kind.PROBE) + self._head[HEAD.size :])
             self._overdue = False
             await waiting.sleep(
                 lambda: state.cause or ready(),
@@ -332,7 +332,7 @@ class CollectiveCall:
         engine, state = self._group.engine, self._state
         others = self._group.others
         for peer in others:
-            peer.post(state.head(Kind.INQUIRE))
+            peer.driver.post(state.head(Kind.INQUIRE))
         with trio.move_on_after(_INQUIRY_TIME):
             await engine.waiting.sleep(
                 lambda: state.cause or len(state.reports) == len(others),
@@ -345,8 +345,8 @@ class CollectiveCall:
             if peer not in state.reports:
                 missing[peer] = (
                     "does not answer: it is computing, or stopped. "
-                    f"At its last heartbeat it was {peer.doing}"
-                    if peer.doing
+                    f"At its last heartbeat it was {peer.liveness.doing}"
+                    if peer.liveness.doing
                     else "does not answer: it, or a relay on the way, is computing or stopped"
                 )
             elif not state.reports[peer][0]:
@@ -376,7 +376,7 @@ class CollectiveCall:
     def _cause_for(self, error: BaseException) -> Cause:
         """What to tell the others about a call that ends in `error`."""
         engine = self._group.engine
-        if (cause := self._state.cause or engine.doom) is not None:
+        if (cause := self._state.cause or engine.lifecycle.doom) is not None:
             return cause
         how = "it was cancelled" if isinstance(error, trio.Cancelled) else summarize(error)
         text = f"{engine.me.name} gave up the call: {how}"

@@ -16,14 +16,14 @@ Nothing here waits or does I/O.
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 from ..._arrays.gpu.array import GpuArray
 from .. import contexts, frames
 from ..causes import Cause, clip, decode_cause, encode_cause
 from ..frames import Kind
-from ..peer import Peer
-from .tags import Tag, Tags
+from ..peer import Handler, Peer
+from .state import CallState, Tag
+from .tags import Tags
 
 # A rank sends at most WINDOW bytes of a call that its peer has not read. The peer answers each
 # WINDOW_STEP that it reads, so that a small call needs no answer at all.
@@ -31,53 +31,12 @@ WINDOW_STEP = 4 * 2**20
 WINDOW = 2 * WINDOW_STEP
 
 
-class CallState:
-    """What is known here of one call, from the first frame or from its start until its end.
-
-    It is also the line in which the call's task waits for news of the call.
-    """
-
-    __slots__ = (
-        "cause",
-        "claims",
-        "granted",
-        "number",
-        "on_gpu",
-        "queued",
-        "reports",
-        "signature",
-        "tag",
-    )
-
-    def __init__(self, tag: Tag, number: int) -> None:
-        self.tag = tag
-        self.number = number
-        self.signature: bytes | None = None
-        self.cause: Cause | None = None
-        self.claims: dict[Peer, bytes] = {}  # Signatures that came before ours was known.
-        # Chunks that came before they were wanted, and all that came in GPU memory.
-        self.queued: dict[Peer, deque[Any]] = {}
-        self.on_gpu = False  # Whether any has.
-        self.granted: dict[Peer, int] = {}  # How far each peer has moved the window.
-        self.reports: dict[Peer, tuple[bool, str]] = {}  # Has it entered, and what is it doing?
-
-    def head(self, kind: int) -> bytes:
-        """For this rank's frames about the call."""
-        context, tag = self.tag.key
-        return frames.HEAD.pack(kind, context, tag, self.number - self.tag.base)
-
-    def unqueue(self, peer: Peer) -> Any:
-        chunk = self.queued[peer].popleft()
-        if not self.queued[peer]:
-            del self.queued[peer]
-        return chunk
-
-
 class Calls:
     def __init__(
         self, me: Peer, doing: Callable[[], str], notify: Callable[[Hashable], None]
     ) -> None:
         self.tags = Tags()
+        self.tag_salt = 0  # Collectives pair up only with those that have the same.
         self._me = me
         self._doing = doing
         self._notify = notify
@@ -109,7 +68,7 @@ class Calls:
         others = self._open.pop(state)
         if cause is not None:
             for peer in others:
-                peer.post(state.head(Kind.ABORT), encode_cause(cause))
+                peer.driver.post(state.head(Kind.ABORT), encode_cause(cause))
         if tag.queue:
             self._notify(next(iter(tag.queue)))
 
@@ -138,7 +97,7 @@ class Calls:
                 self.fail(state, peer.cause)
             elif state.signature is not None:  # Or else it finds out when it begins.
                 # It may have finished this call, or never have entered it. Only it knows.
-                peer.post(state.head(Kind.PROBE) + state.signature)
+                peer.driver.post(state.head(Kind.PROBE) + state.signature)
         if peer.failed:
             self.tags.peer_failed(peer)
 
@@ -148,6 +107,17 @@ class Calls:
         self.tags.retire(epoch)
 
     # Frames
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Kind.CHUNK: self.on_chunk,
+            Kind.PROBE: self.on_chunk,
+            Kind.WINDOW: self.on_window,
+            Kind.ABORT: self.on_abort,
+            Kind.INQUIRE: self.on_inquire,
+            Kind.REPORT: self.on_report,
+            Kind.RENUMBER: self.on_renumber,
+        }
 
     def on_chunk(self, peer: Peer, head: bytes, payload: memoryview | GpuArray) -> None:
         """Handles probes too."""
@@ -172,7 +142,7 @@ class Calls:
     def on_inquire(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         tag, number = self._locate(peer, head)
         answer = bytes([tag is not None and number < tag.count]) + self._doing().encode()
-        peer.post(frames.head(Kind.REPORT, *frames.HEAD.unpack_from(head)[1:]) + answer)
+        peer.driver.post(frames.head(Kind.REPORT, *frames.HEAD.unpack_from(head)[1:]) + answer)
 
     def on_report(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         tag, number = self._locate(self._me, head)  # The peer has repeated this rank's own count.
@@ -204,7 +174,7 @@ class Calls:
         if self._me.cause is None:
             return tag.states.setdefault(number, state)
         if head[0] != Kind.ABORT:
-            peer.post(state.head(Kind.ABORT), encode_cause(self._me.cause))
+            peer.driver.post(state.head(Kind.ABORT), encode_cause(self._me.cause))
         return None
 
     def _compare(self, state: CallState, peer: Peer, theirs: bytes) -> None:

@@ -11,40 +11,19 @@ equal counts there is nothing left to correct, and the tag takes no memory. No r
 another to do this.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 
 from ..._transport import MAX_PAYLOAD
 from .. import contexts, frames
 from ..frames import TAG_COUNT, Kind
-from ..leads import Leads
 from ..peer import Peer
-
-if TYPE_CHECKING:
-    from .calls import CallState
+from .state import Tag
 
 KEPT_TAGS = 64  # A communicator forgets no tag until it has used this many, and never tag 0.
 
 _TAGS_PER_FRAME = MAX_PAYLOAD // TAG_COUNT.size
-
-
-@attrs.define(eq=False)
-class Tag:
-    """The calls on one context and tag. Within this rank their numbers never start again."""
-
-    key: tuple[int, int]
-    count: int = 0  # The number of this rank's next call.
-    base: int = 0  # The number that is 0 in this rank's frames.
-    leads: Leads = attrs.Factory(Leads)  # What to add to `base`, for a peer's frames.
-    is_from_start: bool = True  # Whether `base` is sure to be the communicator's first call on it.
-    states: dict[int, "CallState"] = attrs.Factory(dict)  # By number.
-    # The calls that this rank has opened and not ended. They run in turn.
-    queue: OrderedDict["CallState", None] = attrs.Factory(OrderedDict)
-    # The one of them that was not queued. A second might have got its number in another order.
-    racer: "CallState | None" = None
 
 
 @attrs.define
@@ -103,7 +82,7 @@ class Tags:
             batch = tags[start : start + _TAGS_PER_FRAME]
             counts = b"".join(TAG_COUNT.pack(tag.key[1], tag.count - tag.base) for tag in batch)
             for peer in others:
-                peer.post(frames.head(Kind.RENUMBER, context), memoryview(counts))
+                peer.driver.post(frames.head(Kind.RENUMBER, context), memoryview(counts))
         in_use = self._in_use[context]
         for tag in tags:
             tag.leads.we_count(others, tag.count - tag.base)

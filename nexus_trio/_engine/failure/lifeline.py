@@ -8,7 +8,6 @@ A proxy on the way can close it too, so the end of a lifeline proves an exit onl
 """
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -21,9 +20,7 @@ from ..causes import Cause
 from ..connection import Connection, Farewell, Ping
 from ..frames import Kind
 from ..peer import Peer
-
-if TYPE_CHECKING:
-    from ..worlds.engine import Engine
+from .protocols import Membership
 
 # The link and the lifeline end at about the same time, in either order. The first waits this long
 # for the second: the link may hold last messages, and the lifeline the reason.
@@ -37,71 +34,95 @@ _CLOSED = (
 )
 
 
+class Lifelines:
+    """Runs the tasks of each linked peer, including those that were linked before `run`."""
+
+    def __init__(self, engine: Membership) -> None:
+        self._engine = engine
+        self._nursery: trio.Nursery | None = None
+        self._early: list[tuple[Peer, Connection]] = []
+
+    def add(self, peer: Peer, connection: Connection) -> None:
+        if self._nursery is None:
+            self._early.append((peer, connection))
+        else:
+            self._nursery.start_soon(_attend, self._engine, peer, connection)
+
+    async def run(self) -> None:
+        """Return once the engine has closed and every peer has been told."""
+        async with trio.open_nursery() as self._nursery:
+            while self._early:
+                self.add(*self._early.pop(0))
+            await self._engine.me.parting.wait()
+
+
 @trio.lowlevel.enable_ki_protection
-async def attend(engine: "Engine", peer: Peer, connection: Connection) -> None:
+async def _attend(engine: Membership, peer: Peer, connection: Connection) -> None:
     """Run until the peer has failed or the engine has closed."""
     judged = trio.Event()
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(peer.run_reader)
-            nursery.start_soon(peer.run_writer)
+            nursery.start_soon(peer.driver.run_reader)
+            nursery.start_soon(peer.driver.run_writer)
             nursery.start_soon(_judge, engine, peer, connection, judged)
             if connection.link_is_tcp or connection.lifeline_is_tcp:
                 await _ping_until_parting(engine, peer, connection)
             await peer.parting.wait()
             with trio.move_on_after(5 * _GRACE):
-                await engine.waiting.sleep(peer.is_flushed, (peer,), None)
-            farewell = Farewell(because=peer.cause) if peer.failed else engine.farewell
+                await engine.waiting.sleep(peer.driver.is_flushed, (peer,), None)
+            farewell = Farewell(because=peer.cause) if peer.failed else engine.lifecycle.farewell
             assert farewell is not None
             # No time limit: to close a lifeline without the notice would be to feign death.
             with suppress(*CHANNEL_ERRORS):
                 await connection.lifeline.send(farewell)
             engine.parted(peer)
-            if connection.is_local and not engine.farewell:
+            if connection.is_local and not engine.lifecycle.farewell:
                 # It may have been given up on another's word, just before its exit showed here.
                 with trio.move_on_after(10 * _GRACE):
                     await judged.wait()
             nursery.cancel_scope.cancel()
     finally:
-        peer.disconnect()
+        peer.driver.disconnect()
         connection.released.set()
 
 
-async def _ping_until_parting(engine: "Engine", peer: Peer, connection: Connection) -> None:
+async def _ping_until_parting(engine: Membership, peer: Peer, connection: Connection) -> None:
     """Ever more rarely while the peer computes, so that its socket never fills up with pings."""
     # The kernel counts silence from the first ping that is not acknowledged.
     seconds = engine.config.unreachable_timeout
     limit_silence(connection.lifeline.stream, max(seconds - _PING_INTERVAL, seconds / 2))
     retransmit_steadily(connection.lifeline.stream)
     while True:
-        share = len(engine.neighbours) / _PINGS_PER_SECOND
-        with trio.move_on_after(max(_PING_INTERVAL, share, peer.silence / 10)):
+        share = len(engine.peers.neighbours) / _PINGS_PER_SECOND
+        with trio.move_on_after(max(_PING_INTERVAL, share, peer.liveness.silence / 10)):
             await peer.parting.wait()
             return
-        if connection.link_is_tcp and not peer.backlog:
-            peer.post(frames.head(Kind.HEARTBEAT) + engine.doing().encode())
+        if connection.link_is_tcp and not peer.driver.backlog:
+            peer.driver.post(frames.head(Kind.HEARTBEAT) + engine.activity.describe().encode())
         if connection.lifeline_is_tcp:
             with suppress(*CHANNEL_ERRORS):
                 await connection.lifeline.send(Ping())
 
 
 @trio.lowlevel.enable_ki_protection
-async def _judge(engine: "Engine", peer: Peer, connection: Connection, judged: trio.Event) -> None:
+async def _judge(
+    engine: Membership, peer: Peer, connection: Connection, judged: trio.Event
+) -> None:
     ending: Farewell | Exception | None = None
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_cancel_after_link, peer, nursery.cancel_scope)
         ending = await _read_to_end(connection.lifeline)
         nursery.cancel_scope.cancel()
-    peer.resume_reader()
+    peer.driver.resume_reader()
     with trio.move_on_after(0 if peer.failed else _GRACE):
-        await peer.link_ended.wait()
-    while peer.step():
+        await peer.driver.ended.wait()
+    while peer.driver.step():
         pass
     if ending == Farewell():
         engine.all_have_left(peer)
     else:
         engine.lose(peer, _verdict(engine, peer, connection, ending))
-    peer.disconnect()
+    peer.driver.disconnect()
     judged.set()
 
 
@@ -116,30 +137,34 @@ async def _read_to_end(lifeline: Channel) -> Farewell | Exception:
 
 
 async def _cancel_after_link(peer: Peer, scope: trio.CancelScope) -> None:
-    await peer.link_ended.wait()
+    await peer.driver.ended.wait()
     await sleep_awake(10 * _GRACE, steps=10)
     scope.cancel()
 
 
 def _verdict(
-    engine: "Engine", peer: Peer, connection: Connection, ending: Farewell | Exception | None
+    engine: Membership, peer: Peer, connection: Connection, ending: Farewell | Exception | None
 ) -> Cause:
     ids = (peer.member.id,)
     if isinstance(ending, Farewell):
         # When all fall together, each should name the first to fall.
-        cause = (ending.because if engine.aborts else None) or ending.raised or ending.because
+        cause = (
+            (ending.because if engine.lifecycle.aborts else None) or ending.raised or ending.because
+        )
         assert cause is not None
         return cause
     # A kernel resets the connection of a process that dies with a ping or a notice unread.
     was_reset = ending is not None and isinstance(ending.__cause__, ConnectionResetError)
     may_reset = connection.is_local or connection.lifeline_is_tcp
-    if peer.vouched and (isinstance(ending, EOFError) or (was_reset and may_reset)):
+    if peer.liveness.vouched and (isinstance(ending, EOFError) or (was_reset and may_reset)):
         proof = killed(peer.member.id, peer.name)
         if connection.is_local:
             return proof
         is_likely = peer.machine == engine.me.machine
         return Cause("exited", ids, proof.text if is_likely else f"{peer.name} {_CLOSED}")
-    what, error = ("lifeline", ending) if ending else (f"{peer.transport} link", peer.link_error)
+    what, error = (
+        ("lifeline", ending) if ending else (f"{peer.driver.transport} link", peer.driver.error)
+    )
     assert error is not None
     reason = summarize(error.__cause__ or error)
     text = f"{peer.name} is unreachable: its {what} broke ({reason})"

@@ -5,16 +5,14 @@ are still in the links, so on waking it holds its own silence against no one.
 """
 
 import logging
-from typing import TYPE_CHECKING
 
 import trio
 
 from .. import frames
 from ..causes import Cause
 from ..frames import Kind
-
-if TYPE_CHECKING:
-    from ..worlds.engine import Engine
+from ..peer import Handler, Peer
+from .protocols import Membership
 
 WARN_AFTER = 30.0
 
@@ -22,10 +20,15 @@ logger = logging.getLogger("nexus_trio")
 
 
 class Watchdog:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Membership) -> None:
         self._engine = engine
         self._beat_interval = 5.0
         self.keep_up_with(engine.config.stall_timeout)
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Kind.HEARTBEAT: self._on_heartbeat,
+        }
 
     def keep_up_with(self, stall_timeout: float) -> None:
         self._beat_interval = min(self._beat_interval, stall_timeout / 5)
@@ -49,19 +52,22 @@ class Watchdog:
         return min(elapsed, 2 * self._tick)
 
     def _beat(self) -> None:
-        head = frames.head(Kind.HEARTBEAT) + self._engine.doing().encode()
-        for peer in self._engine.neighbours:
-            if not peer.backlog:
-                peer.post(head)
+        head = frames.head(Kind.HEARTBEAT) + self._engine.activity.describe().encode()
+        for peer in self._engine.peers.neighbours:
+            if not peer.driver.backlog:
+                peer.driver.post(head)
+
+    def _on_heartbeat(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        peer.liveness.doing = head[frames.HEAD.size :].decode()
 
     def _check_peers(self, elapsed: float) -> None:
         engine = self._engine
         for peer in engine.watched():
             if not engine.needs(peer):
                 continue
-            before = peer.silence
-            silence = peer.silence = 0.0 if peer.heard else before + elapsed
-            peer.heard = False
+            before = peer.liveness.silence
+            silence = peer.liveness.silence = 0.0 if peer.driver.heard else before + elapsed
+            peer.driver.heard = False
             if silence >= engine.config.stall_timeout:
                 text = (
                     f"{peer.name} has stalled: {engine.me.name} heard nothing from it for "

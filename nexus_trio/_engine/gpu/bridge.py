@@ -13,7 +13,7 @@ without its payload (PLACED). The receiver queues a copy out of the slot and giv
 """
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import trio
@@ -24,17 +24,24 @@ from ..._errors import ProtocolError, summarize
 from ..._transport import MAX_PAYLOAD, DeviceLink
 from .. import frames
 from ..frames import HEAD, Kind
-
-if TYPE_CHECKING:
-    from ..peer import Peer
+from ..links.driver import LinkDriver
 
 PATIENCE = 5.0  # How long a piece waits for a slot. The ordinary path then keeps the deadlines.
 
 logger = logging.getLogger("nexus_trio")
 
 
+class GpuPeer(Protocol):
+    """What this folder needs of a `Peer`."""
+
+    name: str
+    parting: trio.Event
+    driver: LinkDriver
+    bridge: "Bridge | None"
+
+
 class Bridge:
-    def __init__(self, peer: "Peer", link: DeviceLink) -> None:
+    def __init__(self, peer: GpuPeer, link: DeviceLink) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0
         self._peer = peer
@@ -66,7 +73,7 @@ class Bridge:
             self._warn("from", error)
         else:
             self._home = stream
-            self._peer.post(frames.head(Kind.SLOTS), memoryview(handles))
+            self._peer.driver.post(frames.head(Kind.SLOTS), memoryview(handles))
         self._announced = True
 
     def unload(self, head: bytes) -> tuple[bytes, GpuArray]:
@@ -84,9 +91,9 @@ class Bridge:
                 f"the receiver's GPU {self._home.device} could not take a piece, through no fault "
                 f"of the sender: {summarize(error)}"
             ) from None
-        self._peer.post(frames.head(Kind.FREED, number=slot))
+        self._peer.driver.post(frames.head(Kind.FREED, number=slot))
         self.bytes_received += size
-        self._peer.bytes_received += size
+        self._peer.driver.bytes_received += size
         return head[HEAD.size :], piece
 
     # Sending
@@ -114,9 +121,9 @@ class Bridge:
         except BaseException:
             link.release(slot)
             raise
-        peer.post(frames.head(Kind.PLACED, slot, number=piece.nbytes) + head)
+        peer.driver.post(frames.head(Kind.PLACED, slot, number=piece.nbytes) + head)
         self.bytes_sent += piece.nbytes
-        peer.bytes_sent += piece.nbytes
+        peer.driver.bytes_sent += piece.nbytes
         return True
 
     async def _open(self, device: int) -> None:
@@ -133,7 +140,7 @@ class Bridge:
         peer, link = self._peer, self.link
 
         def is_over() -> bool:
-            peer.resume_reader()
+            peer.driver.resume_reader()
             return peer.parting.is_set() or link.writable()
 
         if not is_over():
@@ -148,12 +155,6 @@ class Bridge:
             self._peer.name,
             summarize(error),
         )
-
-
-def bridge_to(peer: "Peer") -> Bridge:
-    if peer.bridge is None:
-        raise ProtocolError("a frame is meant for a device link, and there is none")
-    return peer.bridge
 
 
 async def bring(piece: GpuArray, stream: Stream | None) -> Any:

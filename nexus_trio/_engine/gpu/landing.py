@@ -4,7 +4,8 @@ Such a message is never diverted. It collects in its `Body`, each piece in the k
 which it came, and is copied to its arrays at the end. So a cancellation leaves it as it was.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,11 +15,20 @@ from ..._arrays.host import Array, write_elements
 from ..._arrays.values import on_host, pair_up
 from ..._errors import ProtocolError
 from ..._transport import MAX_PAYLOAD
-from ..messages.body import Body
 from .bridge import bring
 
 
-async def land(body: Body, buffer: Any) -> Any:
+class Collected(Protocol):
+    """What is needed of the `Body` of a complete message."""
+
+    on_gpu: dict[int, GpuArray]
+
+    def allocate(self) -> memoryview: ...
+
+    def value(self, for_gpu: Callable[[str, Array], Any]) -> Any: ...
+
+
+async def land(body: Collected, buffer: Any) -> Any:
     """Return the message's value, which is `buffer` if there is one. Copies may still be queued."""
     pairs: list[tuple[Any, Array]] = []
 
@@ -36,7 +46,7 @@ async def land(body: Body, buffer: Any) -> Any:
     return value
 
 
-async def _fill(target: Any, source: Array, body: Body) -> None:
+async def _fill(target: Any, source: Array, body: Collected) -> None:
     """`source` is a view of the body's host memory, which has holes where pieces came by GPU."""
     stream = target._stream if type(target) is GpuArray else None
     offset = source.ctypes.data - np.frombuffer(body.allocate(), np.uint8).ctypes.data

@@ -15,23 +15,30 @@ nothing either.
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from typing import NoReturn
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import trio
 
 from .. import frames
 from ..frames import NO_PAYLOAD, Frame, Kind
-from ..peer import Peer
+from .driver import LinkDriver
 
 _WINDOW = 4 * 2**20
 _FRAME_COST = 1024
 
 
-class Router:
+class _Driven(Protocol):
+    driver: LinkDriver
+
+
+P = TypeVar("P", bound=_Driven)  # The engine's `Peer`.
+
+
+class Router(Generic[P]):
     """Knows the first hop of a shortest path to each rank. Ranks go by their member ids."""
 
     def __init__(
-        self, me: int, peers: Mapping[int, Peer], on_garbage: Callable[[Peer, Exception], None]
+        self, me: int, peers: Mapping[int, P], on_garbage: Callable[[P, Exception], None]
     ) -> None:
         self.me = me
         self._on_garbage = on_garbage
@@ -62,11 +69,11 @@ class Router:
         if (hop := self.hops.get(dest)) is None:
             return
         if self.links[hop].retired:
-            self._peers[hop].post(head, payload)
+            self._peers[hop].driver.post(head, payload)
         elif hop != dest or frames.HEAD.unpack_from(head)[1] != self.me:  # Ours are kept anyway.
             self._stranded.setdefault(hop, []).append((head, memoryview(bytes(payload))))
 
-    def on_relayed(self, via: Peer, head: bytes, payload: memoryview) -> None:
+    def on_relayed(self, via: P, head: bytes, payload: memoryview) -> None:
         kind, source, dest, number = frames.HEAD.unpack_from(head)
         if dest != self.me:
             self.forward(dest, head, payload)
@@ -74,13 +81,13 @@ class Router:
             link, peer = self.links[source], self._peers[source]
             if kind == Kind.READ:
                 link.acknowledged(number)
-                peer.flush()
+                peer.driver.flush()
             elif link.is_next(number, payload):
                 try:
-                    peer.handle(head[frames.HEAD.size :], payload)
+                    peer.driver.handle(head[frames.HEAD.size :], payload)
                 except Exception as error:  # The relay is not to blame.
                     self._on_garbage(peer, error)
-            peer.notify()
+            peer.driver.notify()
 
 
 class RelayLink:
@@ -89,7 +96,7 @@ class RelayLink:
     polled = False
     backlog = False
 
-    def __init__(self, router: Router, peer: int) -> None:
+    def __init__(self, router: Router[Any], peer: int) -> None:
         router.links[peer] = self
         self.retired = False
         self._router = router

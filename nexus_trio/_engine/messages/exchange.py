@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import trio
@@ -12,14 +12,13 @@ from ..._arrays.gpu.array import GpuArray
 from ..._arrays.gpu.stream import IN_USE, abandon_work, finish_work
 from ..._arrays.values import ON_GPU, Packed, in_host_memory, pack, pack_buffer
 from ..._errors import NexusError, ProtocolError
+from ..activity import name_exchange
 from ..gpu.bridge import PATIENCE
 from ..gpu.landing import land
 from ..peer import Peer
 from .inbox import Receive
 from .outbound import Send
-
-if TYPE_CHECKING:
-    from ..worlds.group import Group
+from .protocols import MessageGroup
 
 # Another task of this process may be the one that the peer waits for, so polling is kept brief.
 _TRIES = 50
@@ -37,7 +36,7 @@ logger = logging.getLogger("nexus_trio")
 class Exchange:
     def __init__(
         self,
-        group: "Group",
+        group: MessageGroup,
         tag: int,
         dest: Peer | None,
         sources: Sequence[Peer] = (),
@@ -76,9 +75,9 @@ class Exchange:
             await self._invite(self._sources[0])
 
         key = (group.context, self._tag)
-        engine.last_call = self._given_name or (self._tag, dest, self._sources)
+        engine.activity.last_call = self._given_name or (self._tag, dest, self._sources)
         self._check()
-        had_backlog = dest is not None and dest.backlog
+        had_backlog = dest is not None and dest.driver.backlog
         try:
             if self._sources:
                 self._receive = Receive(engine.inbox, key, self._sources, target)
@@ -89,7 +88,7 @@ class Exchange:
             while not self._advance():
                 self._check()
                 await self._wait()
-            if dest is not None and dest.backlog and not had_backlog:
+            if dest is not None and dest.driver.backlog and not had_backlog:
                 await self._linger(dest)
                 group.check_open()
             if self._receive is None:
@@ -177,7 +176,7 @@ class Exchange:
         if send is not None and (piece := send.on_gpu) is not None:
             await self._move(send, piece)
             return
-        crowded = self._peers[0].sleepers > 2
+        crowded = self._peers[0].driver.sleepers > 2
         if waiting.poll(self._ready, self._peers, 0 if crowded else _TRIES):
             self._polls += 1
             if self._polls % _POLLS_PER_CHECKPOINT == 0:
@@ -210,7 +209,7 @@ class Exchange:
         The message is past withdrawing, so this must not raise `trio.Cancelled`.
         """
         with trio.move_on_after(_PATIENCE, shield=True):
-            await self._engine.waiting.sleep(dest.is_flushed, (dest,), self._describe)
+            await self._engine.waiting.sleep(dest.driver.is_flushed, (dest,), self._describe)
 
     # Failing
 
@@ -230,7 +229,7 @@ class Exchange:
         One receive tells it. If several tags were being waited on, then one on each does. The
         rank's last messages on the tag come first.
         """
-        if len(self._sources) < 2 or not self._engine.anyone_gone:
+        if len(self._sources) < 2 or not self._engine.peers.anyone_gone:
             return None
         key, reported = (self._group.context, self._tag), self._group.reported
         old_news = set(itertools.islice(reported, self._earlier_reports))
@@ -297,13 +296,6 @@ class Exchange:
                 "posted. If that rank is itself sending, this is a deadlock: use sendrecv"
             )
         return self._name()
-
-
-def name_exchange(tag: int, dest: Peer | None, sources: Sequence[Peer]) -> str:
-    parts = [] if dest is None else [f"send to {dest.name}"]
-    if sources:
-        parts.append(f"recv from {sources[0].name if len(sources) == 1 else 'any rank'}")
-    return f"{' and '.join(parts)} with tag {tag}"
 
 
 def _overlap(outgoing: Packed, target: Packed) -> bool:

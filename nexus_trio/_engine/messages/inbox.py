@@ -29,7 +29,7 @@ from ..._errors import ProtocolError
 from .. import contexts, frames
 from ..frames import Kind
 from ..leads import Leads
-from ..peer import Peer
+from ..peer import Handler, Peer
 from ..waiting import Waiting
 from .body import Body
 
@@ -70,6 +70,7 @@ class Inbox:
         self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
         self._keys: dict[int, dict[tuple[int, int], None]] = {}  # Those of `_queues`, by context.
         self._closings: dict[int, Leads] = {}  # By context, where not all have closed it alike.
+        self._incomplete: dict[tuple[Peer, int], Message] = {}  # By sender and id.
         self._arrivals = itertools.count()
         self._epoch = 0
 
@@ -84,6 +85,16 @@ class Inbox:
 
     # Frames
 
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Kind.MESSAGE: self.on_begin,
+            Kind.OFFER: self.on_begin,
+            Kind.CHARGE: self.on_charge,
+            Kind.BODY: self.on_body,
+            Kind.WITHDRAW: self.on_withdraw,
+            Kind.CLOSED: self.on_closed,
+        }
+
     def on_begin(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         kind, context, tag, message_id = frames.HEAD.unpack_from(head)
         *sizes, fit = frames.OUTLINE.unpack_from(head, frames.HEAD.size)
@@ -94,15 +105,14 @@ class Inbox:
         message = Message(
             peer, key, message_id, lead, fit, cost(*sizes), Body(*sizes), next(self._arrivals)
         )
-        account = peer.account
-        account.incomplete[message_id] = message
+        self._incomplete[peer, message_id] = message
         if key not in self._queues:
             self._queues[key] = {}
             self._keys.setdefault(context, {})[key] = None
         self._queues[key].setdefault(peer, deque()).append(message)
         if kind == Kind.OFFER:
             message.offered = True
-            account.offers += 1
+            peer.account.offers += 1
             self._repay(peer, 0)
         else:
             self._charge(message)
@@ -114,23 +124,23 @@ class Inbox:
         self.changed(message)
 
     def on_charge(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        message = self._incomplete(peer, head)
+        message = self._find_incomplete(peer, head)
         self._end_offer(message)
         self._charge(message)
         if message.removed:
             self._repay(peer, message.cost)
 
     def on_body(self, peer: Peer, head: bytes, payload: memoryview | GpuArray) -> None:
-        message = self._incomplete(peer, head)
+        message = self._find_incomplete(peer, head)
         if message.offered or message.body.received + len(payload) > message.body.size:
             raise ProtocolError("a message's body came uninvited, or is longer than announced")
         self._extend(message, payload)
 
     def on_withdraw(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        self._drop(self._incomplete(peer, head))
+        self._drop(self._find_incomplete(peer, head))
 
-    def _incomplete(self, peer: Peer, head: bytes) -> Message:
-        message = peer.account.incomplete.get(frames.HEAD.unpack_from(head)[3])
+    def _find_incomplete(self, peer: Peer, head: bytes) -> Message:
+        message = self._incomplete.get((peer, frames.HEAD.unpack_from(head)[3]))
         if message is None:
             raise ProtocolError("a frame belongs to no message")
         return message
@@ -143,12 +153,12 @@ class Inbox:
             body.write(piece)
         if body.received == body.size:
             message.complete = True
-            del message.peer.account.incomplete[message.id]
+            del self._incomplete[message.peer, message.id]
             self.changed(message)
 
     def _drop(self, message: Message) -> None:
         """Forget a message that will never be complete."""
-        del message.peer.account.incomplete[message.id]
+        del self._incomplete[message.peer, message.id]
         self._end_offer(message)
         self.remove(message)
 
@@ -166,7 +176,7 @@ class Inbox:
         account = peer.account
         account.owed += amount
         if account.owed and (account.offers or account.owed >= self._max_unread // 16):
-            peer.post(frames.head(Kind.CREDIT, number=account.owed))
+            peer.driver.post(frames.head(Kind.CREDIT, number=account.owed))
             account.unread -= account.owed
             account.owed = 0
 
@@ -194,7 +204,7 @@ class Inbox:
     def accept(self, message: Message) -> None:
         if message.offered:
             self._end_offer(message)
-            message.peer.post(frames.head(Kind.ACCEPT, number=message.id))
+            message.peer.driver.post(frames.head(Kind.ACCEPT, number=message.id))
 
     def remove(self, message: Message) -> None:
         """Take a message off its queue. If more of it comes, that is thrown away."""
@@ -221,7 +231,7 @@ class Inbox:
         return [each for queues in self._queues.values() for q in queues.values() for each in q]
 
     def peer_failed(self, peer: Peer) -> None:
-        for message in list(peer.account.incomplete.values()):
+        for message in [each for each in self._incomplete.values() if each.peer is peer]:
             self._drop(message)
         for context, leads in list(self._closings.items()):
             leads.pop(peer, None)
@@ -230,7 +240,7 @@ class Inbox:
     def close_context(self, context: int, others: Sequence[Peer]) -> None:
         """Discard what was and will be sent on a context, except by a peer that has reopened it."""
         for peer in others:
-            peer.post(frames.head(Kind.CLOSED, context))
+            peer.driver.post(frames.head(Kind.CLOSED, context))
         self._closings.setdefault(context, Leads()).we_count(others, 1)
         self._forget_if_even(context)
         for key in list(self._keys.get(context, ())):

@@ -11,7 +11,7 @@ from ..._arrays.gpu.array import GpuArray
 from ..._arrays.values import Packed
 from .. import frames
 from ..frames import Kind
-from ..peer import Peer
+from ..peer import Handler, Peer
 from .inbox import cost
 
 
@@ -20,6 +20,12 @@ class Outbound:
         self.offers: dict[int, Send] = {}  # By id, the sends that wait for a receive or credit.
         self.ids = itertools.count()
         self._notify = notify
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Kind.ACCEPT: self.on_accept,
+            Kind.CREDIT: self.on_credit,
+        }
 
     def on_credit(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         account = peer.account
@@ -59,10 +65,10 @@ class Send:
             bisect.insort(peer.account.offered, (self._cost, self._id))
         if self.on_credit and isinstance(first, memoryview) and len(first) == self.size:
             self._piece = None
-            peer.post(head, first)
+            peer.driver.post(head, first)
         else:
             # The body comes apart, so that a waiting receive can first say where it goes.
-            peer.post(head)
+            peer.driver.post(head)
 
     @property
     def done(self) -> bool:
@@ -87,18 +93,18 @@ class Send:
         self._piece = next(self._pieces, None) if copy is None else copy
 
     def ready(self) -> bool:
-        return not (self.offered or self.done) and self.peer.flush()
+        return not (self.offered or self.done) and self.peer.driver.flush()
 
     @property
     def line(self) -> Hashable:
         """Where to wait until it is `ready`, or no longer `offered`."""
-        return self if self.offered else self.peer.room_line
+        return self if self.offered else self.peer.driver.room_line
 
     def charge(self) -> None:
         """Let an offer go ahead, on credit that has come since."""
         self._spend()
         self.end_offer()
-        self.peer.post(frames.head(Kind.CHARGE, number=self._id))
+        self.peer.driver.post(frames.head(Kind.CHARGE, number=self._id))
 
     def end_offer(self) -> None:
         if self._outbound.offers.pop(self._id, None) is not None:
@@ -111,7 +117,9 @@ class Send:
             return False
         head = self.head
         for _ in range(4):
-            if not isinstance(self._piece, memoryview) or not self.peer.try_send(head, self._piece):
+            if not isinstance(self._piece, memoryview) or not self.peer.driver.try_send(
+                head, self._piece
+            ):
                 break
             self._piece = next(self._pieces, None)
         return self.done
@@ -123,14 +131,14 @@ class Send:
         """
         self.spilling = True
         while isinstance(self._piece, memoryview):
-            self.peer.post(self.head, self._piece)
+            self.peer.driver.post(self.head, self._piece)
             self._piece = next(self._pieces, None)
 
     def abandon(self) -> None:
         """Unless it is done, have the receiver forget it."""
         if not self.done:
             self.end_offer()
-            self.peer.post(frames.head(Kind.WITHDRAW, number=self._id))
+            self.peer.driver.post(frames.head(Kind.WITHDRAW, number=self._id))
 
     def _spend(self) -> bool:
         if self.peer.account.credit >= self._cost:

@@ -23,7 +23,7 @@ from .. import frames
 from ..causes import clip
 from ..contexts import REPLIES, REQUESTS
 from ..frames import Kind
-from ..peer import Peer
+from ..peer import Handler, Peer
 from .inbox import Inbox
 
 Key = tuple[Peer, int]
@@ -52,13 +52,20 @@ class Tasks:
         self._outgoing: dict[Key, Outgoing] = {}
         self._ids = itertools.count()
 
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Kind.CALL: self.on_call,
+            Kind.CANCEL: self.on_cancel,
+            Kind.ENDED: self.on_ended,
+        }
+
     # The caller's end
 
     def call(self, peer: Peer, name: str) -> Outgoing:
         call = Outgoing(peer, next(self._ids))
         if not peer.failed:
             self._outgoing[peer, call.id] = call
-            peer.post(frames.head(Kind.CALL, number=call.id) + name.encode())
+            peer.driver.post(frames.head(Kind.CALL, number=call.id) + name.encode())
         return call
 
     def awaits(self, peer: Peer) -> bool:
@@ -66,7 +73,7 @@ class Tasks:
 
     def abandon(self, call: Outgoing) -> None:
         call.abandoned = True
-        call.peer.post(frames.head(Kind.CANCEL, number=call.id))
+        call.peer.driver.post(frames.head(Kind.CANCEL, number=call.id))
         if call.ended:
             self._discard(REPLIES, call.peer, call.id)
 
@@ -104,7 +111,7 @@ class Tasks:
         self.waiting.pop(key, None)
         self.running.pop(key, None)
         payload = memoryview(clip(error or "").encode())
-        key[0].post(frames.head(Kind.ENDED, number=key[1]), payload)
+        key[0].driver.post(frames.head(Kind.ENDED, number=key[1]), payload)
 
     def _admit(self, key: Key, name: str) -> None:
         if self.refusing:

@@ -21,8 +21,8 @@ from .. import contexts, frames
 from ..causes import Cause, clip, decode_cause, encode_cause
 from ..connection import Connection, Profile
 from ..frames import Frame, Kind
-from ..peer import Peer
-from .engine import Engine, Handler
+from ..peer import Handler, Peer
+from .engine import Engine
 from .group import Group
 
 
@@ -65,26 +65,26 @@ class ElasticEngine(Engine):
 
     def install(self, epoch: int, profiles: Sequence[Profile], announcement: Frame) -> Group | None:
         """Begin an epoch. Return its communicator, if this rank is a member."""
-        was_member, former = self.is_member, self.others
+        was_member, former = self.is_member, self.peers.others
         self.epoch, self._announcement = epoch, announcement
         self.roster = dict.fromkeys(profile.member.id for profile in profiles)
         if was_member or self.is_member:
-            for peer in self.neighbours:
+            for peer in self.peers.neighbours:
                 for frame in self._news():
-                    peer.post(*frame)
+                    peer.driver.post(*frame)
         if not self.is_member:
-            self.others = []
+            self.peers.others = []
             self._reroute()
             return None
 
         peers = [self._member(profile) for profile in profiles]
-        self.others = [peer for peer in peers if peer is not self.me]
+        self.peers.others = [peer for peer in peers if peer is not self.me]
         for rank, peer in enumerate(peers):
             peer.name = name_rank(rank, peer.member.host, peer.member.pid)
             if not peer.failed:
                 peer.cause = None
         for peer in former:
-            if peer.member.id not in self.roster and peer not in self.neighbours:
+            if peer.member.id not in self.roster and peer not in self.peers.neighbours:
                 if self.tasks.awaits(peer) and not peer.failed:
                     self._serving.add(peer.member.id)  # Nobody relays for it, so it gets a link.
                 else:
@@ -102,13 +102,13 @@ class ElasticEngine(Engine):
             self.groups[context].retire()
         self.calls.retire(epoch)
         self.inbox.retire(epoch)
-        self.anyone_gone = any(peer.cause for peer in self.others)
+        self.peers.anyone_gone = any(peer.cause for peer in self.peers.others)
 
     def stand_aside(self, cause: Cause) -> None:
         """Until the next epoch, fail the calls that wait for this rank with `cause`."""
         self.me.cause = cause
-        for peer in self.others:
-            peer.post(frames.head(Kind.LEAVE, number=self.epoch), encode_cause(cause))
+        for peer in self.peers.others:
+            peer.driver.post(frames.head(Kind.LEAVE, number=self.epoch), encode_cause(cause))
 
     def _on_leave(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if frames.HEAD.unpack_from(head)[3] == self.epoch:
@@ -116,10 +116,10 @@ class ElasticEngine(Engine):
 
     def _member(self, profile: Profile) -> Peer:
         if (cause := self.departed.get(profile.member.id)) is None:
-            return self.peers.get(profile.member.id) or self.add_peer(profile)
+            return self.peers.by_id.get(profile.member.id) or self.add_peer(profile)
         peer = self.add_peer(profile)
-        peer.cause, self.anyone_gone = cause, True
-        peer.disconnect()
+        peer.cause, self.peers.anyone_gone = cause, True
+        peer.driver.disconnect()
         self._forget(peer)
         return peer
 
@@ -127,30 +127,37 @@ class ElasticEngine(Engine):
 
     def attach(self, connection: Connection, *, founding: bool = False) -> None:
         id_ = connection.profile.member.id
-        peer = self.peers.get(id_)
-        if self.farewell or id_ in self.departed or peer in self.neighbours or peer is self.me:
+        peer = self.peers.by_id.get(id_)
+        if (
+            self.lifecycle.farewell
+            or id_ in self.departed
+            or peer in self.peers.neighbours
+            or peer is self.me
+        ):
             connection.released.set()
             return
         peer = peer or self.add_peer(connection.profile)
-        peer.vouched = founding
+        peer.liveness.vouched = founding
         news = self._news() if self.is_member else []
         linked = (frames.head(Kind.LINKED), frames.NO_PAYLOAD)
         self.link(peer, connection, [*news, *self._router.bypass(id_), linked])
         self._listener.on_links_changed()
 
     def _on_linked(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        peer.vouched = True
+        peer.liveness.vouched = True
 
     def unlinked(self) -> list[Peer]:
         """The members that should be neighbours, and are not yet."""
         hops, links = self._router.hops, self._router.links
-        return [self.peers[id_] for id_ in hops if hops[id_] == id_ and not links[id_].retired]
+        return [
+            self.peers.by_id[id_] for id_ in hops if hops[id_] == id_ and not links[id_].retired
+        ]
 
     def tick(self) -> None:
         self._listener.on_tick()
 
     def watched(self) -> list[Peer]:
-        return self.neighbours + self.unlinked()
+        return self.peers.neighbours + self.unlinked()
 
     def _news(self) -> list[Frame]:
         assert self._announcement is not None
@@ -171,40 +178,45 @@ class ElasticEngine(Engine):
     # Failures
 
     def needs(self, peer: Peer) -> bool:
-        return not (self.farewell or peer.failed)
+        return not (self.lifecycle.farewell or peer.failed)
 
     def _on_lost(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         id_ = frames.HEAD.unpack_from(head)[3]
-        is_news = id_ in self.roster and id_ in self.peers and id_ != self.me.member.id
-        if is_news and self.is_member and peer.member.id in self.roster and not self.farewell:
+        is_news = id_ in self.roster and id_ in self.peers.by_id and id_ != self.me.member.id
+        if (
+            is_news
+            and self.is_member
+            and peer.member.id in self.roster
+            and not self.lifecycle.farewell
+        ):
             self._listener.on_loss(id_, decode_cause(payload), hearsay=True)
 
     def all_have_left(self, witness: Peer) -> None:
         self.lose(witness, _gone(witness))
 
     def lose(self, peer: Peer, cause: Cause) -> None:
-        if self.needs(peer) or (cause.is_exit and not self.farewell):
+        if self.needs(peer) or (cause.is_exit and not self.lifecycle.farewell):
             self._listener.on_loss(peer.member.id, cause, hearsay=False)
 
     def cut(self, id_: int, cause: Cause) -> None:
         """Talk to a process no more, and fail every call that needs it."""
-        if self.farewell:
+        if self.lifecycle.farewell:
             return
-        peer, matters = self.peers.get(id_), self.is_member and id_ in self.roster
-        if matters and self.aborts:
-            self._abort(cause)
+        peer, matters = self.peers.by_id.get(id_), self.is_member and id_ in self.roster
+        if matters and self.lifecycle.aborts:
+            self.lifecycle.abort(cause)
         if self.me.member.id in cause.members and peer is not None:
             text = f"{peer.name} has given up {self.me.name}, since {cause.text}"
             cause = Cause("unreachable", (id_,), clip(text))
         self.departed[id_] = cause
         self._serving.discard(id_)
-        needs_notice = peer in self.neighbours and not cause.is_exit
+        needs_notice = peer in self.peers.neighbours and not cause.is_exit
         if peer is not None:
             self._peer_went(peer, cause)
             self._forget(peer)
         if matters:
-            for other in self.neighbours if self.is_sparse else ():
-                other.post(*self._obituary(id_, cause))
+            for other in self.peers.neighbours if self.is_sparse else ():
+                other.driver.post(*self._obituary(id_, cause))
             self._reroute()
         else:  # New routes would drop frames, which only a change that all hear of sends again.
             self._router.hops.pop(id_, None)
@@ -220,8 +232,8 @@ class ElasticEngine(Engine):
             self._listener.on_cut(peer.member.id)
 
     def _forget(self, peer: Peer) -> None:
-        del self.peers[peer.member.id], self._router.links[peer.member.id]
-        self.neighbours = [each for each in self.neighbours if each is not peer]
+        del self.peers.by_id[peer.member.id], self._router.links[peer.member.id]
+        self.peers.neighbours = [each for each in self.peers.neighbours if each is not peer]
 
 
 def _gone(peer: Peer) -> Cause:

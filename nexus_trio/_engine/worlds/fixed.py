@@ -33,11 +33,13 @@ class FixedEngine(Engine):
     ) -> None:
         super().__init__(config, me, aborts=aborts)
         peers = [self.me if each == me else self.add_peer(each) for each in profiles]
-        self.others = [peer for peer in peers if peer is not self.me]
+        self.peers.others = [peer for peer in peers if peer is not self.me]
         for connection in connections:
             id_ = connection.profile.member.id
             self.link(peers[id_], connection, self._router.bypass(id_))
-        self._distant = {peer: None for peer in self.others if peer not in self.neighbours}
+        self._distant = {
+            peer: None for peer in self.peers.others if peer not in self.peers.neighbours
+        }
         graph = build_graph(config.topology, len(peers))
         self._graph = dict(enumerate(graph or ()))
         self._lost: set[int] = set()
@@ -49,21 +51,21 @@ class FixedEngine(Engine):
 
     def _on_lost(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         # A neighbour's last messages may still be in its link, so its lifeline has the last word.
-        lost = self.peers[frames.HEAD.unpack_from(head)[3]]
+        lost = self.peers.by_id[frames.HEAD.unpack_from(head)[3]]
         self.lose(lost, decode_cause(payload), judged=lost in self._distant)
 
     def needs(self, peer: Peer) -> bool:
-        if self.farewell or peer.failed:
+        if self.lifecycle.farewell or peer.failed:
             return False
         if peer.cause is None or self.me.cause is None:
             return True
         # Both have left, but the peer may be a relay for those that have not.
-        return bool(self._graph) and not all(other.cause for other in self.others)
+        return bool(self._graph) and not all(other.cause for other in self.peers.others)
 
     def lose(self, peer: Peer, cause: Cause, *, judged: bool = True) -> None:
         if self.me.member.id in cause.members:
             # It is this rank that was given up, so it accuses no one.
-            for other in filter(self.needs, self.others):
+            for other in filter(self.needs, self.peers.others):
                 self._fail(other, cause)
             return
         cut_off = self._go_round(peer, cause)
@@ -72,26 +74,28 @@ class FixedEngine(Engine):
         for beyond in filter(self.needs, cut_off):
             text = f"{beyond.name} is unreachable: no path is left, since {cause.text}"
             own = Cause("unreachable", (beyond.member.id,), clip(text))
-            self._fail(beyond, cause if self.aborts else own)
+            self._fail(beyond, cause if self.lifecycle.aborts else own)
 
     def _fail(self, peer: Peer, cause: Cause) -> None:
-        if self.aborts:
-            self._abort(cause)
+        if self.lifecycle.aborts:
+            self.lifecycle.abort(cause)
         self._peer_went(peer, cause)
 
     def _go_round(self, lost: Peer, cause: Cause) -> list[Peer]:
         """Spread the news of a failure, and find new paths. Return the peers that have none."""
         id_ = lost.member.id
-        if not self._graph or self.farewell or id_ in self._lost or lost is self.me:
+        if not self._graph or self.lifecycle.farewell or id_ in self._lost or lost is self.me:
             return []
         self._lost.add(id_)
-        for peer in self.neighbours:
+        for peer in self.peers.neighbours:
             if peer.member.id not in self._lost:
-                peer.post(*self._obituary(id_, cause))
+                peer.driver.post(*self._obituary(id_, cause))
         before = self._router.hops
         self._router.reroute(self._graph, self._lost)
         return [
-            self.peers[each] for each in before if each not in self._router.hops and each != id_
+            self.peers.by_id[each]
+            for each in before
+            if each not in self._router.hops and each != id_
         ]
 
     def all_have_left(self, witness: Peer) -> None:
@@ -104,17 +108,17 @@ class FixedEngine(Engine):
         """Tell the others that this rank is done, and wait until each of them is, or has failed."""
         self.me.cause = lifeline.left(self.me)
         self._refuse_calls()
-        for peer in self.others:
-            peer.post(frames.head(Kind.LEAVE))
+        for peer in self.peers.others:
+            peer.driver.post(frames.head(Kind.LEAVE))
 
         def describe() -> str:
-            staying = ", ".join(peer.name for peer in self.others if peer.cause is None)
+            staying = ", ".join(peer.name for peer in self.peers.others if peer.cause is None)
             return f"the end of its open_world block, for {staying}"
 
         await self.waiting.sleep(
-            lambda: all(peer.cause for peer in self.others), self.others, describe
+            lambda: all(peer.cause for peer in self.peers.others), self.peers.others, describe
         )
-        if self.doom is None and (unread := self.inbox.messages()):
+        if self.lifecycle.doom is None and (unread := self.inbox.messages()):
             logger.warning(
                 "%s leaves %d message(s) unread, among them one from %s with tag %d",
                 self.me.name,

@@ -107,7 +107,7 @@ class Group:
         identity = [each.member.id for each in peers], str.__str__(name)
         context = contexts.child_context(self.context, identity)
         group = self.engine.groups.get(context)
-        if group is None:
+        if not isinstance(group, Group):
             graph = self._graph and subgraph(self._graph, [self._ranks[peer] for peer in peers])
             group = self.engine.groups[context] = Group(self.engine, peers, context, graph=graph)
         return group
@@ -115,9 +115,9 @@ class Group:
     def close(self) -> None:
         if not self.closed:
             engine = self.engine
-            while engine.me.step():  # What this rank has sent to itself is discarded too.
-                engine.me.flush()
-            engine.me.notify()
+            while engine.me.driver.step():  # What this rank has sent to itself is discarded too.
+                engine.me.driver.flush()
+            engine.me.driver.notify()
             self.discard()
             engine.inbox.close_context(self.context, self.others)
             engine.calls.tags.close_context(self.context, self.others)
@@ -138,9 +138,9 @@ class Group:
     def stats(self) -> dict[int, PeerStats]:
         return {
             rank: PeerStats(
-                peer.transport,
-                peer.bytes_sent,
-                peer.bytes_received,
+                peer.driver.transport,
+                peer.driver.bytes_sent,
+                peer.driver.bytes_received,
                 peer.bridge.bytes_sent if peer.bridge else 0,
                 peer.bridge.bytes_received if peer.bridge else 0,
             )
@@ -152,10 +152,10 @@ class Group:
 
     @property
     def closed(self) -> bool:
-        return self.is_discarded or self.engine.closed
+        return self.is_discarded or self.engine.lifecycle.closed
 
     def check_open(self) -> None:
-        self.engine.check_open()
+        self.engine.lifecycle.check_open()
         if self.is_discarded:
             raise trio.ClosedResourceError("this communicator has been closed")
 
@@ -179,7 +179,11 @@ class Group:
             return self._peer(target, "target")
         if target in self.members:
             return self.peers[self.members.index(target)]
-        if self.is_retired and (peer := self.engine.peers.get(target.id)) and peer.member == target:
+        if (
+            self.is_retired
+            and (peer := self.engine.peers.by_id.get(target.id))
+            and peer.member == target
+        ):
             return peer  # It has joined since.
         raise ValueError(f"{target} is not a member of this communicator")
 
@@ -200,7 +204,7 @@ def as_group(comm: object) -> Group:
     """For remote calls, which belong to no epoch and so outlast the communicator of one."""
     if not isinstance(comm, Group):
         raise TypeError(f"expected a communicator from open_world, not {type(comm).__name__}")
-    (comm.engine if comm.is_retired else comm).check_open()
+    (comm.engine.lifecycle if comm.is_retired else comm).check_open()
     return comm
 
 

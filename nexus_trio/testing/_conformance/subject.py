@@ -17,10 +17,11 @@ import trio
 
 from ..._addresses import LOOPBACK
 from ..._cli.doctor.sides import Pair, open_pair
-from ..._config.registry import load_transports, transport_name
+from ..._config.installed import transport_name
+from ..._config.plugin import Transport
+from ..._config.registry import load_transports
 from ..._config.settings import Config
 from ..._security.key import new_key
-from ..._transport import Transport
 
 HOST = LOOPBACK
 MiB = 2**20

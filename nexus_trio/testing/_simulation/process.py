@@ -11,10 +11,9 @@ import trio
 from trio.lowlevel import Task
 
 from ..._config.settings import Config
-from ..._engine.worlds.engine import Engine
 from ..._errors import NexusError
 from ..._member import FIRST_JOINER_ID, name_rank
-from ..._site import Site
+from ..._site import Observed, Site
 from ..._witness import Witness
 from .network import Kernel
 from .scheduler import will_wake
@@ -67,7 +66,7 @@ class Process(Site):
         self._size = size
         self._random = random.Random(f"process {kernel.index} {seed}")
         self._task: Task | None = None
-        self._engines: list[Engine] = []
+        self._engines: list[Observed] = []
 
     # What the core asks
 
@@ -110,8 +109,8 @@ class Process(Site):
     def call_witness(self) -> Witness | None:
         return None if self._witnesses is None else self._witnesses.call(self.kernel)
 
-    def observe(self, engine: Engine) -> None:
-        self._engines = [*(each for each in self._engines if not each.farewell), engine]
+    def observe(self, engine: Observed) -> None:
+        self._engines = [*(each for each in self._engines if not each.is_closing), engine]
 
     async def run_blocking(self, fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
         await trio.lowlevel.checkpoint()
@@ -148,7 +147,7 @@ class Process(Site):
         )
 
     def doing(self) -> str:
-        engines = [each for each in self._engines if not each.farewell]
+        engines = [each for each in self._engines if not each.is_closing]
         text = engines[-1].doing() if engines else "outside any world"
         places = sorted({place for task in _family(self._task) if (place := _place(task))})
         return f"{text}, at {' and '.join(places)}" if places else text

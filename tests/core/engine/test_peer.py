@@ -7,7 +7,7 @@ from nexus_trio._engine.peer import Peer
 from nexus_trio._engine.waiting import Waiting
 
 
-def make_peer(link, dispatch):
+def make_peer(link, dispatch=lambda peer, head, payload: None):
     return Peer(Profile(Member(0, "host", 1), "", 0, 1), "loop", link, Waiting(), dispatch)
 
 
@@ -16,12 +16,12 @@ async def test_a_look_at_the_link_while_a_frame_is_handled_neither_repeats_nor_s
 
     def dispatch(peer, head, payload):
         handled.append(head)
-        peer.has_next(b"some chunk")
+        peer.driver.has_next(b"some chunk")
 
     peer = make_peer(LoopLink(), dispatch)
     for head in (b"a", b"b", b"c"):
-        peer.post(head)
-    while peer.step():
+        peer.driver.post(head)
+    while peer.driver.step():
         pass
     assert handled == [b"a", b"b", b"c"]
 
@@ -37,15 +37,15 @@ async def test_a_flush_within_a_flush_neither_repeats_nor_reorders_frames():
 
         def send(self, head, payload):
             if self.room:
-                peer.flush()
+                peer.driver.flush()
                 sent.append(head)
             return self.room
 
-    peer = make_peer(link := Relaying(), None)
+    peer = make_peer(link := Relaying())
     for head in (b"a", b"b", b"c"):
-        peer.post(head)
+        peer.driver.post(head)
     link.room = True
-    assert peer.flush()
+    assert peer.driver.flush()
     assert sent == [b"a", b"b", b"c"]
 
 
@@ -56,6 +56,6 @@ async def test_a_plugins_link_may_give_any_name_to_its_own_attributes():
         def send(self, head, payload):
             return False
 
-    peer = make_peer(Full(), None)
-    peer.post(b"a")
-    assert peer.backlog and peer.holds(b"a")
+    peer = make_peer(Full())
+    peer.driver.post(b"a")
+    assert peer.driver.backlog and peer.driver.holds(b"a")
