@@ -21,7 +21,7 @@ from ._communicator import Communicator
 from ._config.settings import Config
 from ._engine import frames
 from ._engine.causes import Cause, clip, raised
-from ._engine.connection import Farewell
+from ._engine.connection import CloseNotice
 from ._engine.failure import lifeline
 from ._engine.frames import Kind
 from ._engine.peer import Peer
@@ -187,7 +187,7 @@ class Node:
     def withdraw(self, error: NexusError) -> None:
         """End as a member now, as if `error` had left the block. Every later call raises it."""
         self._engine.lifecycle.withdrawal = error
-        self._engine.close(Farewell(raised(self.me, self.name, error)))
+        self._engine.close(CloseNotice(raised(self.me, self.name, error)))
 
     async def finish_remote_calls(self) -> None:
         """Take no more of them, and wait up to `Config.timeout` for those that have been taken."""
@@ -213,7 +213,7 @@ class Node:
 
     def start_soon(self, fn: Callable[..., Awaitable[object]], *args: object) -> None:
         """Run a task for as long as this is a member, at most."""
-        if not self._engine.lifecycle.farewell:
+        if not self._engine.lifecycle.close_notice:
             self._nursery.start_soon(fn, *args)
 
     async def wait(self, ready: Callable[[], object], describe: Callable[[], str] | None) -> None:
@@ -283,7 +283,7 @@ class Node:
         if (peer := engine.peers.by_id.get(member.id)) is not None:
             with trio.move_on_after(_LAST_FRAMES):
                 await engine.wait(lambda: peer.failed or peer.driver.ended.is_set(), None)
-        if member.id in engine.roster and not engine.lifecycle.farewell:
+        if member.id in engine.roster and not engine.lifecycle.close_notice:
             name = name_member(member) if peer is None else peer.name
             self._driver.on_loss(member.id, lifeline.killed(member.id, name), hearsay=False)
 
@@ -317,10 +317,10 @@ class _Tenant(Generic[T]):
         if not self.engine.roster and self.engine.epoch > 0:
             await node._place.tell(Over())
 
-    def error(self, doom: Cause) -> NexusError:
+    def error(self, fatal_cause: Cause) -> NexusError:
         members = self.node._members
         rank = members.index(self.node.me) if self.node.me in members else -1
-        return doom.as_error(f"open_elastic_world on {self.node.name}", members, rank)
+        return fatal_cause.as_error(f"open_elastic_world on {self.node.name}", members, rank)
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ import trio
 
 from ._config.settings import Config, check_launcher, resolve_config
 from ._engine.causes import Cause, cause_of, raised
-from ._engine.connection import Farewell
+from ._engine.connection import CloseNotice
 from ._engine.worlds.engine import Engine
 from ._errors import NexusError
 from ._fork import end_child
@@ -19,7 +19,7 @@ from ._startup.place import Place
 from ._startup.runs import RunEntry
 from ._ungrouped import ungrouped
 
-CLOSING_TIME = 2.0  # The longest that farewells and transports may take to end.
+CLOSING_TIME = 2.0  # The longest that close notices and transports may take to end.
 
 
 class Tenant(Protocol):
@@ -34,7 +34,7 @@ class Tenant(Protocol):
     async def leave(self) -> None:
         """The block has ended well."""
 
-    def error(self, doom: Cause) -> NexusError: ...
+    def error(self, fatal_cause: Cause) -> NexusError: ...
 
 
 T = TypeVar("T", bound=Tenant)
@@ -77,8 +77,8 @@ async def open_rank(
                     await tenant.leave()
                 if rank.refusal is not None:
                     raise rank.refusal.as_error(engine.me.name)
-                if engine.lifecycle.doom is not None:
-                    raise tenant.error(engine.lifecycle.doom)
+                if engine.lifecycle.fatal_cause is not None:
+                    raise tenant.error(engine.lifecycle.fatal_cause)
             except BaseException as error:
                 outcome = error
             nursery.cancel_scope.shield = True
@@ -151,10 +151,10 @@ class _Rank(Generic[T]):
         self._scope.deadline = trio.current_time() + CLOSING_TIME
         engine = self._tenant.engine
         if error is None:
-            engine.close(Farewell())
+            engine.close(CloseNotice())
             return
         me, cause = engine.me, cause_of(error)
         because = cause if cause is not None and cause.is_fatal else None
-        engine.close(Farewell(raised(me.member, me.name, error), because))
+        engine.close(CloseNotice(raised(me.member, me.name, error), because))
         blameless = cause is not None and (cause.is_fatal or cause.kind == "aborted")
         self._culprit = cause.members[0] if cause and blameless else me.member.id

@@ -45,5 +45,5 @@ class _Tenant:
         self.run = self.engine.run
         self.leave = self.engine.leave
 
-    def error(self, doom: Cause) -> NexusError:
-        return self.engine.world.error(doom, "open_world")
+    def error(self, fatal_cause: Cause) -> NexusError:
+        return self.engine.world.error(fatal_cause, "open_world")

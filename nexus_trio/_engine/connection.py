@@ -1,4 +1,4 @@
-"""What start-up hands to the engine for each peer, and the last words that end it."""
+"""What start-up hands to the engine for each peer, and the notice that ends it."""
 
 import attrs
 import msgspec
@@ -39,7 +39,7 @@ class Ping(msgspec.Struct, tag=True):
     """It only keeps a lifeline from being idle."""
 
 
-class Farewell(msgspec.Struct, tag=True):
+class CloseNotice(msgspec.Struct, tag=True):
     """The last message on a lifeline. With neither field, the world has ended well."""
 
     raised: Cause | None = None  # The exception that left the sender's block.

@@ -4,26 +4,28 @@ import trio
 
 from .._errors import NexusError
 from .causes import Cause
-from .connection import Farewell
+from .connection import CloseNotice
 from .peer import Peer
 
 
 class Lifecycle:
-    """If it `aborts`, the first failure of a member becomes its `doom` and cancels `scope`."""
+    """If it `aborts`, the first failure of a member is its `fatal_cause`, and cancels `scope`."""
 
     def __init__(self, me: Peer, *, aborts: bool) -> None:
         self.aborts = aborts
         self.scope = trio.CancelScope()  # Of the program's block.
-        self.doom: Cause | None = None
-        self.farewell: Farewell | None = None  # What the peers are told. Set once it is closing.
+        self.fatal_cause: Cause | None = None
+        self.close_notice: CloseNotice | None = (
+            None  # What the peers are told. Set once it is closing.
+        )
         self.withdrawal: NexusError | None = None  # Why it has closed before its block has ended.
         self.closed = False  # To the program's calls.
         self.forked = False
         self._me = me
 
     def abort(self, cause: Cause) -> None:
-        if self.doom is None:
-            self.doom = cause
+        if self.fatal_cause is None:
+            self.fatal_cause = cause
             self.scope.cancel()
 
     def check_open(self) -> None:

@@ -11,7 +11,7 @@ from .._member import name_member
 from .._transport import Link
 from .causes import Cause
 from .connection import Profile
-from .gpu.bridge import Bridge
+from .gpu.channel import GpuChannel
 from .links.driver import LinkDriver, Waits
 
 Handler: TypeAlias = Callable[["Peer", bytes, memoryview], None]  # Takes a head and a payload.
@@ -48,12 +48,12 @@ class Peer:
         self.machine = profile.machine
         self.name = name_member(profile.member)
         self.cause: Cause | None = None  # Set once it has left or failed.
-        self.parting = trio.Event()  # It is time to say farewell and close.
+        self.parting = trio.Event()  # It is time to send the close notice, and to close.
 
         self.driver = LinkDriver(transport, link, waiting, partial(dispatch, self))
         self.account = Account(profile.max_unread)
         self.liveness = Liveness()
-        self.bridge: Bridge | None = None
+        self.gpu_channel: GpuChannel | None = None
 
     @property
     def failed(self) -> bool:

@@ -33,7 +33,7 @@ from nexus_trio import (
 )
 from nexus_trio._channel import CHANNEL_ERRORS, Channel
 from nexus_trio._engine.causes import Cause
-from nexus_trio._engine.connection import Farewell
+from nexus_trio._engine.connection import CloseNotice
 from nexus_trio._engine.links.driver import LinkDriver
 from nexus_trio._engine.links.streams import LoopLink
 from nexus_trio._errors import ProtocolError
@@ -166,7 +166,7 @@ CONTROL_MESSAGES = [
     messages.Hello(CARD, True),
     messages.Refusal("exited", "text", [1]),
     messages.Answer("welcome"),
-    Farewell(Cause("raised", (1,), "text")),
+    CloseNotice(Cause("raised", (1,), "text")),
 ]
 
 

@@ -186,8 +186,8 @@ class Model:
             return False
         if dead.end in ("finished", "left") and state.wires[me][dead.me]:
             return False  # It has flushed its links.
-        has_said_farewell = dead.end != "crash" and (me, dead.me) not in state.broken
-        return has_said_farewell or self.hosts is None or self.hosts[me] == self.hosts[dead.me]
+        has_sent_close_notice = dead.end != "crash" and (me, dead.me) not in state.broken
+        return has_sent_close_notice or self.hosts is None or self.hosts[me] == self.hosts[dead.me]
 
     def _timeouts(self, state, process):
         yield from (("timer", timer) for timer in Timer if timer in process.timers)

@@ -81,18 +81,18 @@ async def run_trials(config: Config, seconds: float) -> Finding:
 async def _share_slots(comm: Communicator) -> Finding:
     """It takes an array library to make and check bytes on a GPU, so no data is moved."""
     peer = 1 - comm.rank
-    bridge = as_group(comm).peers[peer].bridge
-    if bridge is None:
+    channel = as_group(comm).peers[peer].gpu_channel
+    if channel is None:
         return Finding("broken", "its self-test could not open a link")
     try:
-        handles, reason = await bridge.link.export(0), ""
+        handles, reason = await channel.link.export(0), ""
     except OSError as error:
         handles, reason = b"", f"GPU 0 cannot be used: {error}"
     theirs = await comm.sendrecv(handles, peer, peer)
     if not (handles and theirs):
         return Finding("unavailable", reason or "GPU 0 is out of memory")
-    await bridge.link.attach(theirs, 0)
-    return Finding("works") if bridge.link.writable() else Finding("broken", "it has no room")
+    await channel.link.attach(theirs, 0)
+    return Finding("works") if channel.link.writable() else Finding("broken", "it has no room")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from ..._topology import Network
 from ..._transport import MAX_PAYLOAD
 from ..causes import Cause, clip
 from ..frames import HEAD, Kind
-from ..gpu.bridge import bring
+from ..gpu.channel import bring
 from ..peer import Peer
 from .calls import WINDOW, WINDOW_STEP
 from .protocols import CallGroup
@@ -91,12 +91,12 @@ class CollectiveCall:
         tag = state.tag
         try:
             if not self._queued:
-                if tag.racer is not None:
+                if tag.unqueued_call is not None:
                     raise trio.BusyResourceError(
                         f"another collective is running on this communicator with tag "
                         f"{self._tag}: give concurrent calls different tags, or use start"
                     )
-                tag.racer = state
+                tag.unqueued_call = state
             if len(tag.queue) > 1 and not self._has_turn():
                 await self._group.engine.waiting.sleep(self._has_turn, (), None, lines=(state,))
         except BaseException as error:
@@ -127,8 +127,8 @@ class CollectiveCall:
 
     def _close(self, error: BaseException | None) -> None:
         group, state = self._group, self._state
-        if state.tag.racer is state:
-            state.tag.racer = None
+        if state.tag.unqueued_call is state:
+            state.tag.unqueued_call = None
         group.engine.calls.close(state, None if error is None else self._cause_for(error))
         if group.is_discarded:
             group.engine.calls.tags.release(state.tag, group.others)
@@ -169,7 +169,7 @@ class CollectiveCall:
             if sent > WINDOW and not self._in_window(peer):
                 await self._wait(peer, partial(self._in_window, peer))
             if isinstance(chunk, GpuArray):
-                if peer.bridge is not None and await peer.bridge.send(self._head, chunk):
+                if peer.gpu_channel is not None and await peer.gpu_channel.send(self._head, chunk):
                     continue
                 payload = await in_host_memory(payload)
             while not peer.driver.try_send(self._head, payload):
@@ -211,8 +211,8 @@ class CollectiveCall:
         for peer, stream in zip(peers, streams, strict=True):
             if stream is not None:
                 await stream.finish()  # Or chunks would pile up behind a long kernel.
-                if peer.bridge is not None:
-                    await peer.bridge.invite(stream)
+                if peer.gpu_channel is not None:
+                    await peer.gpu_channel.invite(stream)
             while not self._has_chunk(peer):  # It has been dropped meanwhile, or its link has.
                 await self._wait_for_chunk(peer)
             if (queue := self._state.queued.get(peer)) and isinstance(queue[0], GpuArray):
@@ -376,7 +376,7 @@ class CollectiveCall:
     def _cause_for(self, error: BaseException) -> Cause:
         """What to tell the others about a call that ends in `error`."""
         engine = self._group.engine
-        if (cause := self._state.cause or engine.lifecycle.doom) is not None:
+        if (cause := self._state.cause or engine.lifecycle.fatal_cause) is not None:
             return cause
         how = "it was cancelled" if isinstance(error, trio.Cancelled) else summarize(error)
         text = f"{engine.me.name} gave up the call: {how}"

@@ -24,7 +24,7 @@ class Tag:
     # The calls that this rank has opened and not ended. They run in turn.
     queue: OrderedDict["CallState", None] = attrs.Factory(OrderedDict)
     # The one of them that was not queued. A second might have got its number in another order.
-    racer: "CallState | None" = None
+    unqueued_call: "CallState | None" = None
 
 
 class CallState:

@@ -2,7 +2,7 @@
 
 The lifeline is a second, idle stream that the peer's kernel answers. It closes when the process
 ends, however that happens, and stays open while the process only computes. A rank that has the
-chance writes a `Farewell` on it first, which no backlog of data can hold up.
+chance writes a `CloseNotice` on it first, which no backlog of data can hold up.
 
 A proxy on the way can close it too, so the end of a lifeline proves an exit only if it is local.
 """
@@ -17,7 +17,7 @@ from ..._errors import summarize
 from ..._sockets import limit_silence, retransmit_steadily
 from .. import frames
 from ..causes import Cause
-from ..connection import Connection, Farewell, Ping
+from ..connection import CloseNotice, Connection, Ping
 from ..frames import Kind
 from ..peer import Peer
 from .protocols import Membership
@@ -70,13 +70,15 @@ async def _attend(engine: Membership, peer: Peer, connection: Connection) -> Non
             await peer.parting.wait()
             with trio.move_on_after(5 * _GRACE):
                 await engine.waiting.sleep(peer.driver.is_flushed, (peer,), None)
-            farewell = Farewell(because=peer.cause) if peer.failed else engine.lifecycle.farewell
-            assert farewell is not None
+            close_notice = (
+                CloseNotice(because=peer.cause) if peer.failed else engine.lifecycle.close_notice
+            )
+            assert close_notice is not None
             # No time limit: to close a lifeline without the notice would be to feign death.
             with suppress(*CHANNEL_ERRORS):
-                await connection.lifeline.send(farewell)
+                await connection.lifeline.send(close_notice)
             engine.parted(peer)
-            if connection.is_local and not engine.lifecycle.farewell:
+            if connection.is_local and not engine.lifecycle.close_notice:
                 # It may have been given up on another's word, just before its exit showed here.
                 with trio.move_on_after(10 * _GRACE):
                     await judged.wait()
@@ -108,7 +110,7 @@ async def _ping_until_parting(engine: Membership, peer: Peer, connection: Connec
 async def _judge(
     engine: Membership, peer: Peer, connection: Connection, judged: trio.Event
 ) -> None:
-    ending: Farewell | Exception | None = None
+    ending: CloseNotice | Exception | None = None
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_cancel_after_link, peer, nursery.cancel_scope)
         ending = await _read_to_end(connection.lifeline)
@@ -118,7 +120,7 @@ async def _judge(
         await peer.driver.ended.wait()
     while peer.driver.step():
         pass
-    if ending == Farewell():
+    if ending == CloseNotice():
         engine.all_have_left(peer)
     else:
         engine.lose(peer, _verdict(engine, peer, connection, ending))
@@ -126,10 +128,10 @@ async def _judge(
     judged.set()
 
 
-async def _read_to_end(lifeline: Channel) -> Farewell | Exception:
-    message: Ping | Farewell
+async def _read_to_end(lifeline: Channel) -> CloseNotice | Exception:
+    message: Ping | CloseNotice
     try:
-        while isinstance(message := await lifeline.receive(Ping | Farewell), Ping):
+        while isinstance(message := await lifeline.receive(Ping | CloseNotice), Ping):
             pass
     except CHANNEL_ERRORS as error:
         return error
@@ -143,10 +145,10 @@ async def _cancel_after_link(peer: Peer, scope: trio.CancelScope) -> None:
 
 
 def _verdict(
-    engine: Membership, peer: Peer, connection: Connection, ending: Farewell | Exception | None
+    engine: Membership, peer: Peer, connection: Connection, ending: CloseNotice | Exception | None
 ) -> Cause:
     ids = (peer.member.id,)
-    if isinstance(ending, Farewell):
+    if isinstance(ending, CloseNotice):
         # When all fall together, each should name the first to fall.
         cause = (
             (ending.because if engine.lifecycle.aborts else None) or ending.raised or ending.because

@@ -1,4 +1,4 @@
-"""Handles the frames that belong to a bridge."""
+"""Handles the frames that belong to a GPU channel."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 from ..._arrays.gpu.array import GpuArray
 from ..._errors import ProtocolError
 from ..frames import Kind
-from .bridge import Bridge, GpuPeer
+from .channel import GpuChannel, GpuPeer
 
 P = TypeVar("P", bound=GpuPeer)
 
@@ -17,7 +17,7 @@ def gpu_handlers(
     """`on_chunk` and `on_body` get the CHUNK and BODY frames whose payload came in a slot."""
 
     def on_placed(peer: P, head: bytes, payload: memoryview) -> None:
-        head, piece = _bridge_to(peer).unload(head)
+        head, piece = _channel_to(peer).unload(head)
         if head[0] == Kind.CHUNK:
             on_chunk(peer, head, piece)
         elif head[0] == Kind.BODY:
@@ -26,13 +26,13 @@ def gpu_handlers(
             raise ProtocolError("a frame that has no data has come with a piece in GPU memory")
 
     return {
-        Kind.SLOTS: lambda peer, head, payload: _bridge_to(peer).on_slots(payload),
+        Kind.SLOTS: lambda peer, head, payload: _channel_to(peer).on_slots(payload),
         Kind.PLACED: on_placed,
-        Kind.FREED: lambda peer, head, payload: _bridge_to(peer).on_freed(head),
+        Kind.FREED: lambda peer, head, payload: _channel_to(peer).on_freed(head),
     }
 
 
-def _bridge_to(peer: GpuPeer) -> Bridge:
-    if peer.bridge is None:
+def _channel_to(peer: GpuPeer) -> GpuChannel:
+    if peer.gpu_channel is None:
         raise ProtocolError("a frame is meant for a device link, and there is none")
-    return peer.bridge
+    return peer.gpu_channel

@@ -13,8 +13,8 @@ from ..._arrays.gpu.stream import IN_USE, abandon_work, finish_work
 from ..._arrays.values import ON_GPU, Packed, in_host_memory, pack, pack_buffer
 from ..._errors import NexusError, ProtocolError
 from ..activity import name_exchange
-from ..gpu.bridge import PATIENCE
-from ..gpu.landing import land
+from ..gpu.channel import PATIENCE
+from ..gpu.receive import receive_with_gpu
 from ..peer import Peer
 from .inbox import Receive
 from .outbound import Send
@@ -133,8 +133,8 @@ class Exchange:
 
     async def _invite(self, peer: Peer) -> None:
         """Have a peer send straight to the GPU of the array that this task took last."""
-        if peer.bridge is not None and (streams := IN_USE.get()):
-            await peer.bridge.invite(streams[-1])
+        if peer.gpu_channel is not None and (streams := IN_USE.get()):
+            await peer.gpu_channel.invite(streams[-1])
 
     async def _take_with_gpu(
         self, receive: Receive, buffer: Any, on_gpu: Packed | None
@@ -143,7 +143,7 @@ class Exchange:
         if on_gpu is not None:  # These have the streams that were current when the call began.
             views = on_gpu.arrays if isinstance(buffer, list | tuple) else on_gpu.arrays[0]
         try:
-            value = await land(receive.message.body, views)
+            value = await receive_with_gpu(receive.message.buffer, views)
         except (ValueError, ProtocolError) as error:
             self._refuse(receive, error)
         await self._invite(receive.message.peer)  # More is likely to come.
@@ -152,8 +152,9 @@ class Exchange:
         return receive.remove(), value if buffer is None else buffer
 
     async def _move(self, send: Send, piece: GpuArray) -> None:
-        bridge, patience = send.peer.bridge, _PATIENCE if send.on_credit else PATIENCE
-        if bridge is not None and await bridge.send(send.head, piece, patience):
+        channel = send.peer.gpu_channel
+        patience = _PATIENCE if send.on_credit else PATIENCE
+        if channel is not None and await channel.send(send.head, piece, patience):
             send.move(None)
         else:
             send.move(await in_host_memory(piece))

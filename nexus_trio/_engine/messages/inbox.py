@@ -31,7 +31,7 @@ from ..frames import Kind
 from ..leads import Leads
 from ..peer import Handler, Peer
 from ..waiting import Waiting
-from .body import Body
+from .buffer import MessageBuffer
 
 MAX_MESSAGE = 2**40
 
@@ -53,7 +53,7 @@ class Message:
     lead: int  # How much more often than this rank its sender had closed the communicator.
     fit: bytes
     cost: int
-    body: Body
+    buffer: MessageBuffer
     arrival: int
     offered: bool = False  # Its body is not on the way yet.
     charged: bool = False
@@ -103,7 +103,14 @@ class Inbox:
         key = (context, tag)
         lead = self._closings[context].get(peer, 0) if context in self._closings else 0
         message = Message(
-            peer, key, message_id, lead, fit, cost(*sizes), Body(*sizes), next(self._arrivals)
+            peer,
+            key,
+            message_id,
+            lead,
+            fit,
+            cost(*sizes),
+            MessageBuffer(*sizes),
+            next(self._arrivals),
         )
         self._incomplete[peer, message_id] = message
         if key not in self._queues:
@@ -116,7 +123,7 @@ class Inbox:
             self._repay(peer, 0)
         else:
             self._charge(message)
-            if len(payload) == message.body.size:
+            if len(payload) == message.buffer.size:
                 self._extend(message, payload)
         is_closed = lead < 0 and context not in self._open_contexts
         if is_closed or contexts.is_before(context, self._epoch):
@@ -132,7 +139,7 @@ class Inbox:
 
     def on_body(self, peer: Peer, head: bytes, payload: memoryview | GpuArray) -> None:
         message = self._find_incomplete(peer, head)
-        if message.offered or message.body.received + len(payload) > message.body.size:
+        if message.offered or message.buffer.received + len(payload) > message.buffer.size:
             raise ProtocolError("a message's body came uninvited, or is longer than announced")
         self._extend(message, payload)
 
@@ -146,12 +153,12 @@ class Inbox:
         return message
 
     def _extend(self, message: Message, piece: memoryview | GpuArray) -> None:
-        body = message.body
+        buffer = message.buffer
         if message.removed:
-            body.received += len(piece)
+            buffer.received += len(piece)
         else:
-            body.write(piece)
-        if body.received == body.size:
+            buffer.write(piece)
+        if buffer.received == buffer.size:
             message.complete = True
             del self._incomplete[message.peer, message.id]
             self.changed(message)
@@ -311,7 +318,7 @@ class Receive:
         Return whether that has made it `ready`.
         """
         free = self._unclaimed()
-        before, self._progress = self._progress, sum(each.body.received for each in free)
+        before, self._progress = self._progress, sum(each.buffer.received for each in free)
         if before != self._progress or len(free) <= self._width:
             return False
         self._width += 1
@@ -345,10 +352,10 @@ class Receive:
                 chosen.holder.abandon()
             self._message, chosen.holder = chosen, self
             if self._target is not None and self._target.fit == chosen.fit != ON_GPU:
-                chosen.body.divert(self._target)
+                chosen.buffer.divert(self._target)
         for message in free[: self._width]:
-            if message.offered and message.body.target is None:
-                message.body.allocate()  # If memory is short, the caller should hear of it.
+            if message.offered and message.buffer.target is None:
+                message.buffer.allocate()  # If memory is short, the caller should hear of it.
             self._inbox.accept(message)
         if chosen is not None:
             self._inbox.changed(chosen)  # The next may be among another's oldest now.
@@ -361,17 +368,17 @@ class Receive:
 
     def read(self, buffer: Any) -> Any:
         """The value of a message in host memory, which is `buffer` if there is one."""
-        body = self.message.body
+        collected = self.message.buffer
         if buffer is None:
-            return body.value()
-        if body.target is None:
-            copy_into(buffer, body.value())
+            return collected.value()
+        if collected.target is None:
+            copy_into(buffer, collected.value())
         return buffer
 
     def remove(self) -> Peer:
         """The message has been read. Return its sender."""
         message = self.message
-        message.holder = None  # Or the two would keep each other, and the body, until a collection.
+        message.holder = None  # Or the two would keep each other, and its data, until a collection.
         self._inbox.remove(message)
         return message.peer
 
@@ -380,6 +387,6 @@ class Receive:
         message, self._message = self._message, None
         if message is not None and not message.removed:
             message.holder = None
-            if message.body.target is not None:
-                message.body.reclaim()
+            if message.buffer.target is not None:
+                message.buffer.reclaim()
             self._inbox.changed(message)

@@ -129,7 +129,7 @@ class ElasticEngine(Engine):
         id_ = connection.profile.member.id
         peer = self.peers.by_id.get(id_)
         if (
-            self.lifecycle.farewell
+            self.lifecycle.close_notice
             or id_ in self.departed
             or peer in self.peers.neighbours
             or peer is self.me
@@ -162,7 +162,7 @@ class ElasticEngine(Engine):
     def _news(self) -> list[Frame]:
         assert self._announcement is not None
         lost = [id_ for id_ in self.roster if id_ in self.departed] if self.is_sparse else []
-        return [self._announcement, *(self._obituary(id_, self.departed[id_]) for id_ in lost)]
+        return [self._announcement, *(self._loss_notice(id_, self.departed[id_]) for id_ in lost)]
 
     def _reroute(self) -> None:
         living = [id_ for id_ in self.roster if id_ not in self.departed] if self.is_member else []
@@ -178,7 +178,7 @@ class ElasticEngine(Engine):
     # Failures
 
     def needs(self, peer: Peer) -> bool:
-        return not (self.lifecycle.farewell or peer.failed)
+        return not (self.lifecycle.close_notice or peer.failed)
 
     def _on_lost(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         id_ = frames.HEAD.unpack_from(head)[3]
@@ -187,7 +187,7 @@ class ElasticEngine(Engine):
             is_news
             and self.is_member
             and peer.member.id in self.roster
-            and not self.lifecycle.farewell
+            and not self.lifecycle.close_notice
         ):
             self._listener.on_loss(id_, decode_cause(payload), hearsay=True)
 
@@ -195,12 +195,12 @@ class ElasticEngine(Engine):
         self.lose(witness, _gone(witness))
 
     def lose(self, peer: Peer, cause: Cause) -> None:
-        if self.needs(peer) or (cause.is_exit and not self.lifecycle.farewell):
+        if self.needs(peer) or (cause.is_exit and not self.lifecycle.close_notice):
             self._listener.on_loss(peer.member.id, cause, hearsay=False)
 
     def cut(self, id_: int, cause: Cause) -> None:
         """Talk to a process no more, and fail every call that needs it."""
-        if self.lifecycle.farewell:
+        if self.lifecycle.close_notice:
             return
         peer, matters = self.peers.by_id.get(id_), self.is_member and id_ in self.roster
         if matters and self.lifecycle.aborts:
@@ -216,7 +216,7 @@ class ElasticEngine(Engine):
             self._forget(peer)
         if matters:
             for other in self.peers.neighbours if self.is_sparse else ():
-                other.driver.post(*self._obituary(id_, cause))
+                other.driver.post(*self._loss_notice(id_, cause))
             self._reroute()
         else:  # New routes would drop frames, which only a change that all hear of sends again.
             self._router.hops.pop(id_, None)

@@ -14,12 +14,12 @@ from .. import frames
 from ..activity import Activity
 from ..causes import Cause, clip, encode_cause
 from ..collectives.calls import Calls
-from ..connection import Connection, Farewell, Profile
+from ..connection import CloseNotice, Connection, Profile
 from ..failure import lifeline
 from ..failure.lifeline import Lifelines
 from ..failure.watchdog import Watchdog
 from ..frames import Frame, Kind
-from ..gpu.bridge import Bridge
+from ..gpu.channel import GpuChannel
 from ..gpu.handlers import gpu_handlers
 from ..lifecycle import Lifecycle
 from ..links.relay import RelayLink, Router
@@ -85,7 +85,7 @@ class Engine(abc.ABC):
         pollable = connection.link.polled and not same_process
         peer.driver.relink(connection.transport, connection.link, first, pollable=pollable)
         if connection.device_link is not None:
-            peer.bridge = Bridge(peer, connection.device_link)
+            peer.gpu_channel = GpuChannel(peer, connection.device_link)
         self.peers.neighbours = [*self.peers.neighbours, peer]
         self._lifelines.add(peer, connection)
         self.waiting.notify_all()
@@ -134,7 +134,7 @@ class Engine(abc.ABC):
 
     @property
     def is_closing(self) -> bool:
-        return self.lifecycle.farewell is not None
+        return self.lifecycle.close_notice is not None
 
     def doing(self) -> str:
         return self.activity.describe()
@@ -162,9 +162,9 @@ class Engine(abc.ABC):
         return self.peers.neighbours
 
     def parted(self, peer: Peer) -> None:  # noqa: B027
-        """Our last words to a peer are on its lifeline, or that has broken."""
+        """Our close notice to a peer is on its lifeline, or that has broken."""
 
-    def _obituary(self, id_: int, cause: Cause) -> Frame:
+    def _loss_notice(self, id_: int, cause: Cause) -> Frame:
         return frames.head(Kind.LOST, number=id_), encode_cause(cause)
 
     def _peer_went(self, peer: Peer, cause: Cause) -> None:
@@ -181,10 +181,10 @@ class Engine(abc.ABC):
 
     # Ending
 
-    def close(self, farewell: Farewell) -> None:
-        """Say `farewell` to every peer, and have `run` return."""
+    def close(self, notice: CloseNotice) -> None:
+        """Send `notice` to every peer, and have `run` return."""
         self._refuse_calls()
-        self.lifecycle.farewell = self.lifecycle.farewell or farewell
+        self.lifecycle.close_notice = self.lifecycle.close_notice or notice
         for peer in self.peers.by_id.values():
             peer.parting.set()
 

@@ -55,7 +55,7 @@ class FixedEngine(Engine):
         self.lose(lost, decode_cause(payload), judged=lost in self._distant)
 
     def needs(self, peer: Peer) -> bool:
-        if self.lifecycle.farewell or peer.failed:
+        if self.lifecycle.close_notice or peer.failed:
             return False
         if peer.cause is None or self.me.cause is None:
             return True
@@ -84,12 +84,12 @@ class FixedEngine(Engine):
     def _go_round(self, lost: Peer, cause: Cause) -> list[Peer]:
         """Spread the news of a failure, and find new paths. Return the peers that have none."""
         id_ = lost.member.id
-        if not self._graph or self.lifecycle.farewell or id_ in self._lost or lost is self.me:
+        if not self._graph or self.lifecycle.close_notice or id_ in self._lost or lost is self.me:
             return []
         self._lost.add(id_)
         for peer in self.peers.neighbours:
             if peer.member.id not in self._lost:
-                peer.driver.post(*self._obituary(id_, cause))
+                peer.driver.post(*self._loss_notice(id_, cause))
         before = self._router.hops
         self._router.reroute(self._graph, self._lost)
         return [
@@ -118,7 +118,7 @@ class FixedEngine(Engine):
         await self.waiting.sleep(
             lambda: all(peer.cause for peer in self.peers.others), self.peers.others, describe
         )
-        if self.lifecycle.doom is None and (unread := self.inbox.messages()):
+        if self.lifecycle.fatal_cause is None and (unread := self.inbox.messages()):
             logger.warning(
                 "%s leaves %d message(s) unread, among them one from %s with tag %d",
                 self.me.name,

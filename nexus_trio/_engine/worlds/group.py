@@ -141,8 +141,8 @@ class Group:
                 peer.driver.transport,
                 peer.driver.bytes_sent,
                 peer.driver.bytes_received,
-                peer.bridge.bytes_sent if peer.bridge else 0,
-                peer.bridge.bytes_received if peer.bridge else 0,
+                peer.gpu_channel.bytes_sent if peer.gpu_channel else 0,
+                peer.gpu_channel.bytes_received if peer.gpu_channel else 0,
             )
             for rank, peer in enumerate(self.peers)
             if rank != self.rank

@@ -162,7 +162,7 @@ class Network:
         self._kernels: list[Kernel] = []
         self._wires: dict[tuple[int, int], Wire] = {}
         self._random = random.Random(f"network {seed}")
-        self._doomed: dict[End, object] = {}  # Ends whose keepalive is running out.
+        self._expiring: dict[End, object] = {}  # Ends whose keepalive is running out.
 
     def add_kernel(self, index: int, ip: str) -> Kernel:
         self._kernels.append(kernel := Kernel(index, ip))
@@ -232,16 +232,16 @@ class Network:
                 end.resume()
         for end in (end for kernel in self._kernels for end in kernel.ends):
             if self.connects(end.kernel, end.other.kernel):
-                self._doomed.pop(end, None)
-            elif end not in self._doomed and end.keepalive < math.inf:
-                self._doom(end)
+                self._expiring.pop(end, None)
+            elif end not in self._expiring and end.keepalive < math.inf:
+                self._start_keepalive_timer(end)
 
-    def _doom(self, end: End) -> None:
-        token = self._doomed[end] = object()
+    def _start_keepalive_timer(self, end: End) -> None:
+        token = self._expiring[end] = object()
 
         def expire() -> None:
-            if self._doomed.get(end) is token:
-                del self._doomed[end]
+            if self._expiring.get(end) is token:
+                del self._expiring[end]
                 if not end.is_link:
                     end.break_off(TimeoutError("connection timed out"))
 

@@ -84,7 +84,7 @@ def _bind(network: Network, kernel: Kernel, listen: str | None) -> str:
 
 
 class _Stream(trio.abc.Stream):
-    """Carries only handshakes and last words, so it takes whatever it is given.
+    """Carries only handshakes and close notices, so it takes whatever it is given.
 
     It yields only when it has to wait. That saves a quarter of a small job's task switches.
     """

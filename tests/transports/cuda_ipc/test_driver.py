@@ -81,7 +81,7 @@ def test_a_job_on_host_memory_makes_no_call_to_the_driver(processes, printing_dr
     async def main():
         async with open_world() as comm:
             await all_reduce(comm, np.ones(3))
-            assert comm.peers[1 - comm.rank].bridge is not None
+            assert comm.peers[1 - comm.rank].gpu_channel is not None
         assert "cuda.bindings.driver" not in sys.modules
 
     result = processes.check(2, main, env=printing_driver)

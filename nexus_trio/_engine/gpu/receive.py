@@ -1,6 +1,6 @@
 """Completes a receive where the message or the buffer has GPU arrays.
 
-Such a message is never diverted. It collects in its `Body`, each piece in the kind of memory in
+Such a message is never diverted. It collects in its `MessageBuffer`, each piece in the kind of memory in
 which it came, and is copied to its arrays at the end. So a cancellation leaves it as it was.
 """
 
@@ -15,11 +15,11 @@ from ..._arrays.host import Array, write_elements
 from ..._arrays.values import on_host, pair_up
 from ..._errors import ProtocolError
 from ..._transport import MAX_PAYLOAD
-from .bridge import bring
+from .channel import bring
 
 
 class Collected(Protocol):
-    """What is needed of the `Body` of a complete message."""
+    """What is needed of the `MessageBuffer` of a complete message."""
 
     on_gpu: dict[int, GpuArray]
 
@@ -28,7 +28,7 @@ class Collected(Protocol):
     def value(self, for_gpu: Callable[[str, Array], Any]) -> Any: ...
 
 
-async def land(body: Collected, buffer: Any) -> Any:
+async def receive_with_gpu(message: Collected, buffer: Any) -> Any:
     """Return the message's value, which is `buffer` if there is one. Copies may still be queued."""
     pairs: list[tuple[Any, Array]] = []
 
@@ -38,22 +38,22 @@ async def land(body: Collected, buffer: Any) -> Any:
         return on_host(library, source) if target is None else target.native
 
     if buffer is None:
-        value = body.value(allocate)
+        value = message.value(allocate)
     else:
-        value, pairs = buffer, pair_up(buffer, body.value(lambda library, source: source))
+        value, pairs = buffer, pair_up(buffer, message.value(lambda library, source: source))
     for target, source in pairs:
-        await _fill(target, source.reshape(-1), body)
+        await _fill(target, source.reshape(-1), message)
     return value
 
 
-async def _fill(target: Any, source: Array, body: Collected) -> None:
-    """`source` is a view of the body's host memory, which has holes where pieces came by GPU."""
+async def _fill(target: Any, source: Array, message: Collected) -> None:
+    """`source` is a view of the message's host memory, which has holes where pieces came by GPU."""
     stream = target._stream if type(target) is GpuArray else None
-    offset = source.ctypes.data - np.frombuffer(body.allocate(), np.uint8).ctypes.data
+    offset = source.ctypes.data - np.frombuffer(message.allocate(), np.uint8).ctypes.data
     step = MAX_PAYLOAD // source.itemsize
     for start in range(0, source.size, step):
         values: Any = source[start : start + step]
-        if (piece := body.on_gpu.get(offset + start * source.itemsize)) is not None:
+        if (piece := message.on_gpu.get(offset + start * source.itemsize)) is not None:
             if piece.nbytes != values.nbytes:
                 raise ProtocolError("a piece in GPU memory does not fit its array")
             values = (await bring(piece, stream)).view(source.dtype)

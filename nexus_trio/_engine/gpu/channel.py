@@ -37,10 +37,10 @@ class GpuPeer(Protocol):
     name: str
     parting: trio.Event
     driver: LinkDriver
-    bridge: "Bridge | None"
+    gpu_channel: "GpuChannel | None"
 
 
-class Bridge:
+class GpuChannel:
     def __init__(self, peer: GpuPeer, link: DeviceLink) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0

@@ -12,7 +12,7 @@ from ..._arrays.host import Array, write_elements
 from ..._arrays.values import Packed, on_host, unpack
 
 
-class Body:
+class MessageBuffer:
     """Collects a message in memory of its own or, while diverted, in the caller's buffer."""
 
     def __init__(self, data_size: int, envelope_size: int) -> None:
