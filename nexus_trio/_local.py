@@ -12,8 +12,8 @@ from ._config.settings import Config, resolve_config
 from ._engine.causes import cause_of
 from ._rank import require_trio
 from ._security.key import new_key
+from ._startup.endpoints import listen_on_loopback
 from ._startup.rendezvous import open_rendezvous
-from ._startup.venue import listen_on_loopback
 from ._ungrouped import ungrouped, without_cancellations
 from ._world import OnFailure, open_world
 
@@ -74,8 +74,8 @@ async def run_local(
 
     with ungrouped():
         async with (
-            listen_on_loopback() as venue,
-            open_rendezvous(venue, n, key) as rendezvous,
+            listen_on_loopback() as bound,
+            open_rendezvous(bound, n, key) as rendezvous,
             trio.open_nursery() as nursery,
         ):
             for rank in range(n):

@@ -31,7 +31,7 @@ from ._member import Member, name_member
 from ._rank import open_rank
 from ._site import SITE
 from ._startup.linker import Linker
-from ._startup.messages import Card, Over
+from ._startup.messages import Over, RankInfo
 from ._startup.place import Place
 from ._witness import Enter, Notice, VotedOut, Witness
 
@@ -82,7 +82,7 @@ T = TypeVar("T", bound=Driver)
 
 
 class _Announcement(msgspec.Struct, array_like=True):
-    cards: list[Card]
+    infos: list[RankInfo]
     note: bytes
 
 
@@ -98,17 +98,19 @@ class Node:
     _driver: Driver
     _nursery: trio.Nursery
 
-    def __init__(self, config: Config, place: Place, listener: "_Tenant[T]", aborts: bool) -> None:
+    def __init__(
+        self, config: Config, place: Place, observer: "_ElasticWorld[T]", aborts: bool
+    ) -> None:
         assert place.mesh is not None
         self.config = config
         self.me = place.me.profile.member
         self.address = place.address
         self.callers = place.mesh.callers
         self._place = place
-        self._engine = ElasticEngine(config, place.me.profile, listener, aborts=aborts)
+        self._engine = ElasticEngine(config, place.me.profile, observer, aborts=aborts)
         self._linker = Linker(self._engine, place)
         self._members: tuple[Member, ...] = ()
-        self._former: dict[int, Card] = {}  # The members of the epoch before.
+        self._former: dict[int, RankInfo] = {}  # The members of the epoch before.
         self._witness = SITE.get().call_witness()
         self._tell_witness(Enter(place.me.token))
         self._engine.handle(Kind.ROSTER, self._on_roster)
@@ -156,14 +158,16 @@ class Node:
     ) -> None:
         """Begin an epoch that has been agreed, here and on every process that can be reached."""
         if number > self._engine.epoch:
-            new = {id_: msgspec.msgpack.decode(each, type=Card) for id_, each in tickets.items()}
-            cards = self._linker.roster | new
-            self._install(number, _Announcement([cards[id_] for id_ in members], note))
+            new = {
+                id_: msgspec.msgpack.decode(each, type=RankInfo) for id_, each in tickets.items()
+            }
+            infos = self._linker.roster | new
+            self._install(number, _Announcement([infos[id_] for id_ in members], note))
 
     def dismiss(self, member: int) -> None:
         """Have its launcher end a member of the last epoch, which may still be running."""
-        if (card := self._former.get(member)) is not None:
-            self._tell_witness(VotedOut(card.token))
+        if (info := self._former.get(member)) is not None:
+            self._tell_witness(VotedOut(info.token))
 
     def retire(self, number: int) -> None:
         """Close the communicators of the epochs before this one."""
@@ -240,15 +244,15 @@ class Node:
     # Frames
 
     def _install(self, number: int, announcement: _Announcement) -> None:
-        cards = announcement.cards
+        infos = announcement.infos
         frame = frames.head(Kind.ROSTER, number=number), msgspec.msgpack.encode(announcement)
-        profiles = [card.profile for card in cards]
+        profiles = [info.profile for info in infos]
         self._former = self._linker.roster
-        self._linker.note_roster(cards)
-        self._place.note_epoch(number, cards)
+        self._linker.note_roster(infos)
+        self._place.note_epoch(number, infos)
         self._members = tuple(profile.member for profile in profiles)
         comm = self._engine.install(number, profiles, (frame[0], memoryview(frame[1])))
-        stale = frozenset(card.id for card in cards if card.needs_state)
+        stale = frozenset(info.id for info in infos if info.needs_state)
         self._driver.on_epoch(Epoch(number, self._members, announcement.note, comm, stale))
 
     def _on_roster(self, peer: Peer, head: bytes, payload: memoryview) -> None:
@@ -256,10 +260,10 @@ class Node:
             self._install(number, msgspec.msgpack.decode(payload, type=_Announcement))
 
     def _on_apply(self, peer: Peer, head: bytes, payload: memoryview) -> None:
-        card = msgspec.msgpack.decode(payload, type=Card)
-        if card.id == peer.member.id:
-            self.callers.arrived(card.token)
-            self._driver.on_applicant(card.id, bytes(payload))
+        info = msgspec.msgpack.decode(payload, type=RankInfo)
+        if info.id == peer.member.id:
+            self.callers.arrived(info.token)
+            self._driver.on_applicant(info.id, bytes(payload))
 
     def _on_control(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if peer.member.id in self._engine.roster:
@@ -274,9 +278,9 @@ class Node:
     async def _hear_witness(self, witness: Witness) -> None:
         while True:
             exit = await witness.hear()
-            for card in self._linker.roster.values():
-                if card.token == exit.token and self.me.id not in exit.given_up:
-                    self.start_soon(self._prove_exit, card.profile.member)
+            for info in self._linker.roster.values():
+                if info.token == exit.token and self.me.id not in exit.given_up:
+                    self.start_soon(self._prove_exit, info.profile.member)
 
     async def _prove_exit(self, member: Member) -> None:
         engine = self._engine
@@ -288,7 +292,7 @@ class Node:
             self._driver.on_loss(member.id, lifeline.killed(member.id, name), hearsay=False)
 
 
-class _Tenant(Generic[T]):
+class _ElasticWorld(Generic[T]):
     """The side of a `Node` that faces the core."""
 
     def __init__(
@@ -302,8 +306,8 @@ class _Tenant(Generic[T]):
         self.on_links_changed = node._linker.review
         for connection in place.connections:
             self.engine.attach(connection, founding=True)
-        if place.me in place.cards:
-            node._install(0, _Announcement(place.cards, b""))
+        if place.me in place.infos:
+            node._install(0, _Announcement(place.infos, b""))
 
     async def run(self) -> None:
         node, witness = self.node, self.node._witness
@@ -338,7 +342,7 @@ async def open_node(
     cancels the block, as in `open_world`. `run` is as in `open_elastic_world`. After `Evicted` or
     `QuorumLost`, a call with the very same objects in `retry_key` tries the same run again.
     """
-    move_in = partial(_Tenant, drive, aborts)
-    async with open_rank(config, move_in, elastic=True, run=run, retry_key=retry_key) as tenant:
-        await tenant.node._linker.apply()
-        yield tenant.driver
+    start = partial(_ElasticWorld, drive, aborts)
+    async with open_rank(config, start, elastic=True, run=run, retry_key=retry_key) as world:
+        await world.node._linker.apply()
+        yield world.driver

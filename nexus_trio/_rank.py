@@ -22,8 +22,8 @@ from ._ungrouped import ungrouped
 CLOSING_TIME = 2.0  # The longest that close notices and transports may take to end.
 
 
-class Tenant(Protocol):
-    """What takes a rank's place in a world."""
+class WorldDriver(Protocol):
+    """Runs a rank's engine, once start-up has given the rank its place in a world."""
 
     @property
     def engine(self) -> Engine: ...
@@ -37,13 +37,13 @@ class Tenant(Protocol):
     def error(self, fatal_cause: Cause) -> NexusError: ...
 
 
-T = TypeVar("T", bound=Tenant)
+T = TypeVar("T", bound=WorldDriver)
 
 
 @asynccontextmanager
 async def open_rank(
     config: Config | None,
-    move_in: Callable[[Config, Place], T],
+    start: Callable[[Config, Place], T],
     *,
     elastic: bool,
     run: int | None = None,
@@ -54,18 +54,18 @@ async def open_rank(
     config = SITE.get().adapt(resolve_config(config))
     check_launcher(config)
     entry = RunEntry(config, run, retry_key) if elastic else None
-    rank = _Rank(config, move_in, entry)
+    rank = _Rank(config, start, entry)
     outcome: BaseException | None = None
     with ungrouped():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(rank.run)
             # The block's exception is kept out of the nursery, which would wrap it in a group.
             try:
-                tenant = await rank.wait_open()
-                engine = tenant.engine
+                driver = await rank.wait_open()
+                engine = driver.engine
                 with engine.lifecycle.scope:
                     try:
-                        yield tenant
+                        yield driver
                     except BaseException as error:
                         if engine.lifecycle.forked:
                             end_child(error)
@@ -74,11 +74,11 @@ async def open_rank(
                         outcome = error
                     if engine.lifecycle.forked:
                         end_child(None)
-                    await tenant.leave()
+                    await driver.leave()
                 if rank.refusal is not None:
                     raise rank.refusal.as_error(engine.me.name)
                 if engine.lifecycle.fatal_cause is not None:
-                    raise tenant.error(engine.lifecycle.fatal_cause)
+                    raise driver.error(engine.lifecycle.fatal_cause)
             except BaseException as error:
                 outcome = error
             nursery.cancel_scope.shield = True
@@ -110,15 +110,15 @@ class _Rank(Generic[T]):
     block can still communicate, and the peers are always told why it ended."""
 
     def __init__(
-        self, config: Config, move_in: Callable[[Config, Place], T], run: RunEntry | None
+        self, config: Config, start: Callable[[Config, Place], T], run: RunEntry | None
     ) -> None:
         self.refusal: Refusal | None = None  # Why the world must end, if its home has said so.
         self._config = config
-        self._move_in = move_in
+        self._start = start
         self._run = run
         self._scope = trio.CancelScope(shield=True)
         self._opened = trio.Event()
-        self._tenant: T | None = None
+        self._driver: T | None = None
         self._culprit: int | None = None
 
     @trio.lowlevel.enable_ki_protection
@@ -127,29 +127,29 @@ class _Rank(Generic[T]):
             async with join_world(
                 self._config, elastic=self._run is not None, run=self._run
             ) as place:
-                self._tenant = self._move_in(self._config, place)
+                self._driver = self._start(self._config, place)
                 place.on_refusal = self._give_way
                 self._opened.set()
-                await self._tenant.run()
+                await self._driver.run()
                 if self._culprit is not None:
                     await place.tell(Blame(self._culprit))
 
     def _give_way(self, refusal: Refusal) -> None:
-        assert self._tenant is not None
+        assert self._driver is not None
         self.refusal = refusal
-        self._tenant.engine.lifecycle.scope.cancel()
+        self._driver.engine.lifecycle.scope.cancel()
 
     async def wait_open(self) -> T:
         await self._opened.wait()
-        assert self._tenant is not None
-        return self._tenant
+        assert self._driver is not None
+        return self._driver
 
     def close(self, error: BaseException | None) -> None:
-        if self._tenant is None:
+        if self._driver is None:
             self._scope.cancel()
             return
         self._scope.deadline = trio.current_time() + CLOSING_TIME
-        engine = self._tenant.engine
+        engine = self._driver.engine
         if error is None:
             engine.close(CloseNotice())
             return

@@ -30,7 +30,7 @@ MAX_KEPT = 2**30  # Bytes of results, in all.
 
 
 class Enter(msgspec.Struct, frozen=True, tag=True):
-    token: bytes  # As on its card. Member ids are unique only within one world.
+    token: bytes  # As in its `RankInfo`. Member ids are unique only within one world.
 
 
 class Notice(msgspec.Struct, frozen=True, tag=True):

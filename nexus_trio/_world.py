@@ -33,14 +33,14 @@ async def open_world(
     """
     if on_failure not in ("abort", "manual"):
         raise ValueError(f"on_failure must be 'abort' or 'manual', not {on_failure!r}")
-    tenant = partial(_Tenant, aborts=on_failure == "abort")
-    async with open_rank(config, tenant, elastic=False) as rank:
-        yield rank.engine.world
+    start = partial(_FixedWorld, aborts=on_failure == "abort")
+    async with open_rank(config, start, elastic=False) as driver:
+        yield driver.engine.world
 
 
-class _Tenant:
+class _FixedWorld:
     def __init__(self, config: Config, place: Place, *, aborts: bool) -> None:
-        me, profiles = place.me.profile, [card.profile for card in place.cards]
+        me, profiles = place.me.profile, [info.profile for info in place.infos]
         self.engine = FixedEngine(config, me, profiles, place.connections, aborts=aborts)
         self.run = self.engine.run
         self.leave = self.engine.leave

@@ -7,8 +7,8 @@ import trio
 
 from .._config.settings import PREFIX, Config
 from .._security.key import cluster_key
+from .._startup.endpoints import listen_at
 from .._startup.rendezvous import open_rendezvous
-from .._startup.venue import listen_at
 
 
 @click.command()
@@ -32,8 +32,8 @@ async def _serve(config: Config, size: int) -> None:
     key = cluster_key(config)
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with (
-            listen_at(config) as venue,
-            open_rendezvous(venue, size, key, config.job, config.encrypt, beacons=True),
+            listen_at(config) as bound,
+            open_rendezvous(bound, size, key, config.job, config.encrypt, beacons=True),
         ):
-            click.echo(f"listening at {venue.address} for worlds of size {size}")
+            click.echo(f"listening at {bound.address} for worlds of size {size}")
             await anext(signals)

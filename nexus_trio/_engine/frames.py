@@ -55,7 +55,7 @@ class Kind(enum.IntEnum):
     # Elastic worlds.
     ROSTER = 22  # This epoch (the number) has begun. The payload names its members.
     LINKED = 23  # The sender's engine has taken this link on. Frames that were relayed come first.
-    APPLY = 24  # The sender asks to join. The payload is its card.
+    APPLY = 24  # The sender asks to join. The payload is its `RankInfo`.
     CONTROL = 25  # A message of the agreement on membership.
 
     # Device links.

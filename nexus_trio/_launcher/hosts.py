@@ -27,15 +27,15 @@ from .._engine.failure.watchdog import WARN_AFTER
 from .._errors import ConfigError, NexusError
 from .._remote.caller import call
 from .._remote.server import serve
+from .._startup.endpoints import BoundListeners, listen_at, listen_on_loopback
 from .._startup.keeper import keep
 from .._startup.messages import Heard, Inquiry
 from .._startup.rendezvous import Rendezvous, open_rendezvous, wait_unless_closed
-from .._startup.venue import Venue, listen_at, listen_on_loopback
 from .._ungrouped import ungrouped
 from .._witness import Exited, VotedOut
 from .._world import open_world
 from .environment import own_addresses
-from .ledger import Exit, Standing
+from .exits import Exit, Standing
 from .lines import Lines, News, Rejoined
 
 _OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
@@ -217,23 +217,23 @@ async def open_hosts(
     assert config.size is not None
     size, finished = config.size * per_host, trio.Event()
     async with AsyncExitStack() as stack:
-        venue = rendezvous = None
+        bound = rendezvous = None
         if config.rank == 0:
-            venue = await stack.enter_async_context(
+            bound = await stack.enter_async_context(
                 listen_on_loopback() if on_loopback else listen_at(config)
             )
-            config = attrs.evolve(config, rendezvous=venue.address)
+            config = attrs.evolve(config, rendezvous=bound.address)
         nursery = await stack.enter_async_context(trio.open_nursery())
         config = attrs.evolve(config, key=key)
         with _in_terms_of_launchers():
-            comm = await _meet(nursery, config, per_host, venue, finished)
+            comm = await _meet(nursery, config, per_host, bound, finished)
         if comm is None:
             alone = attrs.evolve(config, size=1, rank=0)
             comm = await keep(nursery, open_world(alone, on_failure="manual"), finished)
-        if venue is not None:
+        if bound is not None:
             rendezvous = await stack.enter_async_context(
                 open_rendezvous(
-                    venue, size, key, config.job, config.encrypt, beacons=not on_loopback
+                    bound, size, key, config.job, config.encrypt, beacons=not on_loopback
                 )
             )
         hosts = Hosts(comm, per_host, config, rendezvous)
@@ -250,7 +250,11 @@ def _own_config(config: Config, per_host: int) -> Config:
 
 
 async def _meet(
-    nursery: trio.Nursery, config: Config, per_host: int, venue: Venue | None, until: trio.Event
+    nursery: trio.Nursery,
+    config: Config,
+    per_host: int,
+    bound: BoundListeners | None,
+    until: trio.Event,
 ) -> Communicator | None:
     """Returns None if the job turns out to be running already."""
     assert config.size is not None
@@ -265,7 +269,7 @@ async def _meet(
         await ours.has_met_member.wait()
         await stop()
 
-    if venue is None:
+    if bound is None:
         async with trio.open_nursery() as meeting:
             meeting.start_soon(Lines(config).keep_calling, stop)
             try:
@@ -276,7 +280,7 @@ async def _meet(
             await stop()
         return comm
     async with open_rendezvous(
-        venue, config.size, config.key, own.job, config.encrypt, ranks_job=config.job or ""
+        bound, config.size, config.key, own.job, config.encrypt, ranks_job=config.job or ""
     ) as ours:
         async with trio.open_nursery() as meeting:
             if config.size > 1:

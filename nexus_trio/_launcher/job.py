@@ -17,8 +17,8 @@ from .._printable import printable
 from .._security.key import cluster_key, new_key
 from .._witness import RESPAWNS, VARIABLE
 from .environment import environments
+from .exits import Exit, ExitLog, Standing
 from .hosts import Hosts, open_hosts
-from .ledger import Exit, Ledger, Standing
 from .output import STDERR, STDOUT, Console, Relay
 from .processes import ProcessGroup, describe_exit
 from .witness import WitnessStand
@@ -50,7 +50,7 @@ class Failure:
     rank: int
     code: int  # Negative for a signal.
     text: str
-    last_words: list[bytes]
+    last_lines: list[bytes]
 
 
 class Job:
@@ -79,7 +79,7 @@ class Job:
         self._config = config
         self._numbers = range(config.rank * per_host, (config.rank + 1) * per_host)
         self._options = f"-n {per_host} --min {minimum}"
-        self._ledger = Ledger(config.size * per_host, minimum, restarts)
+        self._exit_log = ExitLog(config.size * per_host, minimum, restarts)
         self._tolerant = restarts > 0 or minimum < config.size * per_host
         self._on_loopback = on_loopback
         self._grace = grace
@@ -89,7 +89,7 @@ class Job:
         self._console = Console()
         self._group = ProcessGroup()
         self._ranks: list[_Rank] = []
-        self._between_runs: dict[int, bool] = {}  # By slot, as `Ledger.judge` takes it.
+        self._between_runs: dict[int, bool] = {}  # By slot, as `ExitLog.judge` takes it.
         self._ending = trio.Event()
         self._following = trio.CancelScope()  # The other hosts.
         self._patience = trio.CancelScope()  # For output that is still to be written.
@@ -121,17 +121,17 @@ class Job:
         ) as hosts:
             async with trio.open_nursery() as witnessing:
                 stand = WitnessStand(hosts, self._end_voted_out, self._grace)
-                hosts.on_rejoin = self._ledger.lose_touch
+                hosts.on_rejoin = self._exit_log.lose_touch
                 await witnessing.start(stand.serve)
                 if hosts.has_rejoined:
-                    self._ledger.lose_touch(())
+                    self._exit_log.lose_touch(())
                     await self._say("the job is running already, so this host's ranks join it")
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._follow, hosts, stand)
                     await self._run_slots(hosts, key, stand.name)
                 await stand.finish()
                 witnessing.cancel_scope.cancel()
-            self._ledger.close()
+            self._exit_log.close()
             await self._conclude(hosts)
 
     async def _run_slots(self, hosts: Hosts, key: str, witness: str) -> None:
@@ -140,7 +140,7 @@ class Job:
             async with trio.open_nursery() as slots:
                 for number, environment in zip(self._numbers, variables, strict=True):
                     environment[VARIABLE] = witness
-                    environment[RESPAWNS] = "1" if self._ledger.restarts else ""
+                    environment[RESPAWNS] = "1" if self._exit_log.restarts else ""
                     await slots.start(self._fill, number, environment, hosts, relays)
             self._group.kill()  # What the ranks have left running may hold their pipes open.
             for rank in self._ranks:
@@ -225,7 +225,7 @@ class Job:
             if not outsider:
                 self._between_runs[number] = standing.stage == "over"
             between = self._between_runs.get(number, False)
-            fate = self._ledger.judge(
+            fate = self._exit_log.judge(
                 code, standing, outsider=outsider, ending=ending, between_runs=between
             )
             exit = Exit(
@@ -248,25 +248,25 @@ class Job:
                 how = f"was lost with the launcher of host {host}"
                 await self._note(hosts, Exit(slot, f"rank {slot} (host {name})", how, 1))
             return
-        self._ledger.lose_touch(slots)
+        self._exit_log.lose_touch(slots)
         if home is not None:
             home.stop_waiting_for(slots)
         await self._say(f"lost touch with the launcher of host {host} ({name}). Ranks here go on.")
 
     async def _note(self, hosts: Hosts, exit: Exit) -> None:
-        self._ledger.record(exit)
+        self._exit_log.record(exit)
         if hosts.rendezvous is not None:
             hosts.rendezvous.rank_exited(
                 exit.rank,
                 exit.how,
                 exit.process,
                 fate=exit.fate,
-                job_failed=self._ledger.has_failed,
+                job_failed=self._exit_log.has_failed,
             )
-        if self._ledger.has_failed:
+        if self._exit_log.has_failed:
             self._ending.set()
         elif self.signal is None and exit.code != 0:
-            sequel = _SEQUELS[exit.fate].format(remaining=self._ledger.remaining)
+            sequel = _SEQUELS[exit.fate].format(remaining=self._exit_log.remaining)
             await self._say(f"{exit.name} {exit.how}. {sequel}")
 
     def _update_group(self) -> None:
@@ -315,20 +315,20 @@ class Job:
             self._patience.cancel()  # The other hosts may go on.
         elif cause := await hosts.agree_on(await self._first_cause(hosts)):
             ours = {rank.name: rank for rank in self._ranks}.get(cause.name)
-            last_words = ours.stderr.last_words() if ours and cause.code > 0 else []
+            last_lines = ours.stderr.last_lines() if ours and cause.code > 0 else []
             text = f"{cause.name}, which {cause.how}"
-            self.failure = Failure(cause.rank, cause.code, text, last_words)
+            self.failure = Failure(cause.rank, cause.code, text, last_lines)
             await self._say(f"the job failed, first on {text}")
-            await self._console.write(STDERR, f"[{cause.rank}] ".encode(), last_words)
+            await self._console.write(STDERR, f"[{cause.rank}] ".encode(), last_lines)
 
     async def _first_cause(self, hosts: Hosts) -> Exit | None:
-        if not self._ledger.has_failed:
+        if not self._exit_log.has_failed:
             return None
         if hosts.rendezvous is None:
-            return self._ledger.first_cause({})
+            return self._exit_log.first_cause({})
         with trio.move_on_after(1):
-            await hosts.rendezvous.visitors.wait_for_none()
-        return self._ledger.first_cause(hosts.rendezvous.blames)
+            await hosts.rendezvous.clients.wait_for_none()
+        return self._exit_log.first_cause(hosts.rendezvous.blames)
 
     async def _say(self, text: str) -> None:
         await self._console.write(STDERR, b"nexus-trio: ", [printable(text).encode()])

@@ -54,8 +54,8 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
             message = f"launch of {function} failed, first on {failure.text}"
             if failure.code < 0:
                 raise PeerFailed(message, ranks=[failure.rank])
-            if last_words := b"".join(failure.last_words).decode(errors="replace").rstrip():
-                message += f":\n\n{last_words}"
+            if last_lines := b"".join(failure.last_lines).decode(errors="replace").rstrip():
+                message += f":\n\n{last_lines}"
             raise RemoteError(message, rank=failure.rank)
         return [_result(Path(folder, str(rank))) for rank in range(n)]
 

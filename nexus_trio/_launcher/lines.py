@@ -22,11 +22,11 @@ from .._config.settings import Config
 from .._errors import NexusError
 from .._security.auth import Credentials
 from .._startup.callers import Callers
+from .._startup.client import GRACE, RendezvousClient
 from .._startup.messages import Heard, Inquiry
-from .._startup.visit import GRACE, Visit
 from .._ungrouped import ungrouped
 from .._witness import Exited, VotedOut
-from .ledger import Standing
+from .exits import Standing
 
 _PAUSE = 0.1
 
@@ -86,8 +86,10 @@ class Lines:
         credentials = Credentials(config.key, config.job, config.encrypt)
         with ungrouped():
             async with trio.open_nursery() as nursery:
-                visit = Visit(nursery, config, credentials, "a launcher", None, Callers())
-                channel = await visit.arrive()
+                client = RendezvousClient(
+                    nursery, config, credentials, "a launcher", None, Callers()
+                )
+                channel = await client.arrive()
                 await channel.send(inquiry)
                 yield channel
-                visit.end()
+                client.end()

@@ -105,7 +105,7 @@ class Relay:
         await self._pipe.aclose()
         await self._emit([bytes(pending.rstrip(b"\r"))] if pending else [])
 
-    def last_words(self) -> list[bytes]:
+    def last_lines(self) -> list[bytes]:
         """The last traceback, with those that it is chained to; or else the last few lines."""
         lines = list(self._tail)
         start = max(len(lines) - 10, 0)

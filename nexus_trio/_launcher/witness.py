@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 import msgspec
 import trio
 
-from .._startup.tally import Tally
+from .._startup.counter import TaskCounter
 from .._witness import MAX_MESSAGE, Enter, Exited, Keep, Notice, Recall, VotedOut
 from .hosts import Hosts
 from .shelf import Shelf
@@ -22,7 +22,7 @@ _CREDENTIALS = struct.Struct("iII")  # The pid, uid and gid that SO_PEERCRED giv
 _REMEMBERED = 1024
 _MAX_NOTICES = MAX_MESSAGE // 10  # A member id takes up to 9 bytes.
 _RETRY = 0.1
-_LAST_WORDS = 1.0
+_CLOSING_TIME = 1.0
 
 _decode = msgspec.msgpack.Decoder(Enter | Notice | VotedOut | Keep | Recall).decode
 
@@ -38,7 +38,7 @@ class WitnessStand:
         self._end = end
         self._grace = grace
         self._shelf = Shelf()
-        self._callers = Tally()
+        self._callers = TaskCounter()
         self._tokens: dict[int, bytes] = {}  # Of the member that each process has last been.
         self._members: set[trio.MemorySendChannel[Exited]] = set()
         self._known: deque[Exited | VotedOut] = deque(maxlen=_REMEMBERED)
@@ -63,7 +63,7 @@ class WitnessStand:
 
     async def finish(self) -> None:
         """When all ranks here have ended, see that the other hosts have been told."""
-        with trio.move_on_after(_LAST_WORDS):
+        with trio.move_on_after(_CLOSING_TIME):
             await self._callers.wait_for_none()
 
     async def _spread(self, news: Exited | VotedOut) -> None:

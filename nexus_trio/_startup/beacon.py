@@ -21,10 +21,10 @@ from .._channel import Channel
 from .._config.settings import Config
 from .._security.auth import Credentials
 from .._site import is_simulated
+from .advertised import hosts_of, is_loopback
 from .dialing import first_to_open
-from .messages import Card, Heard, Refusal, Running
-from .venue import EVERYWHERE, connect_to, ways_to
-from .whereabouts import hosts_of, is_loopback
+from .endpoints import EVERYWHERE, connect_to, ways_to
+from .messages import Heard, RankInfo, Refusal, Running
 
 _PAUSE = 0.1
 _CONNECT_TIME = 0.4  # The kernel would wait ever longer between its tries at a silent host.
@@ -34,16 +34,16 @@ _PULSE = 0.5
 logger = logging.getLogger("nexus_trio")
 
 
-def keeps_beacon(me: Card, members: list[Card]) -> bool:
+def keeps_beacon(me: RankInfo, members: list[RankInfo]) -> bool:
     """The most senior members do, and the most senior on each of a few hosts."""
     by_machine: dict[str, int] = {}
-    for card in members:
-        by_machine.setdefault(card.machine, card.id)
-    return me.id in [card.id for card in members[:_KEEPERS]] + [*by_machine.values()][:_KEEPERS]
+    for info in members:
+        by_machine.setdefault(info.machine, info.id)
+    return me.id in [info.id for info in members[:_KEEPERS]] + [*by_machine.values()][:_KEEPERS]
 
 
-def homes_for(joiner: Card, members: list[Card], *, came_by_home: bool) -> list[str]:
-    """The addresses by which a joiner reaches the home. Its card has those that it was given."""
+def homes_for(joiner: RankInfo, members: list[RankInfo], *, came_by_home: bool) -> list[str]:
+    """The addresses by which a joiner reaches the home. Its `RankInfo` has the given ones."""
     if came_by_home:
         return joiner.homes
     hosts = hosts_of(members)

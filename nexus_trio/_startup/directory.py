@@ -17,7 +17,7 @@ import trio
 from .._awake import sleep_awake
 from .._channel import CHANNEL_ERRORS, Channel
 from .._ungrouped import ungrouped
-from .messages import Card, Heard, Origin, Refusal, Running
+from .messages import Heard, Origin, RankInfo, Refusal, Running
 from .trail import Trail
 
 BEACON_WAIT = 0.5  # Several times as long as a beacon takes to call again.
@@ -44,7 +44,7 @@ class Directory:
         self._new_superseded = trio.Event()
         self._lost_touch = trio.Event()
 
-    def members(self, *, with_beacons: bool = True) -> list[Card]:
+    def members(self, *, with_beacons: bool = True) -> list[RankInfo]:
         """Of the world that is running, if one is. Some may have gone."""
         reports = [each for each in self._reports.values() if with_beacons or each.epoch is None]
         if not reports:
@@ -52,8 +52,8 @@ class Directory:
         origin = min(reports, key=_precedence).origin
         reports = [each for each in reports if each.origin == origin]
         latest = max(reports, key=lambda each: -1 if each.epoch is None else each.epoch)
-        cards = [each.cards[0] for each in reports if each.epoch is None] + latest.cards
-        return list({card.id: card for card in cards}.values())
+        infos = [each.infos[0] for each in reports if each.epoch is None] + latest.infos
+        return list({info.id: info for info in infos}.values())
 
     def add(self, channel: Channel, report: Running) -> None:
         if report.origin in self._ended:
@@ -117,7 +117,7 @@ class Directory:
                 await self._lost_touch.wait()
             self.unidentified = 0
 
-    async def wait_for_run(self, run: int) -> list[Card]:
+    async def wait_for_run(self, run: int) -> list[RankInfo]:
         """Return the members once it is clear who they are, and no run before `run` is going on."""
 
         def is_clear() -> bool:
@@ -165,4 +165,4 @@ async def ignore_beacon(channel: Channel, report: Running) -> None:
 
 def _precedence(report: Running) -> tuple[int, float]:
     """The latest run, and of two worlds that claim it, the older."""
-    return -report.cards[0].run, report.origin.born
+    return -report.infos[0].run, report.origin.born

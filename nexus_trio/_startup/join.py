@@ -23,28 +23,28 @@ from .._security.key import cluster_key
 from .._site import SITE
 from .._topology import build_graph
 from .._ungrouped import ungrouped
+from .advertised import hosts_of, locate
 from .beacon import homes_for
+from .client import RendezvousClient
 from .descriptors import can_open, describe_shortage, is_shortage, raise_limit
 from .directory import Directory
+from .endpoints import hidden_name, own_hosts
 from .mesh import Mesh
 from .messages import (
-    Card,
     Connected,
     Formed,
     Go,
     Heard,
+    RankInfo,
     Refusal,
     Roster,
     Waiting,
     too_late,
 )
 from .place import Place
-from .round import complete_card, new_origin
+from .round import complete_info, new_origin
 from .runs import RunEntry
 from .trail import Trail
-from .venue import hidden_name, own_hosts
-from .visit import Visit
-from .whereabouts import hosts_of, locate
 
 _PAUSE = 0.05  # Before starting over.
 
@@ -61,7 +61,7 @@ async def join_world(
     if alone and not elastic:
         if config.transports != DEFAULT_TRANSPORTS:
             load_transports(config)  # A mistake should not wait for the first real run to show.
-        me = msgspec.structs.replace(_card(config, b"", {}, None), id=0)
+        me = msgspec.structs.replace(_rank_info(config, b"", {}, None), id=0)
         yield Place(me, [me], [])
         return
     raise_limit()
@@ -83,7 +83,7 @@ async def join_world(
                 async with place.taking_part(run, config, credentials) if run else nullcontext():
                     yield place
                 if meeting is not None:
-                    meeting.visit.end()
+                    meeting.client.end()
                 await mesh.close()
                 return
             nursery.cancel_scope.cancel()
@@ -99,11 +99,11 @@ async def _found_alone(
     trail = Trail(f"{host} {port}", config, credentials) if port else None
     directory = Directory(beacons=port != 0, trail=trail)
     mesh.on_beacon = directory.follow_beacon
-    card = _card(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
+    info = _rank_info(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
     if mesh.ran_out.is_set():
         raise TransportUnavailable(describe_shortage("this process"))
-    address = await mesh.open_door(card)
-    card = msgspec.structs.replace(card, rank=0, homes=[address] if port else [])
+    address = await mesh.open_door(info)
+    info = msgspec.structs.replace(info, rank=0, homes=[address] if port else [])
     if run.previous is not None and run.previous.ended:
         directory.note_end(run.previous.origin)
     members = await directory.wait_for_run(run.number)
@@ -115,26 +115,26 @@ async def _found_alone(
             text = "it was cut off from the other members of its run, and none of them has called"
             raise Refusal("timeout", text).as_error(_name(config))
     if not members:
-        me = complete_card(card, 0, LOOPBACK, new_origin(card, beacons=port != 0))
+        me = complete_info(info, 0, LOOPBACK, new_origin(info, beacons=port != 0))
         mesh.introduce(me)
         return Place(me, [me], [], mesh, address=address, on_over=directory.note_end)
     if members[0].run > run.number:
         run.begin()
         raise too_late(run.number, members[0].run).as_error(_name(config))
-    if (disagreement := card.disagreement(members[0])) is not None:
+    if (disagreement := info.disagreement(members[0])) is not None:
         raise Refusal("config", disagreement).as_error(_name(config))
-    me = _become_joiner(card, Formed(members, at_home=True), mesh)
+    me = _become_joiner(info, Formed(members, at_home=True), mesh)
     return Place(me, members, [], mesh, address=address, on_over=directory.note_end)
 
 
-def _become_joiner(card: Card, formed: Formed, mesh: Mesh) -> Card:
-    members = formed.cards
+def _become_joiner(info: RankInfo, formed: Formed, mesh: Mesh) -> RankInfo:
+    members = formed.infos
     hosts = mesh.hosts = hosts_of(members)
-    card = msgspec.structs.replace(
-        card, homes=homes_for(card, members, came_by_home=formed.at_home)
+    info = msgspec.structs.replace(
+        info, homes=homes_for(info, members, came_by_home=formed.at_home)
     )
-    own_address = hosts.get(card.machine, LOOPBACK)
-    me = complete_card(card, SITE.get().new_member_id(), own_address, members[0].origin)
+    own_address = hosts.get(info.machine, LOOPBACK)
+    me = complete_info(info, SITE.get().new_member_id(), own_address, members[0].origin)
     mesh.introduce(me)
     return me
 
@@ -157,11 +157,11 @@ def _name(config: Config) -> str:
     return name_rank(config.rank, site.host, site.pid)
 
 
-def _card(
+def _rank_info(
     config: Config, token: bytes, addresses: dict[str, list[str]], run: RunEntry | None
-) -> Card:
+) -> RankInfo:
     site = SITE.get()
-    card = Card(
+    info = RankInfo(
         config.rank,
         config.size,
         site.host,
@@ -175,9 +175,9 @@ def _card(
         addresses,
     )
     if run is None:
-        return card
+        return info
     homes = run.homes or (config.rendezvous.split(",") if config.rendezvous else [])
-    return msgspec.structs.replace(card, run=run.number, homes=homes, previous=run.previous)
+    return msgspec.structs.replace(info, run=run.number, homes=homes, previous=run.previous)
 
 
 class _Refused(Exception):
@@ -198,7 +198,7 @@ class _Meeting:
         deadline: float,
     ) -> None:
         self._name = _name(config)
-        self.visit = Visit(nursery, config, credentials, self._name, run, mesh.callers)
+        self.client = RendezvousClient(nursery, config, credentials, self._name, run, mesh.callers)
         self.deadline = deadline  # For the next sign of progress.
         self._config = config
         self._token = credentials.token
@@ -225,47 +225,47 @@ class _Meeting:
         except _Refused as refused:
             # A peer that could not connect may have said so before this rank could say why.
             refusal = self._shortage() if self._mesh.ran_out.is_set() else refused.refusal
-            if self.visit.hosted is not None and refusal.kind not in ("over", "late", "again"):
-                self.visit.hosted.refuse_all(refusal)
+            if self.client.hosted is not None and refusal.kind not in ("over", "late", "again"):
+                self.client.hosted.refuse_all(refusal)
             if self._run is not None and refusal.kind in ("over", "late"):
                 self._run.begin()
-            self.visit.hang_up()  # Or its own rendezvous would wait to hear from this rank.
-            if self.visit.hosted is not None and refusal.kind == "late":
+            self.client.hang_up()  # Or its own rendezvous would wait to hear from this rank.
+            if self.client.hosted is not None and refusal.kind == "late":
                 with trio.move_on_after(self._config.timeout):
-                    await self.visit.hosted.form_later_run()
-            await self.visit.stop_hosting()
+                    await self.client.hosted.form_later_run()
+            await self.client.stop_hosting()
             if refusal.kind == "again":
                 return None
             raise refusal.as_error(self._name) from None
         if self._run is None:
-            await self.visit.stop_hosting()
+            await self.client.stop_hosting()
         else:
-            known = locate(place.me, await hidden_name(self.visit.addresses))
+            known = locate(place.me, await hidden_name(self.client.addresses))
             place.address = await self._mesh.open_door(known)
         return place
 
     async def _arrive(self) -> Channel:
         try:
-            return await self.visit.arrive()
+            return await self.client.arrive()
         except Exception as error:
             if not is_shortage(error):
                 raise
-            if self.visit.hosted is not None:
-                self.visit.hosted.run_out()
+            if self.client.hosted is not None:
+                self.client.hosted.run_out()
             raise _Refused(self._shortage()) from error
 
     def _shortage(self) -> Refusal:
         return Refusal("transport", describe_shortage(self._name))
 
     async def _converse(self, channel: Channel) -> Place:
-        card = _card(self._config, self._token, await self._listen(channel), self._run)
-        await self._say(channel, card)
+        info = _rank_info(self._config, self._token, await self._listen(channel), self._run)
+        await self._say(channel, info)
         roster = await self._hear(channel, Roster | Formed)
         if isinstance(roster, Formed):
             if self._mesh.ran_out.is_set():
                 raise _Refused(self._shortage())
-            me = _become_joiner(card, roster, self._mesh)
-            return Place(me, roster.cards, [], self._mesh, channel)
+            me = _become_joiner(info, roster, self._mesh)
+            return Place(me, roster.infos, [], self._mesh, channel)
         connections: list[Connection] = []
 
         async def connect() -> None:
@@ -292,10 +292,10 @@ class _Meeting:
                 await self._hear(channel, Go)
             nursery.cancel_scope.cancel()
         await self._say(channel, Heard())
-        return Place(roster.cards[roster.rank], roster.cards, connections, self._mesh, channel)
+        return Place(roster.infos[roster.rank], roster.infos, connections, self._mesh, channel)
 
     async def _listen(self, channel: Channel) -> dict[str, list[str]]:
-        own, *others = await own_hosts(channel.stream, self.visit.addresses)
+        own, *others = await own_hosts(channel.stream, self.client.addresses)
         if self._config.listen is not None:
             return await self._mesh.listen(split_address(self._config.listen)[0], own)
         addresses = await self._mesh.listen(own, own)
@@ -306,19 +306,19 @@ class _Meeting:
 
     async def _connect(self, roster: Roster) -> list[Connection]:
         """The higher rank of each pair dials."""
-        self._mesh.introduce(roster.cards[roster.rank])
-        graph = build_graph(self._config.topology, len(roster.cards))
-        others = set(range(len(roster.cards)) if graph is None else graph[roster.rank])
+        self._mesh.introduce(roster.infos[roster.rank])
+        graph = build_graph(self._config.topology, len(roster.infos))
+        others = set(range(len(roster.infos)) if graph is None else graph[roster.rank])
         others.discard(roster.rank)
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 for rank in sorted(others):
                     if rank < roster.rank:
-                        nursery.start_soon(self._mesh.dial, roster.cards[rank])
+                        nursery.start_soon(self._mesh.dial, roster.infos[rank])
         connections = [await self._mesh.connections.receive() for _ in others]
         return sorted(connections, key=lambda connection: connection.profile.member.id)
 
-    async def _say(self, channel: Channel, message: Card | Connected | Heard | Refusal) -> None:
+    async def _say(self, channel: Channel, message: RankInfo | Connected | Heard | Refusal) -> None:
         with suppress(*CHANNEL_ERRORS):  # `_hear` finds out too.
             await channel.send(message)
 
@@ -349,7 +349,7 @@ class _Meeting:
 
     def _status(self) -> str:
         where = f"the rendezvous at {self._config.rendezvous}"
-        if troubles := "; ".join(dict.fromkeys(self.visit.troubles.values())):
+        if troubles := "; ".join(dict.fromkeys(self.client.troubles.values())):
             return (
                 f"{where} cannot be reached ({troubles}). Rank 0 or a launcher must listen there."
             )

@@ -16,7 +16,7 @@ from .._errors import PeerFailed, TransportUnavailable
 from .._topology import build_graph
 from .descriptors import is_shortage
 from .mesh import Declined
-from .messages import Card
+from .messages import RankInfo
 from .place import Place
 from .rendezvous import refer
 
@@ -28,26 +28,26 @@ _LONGEST_PAUSE = 0.5
 class Linker:
     def __init__(self, engine: ElasticEngine, place: Place) -> None:
         assert place.mesh is not None
-        self.roster = {card.id: card for card in place.cards}
-        self._former: dict[int, Card] = {}  # Of those that have left, and still serve this one.
+        self.roster = {info.id: info for info in place.infos}
+        self._former: dict[int, RankInfo] = {}  # Of those that have left, and still serve this one.
         self._engine = engine
         self._place = place
         self._mesh = place.mesh
         self._mesh.unwanted = engine.departed
         self._mesh.on_arrival = self._refer
-        self._applying = place.me not in place.cards
+        self._applying = place.me not in place.infos
         self._applied: set[int] = set()
         self._dialing: set[int] = set()
         self._troubles: dict[int, str] = {}  # Why the last call to each has failed.
         self._shortage: Exception | None = None  # Of descriptors, at a joiner or whom it calls.
         self._changed = trio.Event()
 
-    def note_roster(self, cards: list[Card]) -> None:
+    def note_roster(self, infos: list[RankInfo]) -> None:
         known = self._former | self.roster
-        self._former = {id_: card for id_, card in known.items() if id_ in self._engine.peers.by_id}
-        self.roster = {card.id: card for card in cards}
-        for card in cards:
-            self._mesh.callers.arrived(card.token)
+        self._former = {id_: info for id_, info in known.items() if id_ in self._engine.peers.by_id}
+        self.roster = {info.id: info for info in infos}
+        for info in infos:
+            self._mesh.callers.arrived(info.token)
 
     def review(self) -> None:
         self._changed.set()
@@ -73,12 +73,12 @@ class Linker:
     async def _attach(self) -> None:
         async for connection in self._mesh.connections:
             self._engine.attach(connection)
-            if (card := self.roster.get(connection.profile.member.id)) is not None:
-                self._mesh.callers.arrived(card.token)
+            if (info := self.roster.get(connection.profile.member.id)) is not None:
+                self._mesh.callers.arrived(info.token)
 
-    async def _refer(self, channel: Channel, card: Card) -> None:
+    async def _refer(self, channel: Channel, info: RankInfo) -> None:
         if living := [each for each in self.roster.values() if each.id not in self._mesh.unwanted]:
-            await refer(channel, card, list(map(self._mesh.locate, living)))
+            await refer(channel, info, list(map(self._mesh.locate, living)))
 
     def _missing(self) -> list[int]:
         engine = self._engine
@@ -89,23 +89,23 @@ class Linker:
         near = living if graph is None else [living[rank] for rank in sorted(graph[-1])]
         return [id_ for id_ in near if id_ not in engine.peers.by_id]
 
-    async def _dial(self, card: Card) -> None:
+    async def _dial(self, info: RankInfo) -> None:
         engine, pause, waited = self._engine, 0.005, 0.0
-        if not self._applying and engine.me.member.id < card.id:
+        if not self._applying and engine.me.member.id < info.id:
             await trio.sleep(_PRECEDENCE)
-        while card.id in self._missing():
+        while info.id in self._missing():
             began = trio.current_time()
             try:
-                await self._mesh.dial(card)
+                await self._mesh.dial(info)
             except (TransportUnavailable, Declined) as error:
                 if not (isinstance(error, Declined) and error.crossed):
                     # One failure is never enough: it may be our own loop that was blocked.
                     limit = engine.config.unreachable_timeout
                     hopeless = isinstance(error, Declined) or waited >= limit
                     waited += pause + trio.current_time() - began
-                    self._note_trouble(card.id, error, hopeless)
+                    self._note_trouble(info.id, error, hopeless)
             await trio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-        self._dialing.remove(card.id)
+        self._dialing.remove(info.id)
 
     def _note_trouble(self, id_: int, error: Exception, hopeless: bool) -> None:
         engine = self._engine
@@ -152,11 +152,11 @@ class Linker:
 
     def _ask_if_linked(self) -> None:
         if self._engine.epoch >= 0 and not self._missing():
-            card = memoryview(msgspec.msgpack.encode(self._place.me))
+            info = memoryview(msgspec.msgpack.encode(self._place.me))
             for peer in self._engine.peers.neighbours:
                 if peer.member.id not in self._applied:
                     self._applied.add(peer.member.id)
-                    peer.driver.post(frames.head(Kind.APPLY), card)
+                    peer.driver.post(frames.head(Kind.APPLY), info)
 
     def _describe(self) -> str:
         if missing := self._missing():

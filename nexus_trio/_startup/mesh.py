@@ -25,17 +25,17 @@ from .._site import is_simulated
 from .._sockets import ends_of, limit_silence, tcp_socket_of
 from .._transport import Link, Traits
 from .accepting import serve_authenticated
+from .advertised import is_loopback, locate
 from .callers import Callers
+from .counter import TaskCounter
 from .descriptors import can_open, describe_shortage, is_shortage
 from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network_address
 from .directory import ignore_beacon
+from .endpoints import listen_on_tcp
 from .keeper import keep
 from .listening import open_listener
 from .local import LOCAL, LocalSockets
-from .messages import Answer, Card, Chosen, Hello, Running
-from .tally import Tally
-from .venue import listen_on_tcp
-from .whereabouts import is_loopback, locate
+from .messages import Answer, Chosen, Hello, RankInfo, Running
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class _Pair:
     dialed: bool
     links: dict[str, Any] = attrs.Factory(dict)  # A `Link` or a `DeviceLink` by transport.
     over_tcp: set[str] = attrs.Factory(set)  # The transports of those whose stream is TCP's.
-    opening: Tally = attrs.Factory(Tally)
+    opening: TaskCounter = attrs.Factory(TaskCounter)
     released: trio.Event = attrs.Factory(trio.Event)
 
 
@@ -78,7 +78,7 @@ class Mesh:
         self.callers = Callers()
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
         self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
-        self.on_arrival: Callable[[Channel, Card], Awaitable[None]] | None = None
+        self.on_arrival: Callable[[Channel, RankInfo], Awaitable[None]] | None = None
         self.on_beacon: Callable[[Channel, Running], Awaitable[None]] = ignore_beacon
         self.ran_out = trio.Event()  # Of descriptors, in listening or in accepting.
         self._completed, self.connections = trio.open_memory_channel[Connection](inf)
@@ -91,12 +91,12 @@ class Mesh:
         )
         if elastic and not is_simulated():
             self._transports = {LOCAL: LocalSockets(config)} | self._transports
-        self._me: Card | None = None
+        self._me: RankInfo | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
         self._answered: set[str] = set()  # Addresses that have won a race.
         self._passed_over: set[str] = set()  # Transports whose failure has had its warning.
-        self._held = Tally()
+        self._held = TaskCounter()
         self._closing = trio.Event()
 
     async def listen(self, host: str, own_address: str) -> dict[str, list[str]]:
@@ -116,20 +116,20 @@ class Mesh:
                 addresses[name] = [address] if local else self._advertised(address, own_address)
         return addresses
 
-    async def open_door(self, card: Card) -> str:
+    async def open_door(self, info: RankInfo) -> str:
         """An address that a joiner can take for its rendezvous."""
         for name in sorted(self._transports, key=lambda name: name != "tcp"):
-            address = card.addresses[name][0]
+            address = info.addresses[name][0]
             if network_address(address) and not self._transports[name].traits.same_host:
                 return address if name == "tcp" else f"{name}://{address}"
-        venue = await keep(self._nursery, listen_on_tcp(LOOPBACK, 0, LOOPBACK), self._closing)
-        await keep(self._nursery, self._serving("", venue.listeners[0], Traits()), self._closing)
-        return venue.address
+        bound = await keep(self._nursery, listen_on_tcp(LOOPBACK, 0, LOOPBACK), self._closing)
+        await keep(self._nursery, self._serving("", bound.listeners[0], Traits()), self._closing)
+        return bound.address
 
-    def locate(self, card: Card) -> Card:
-        return locate(card, self.hosts.get(card.machine))
+    def locate(self, info: RankInfo) -> RankInfo:
+        return locate(info, self.hosts.get(info.machine))
 
-    def introduce(self, me: Card) -> None:
+    def introduce(self, me: RankInfo) -> None:
         """No call is made or answered before this."""
         self._me = me
         self._introduced.set()
@@ -182,11 +182,11 @@ class Mesh:
     async def _accept(self, name: str, channel: Channel) -> None:
         """If this raises, the dialer finds the stream closed and tries its next transport."""
         limit_silence(channel.stream, self._config.unreachable_timeout)
-        hello: Hello | Card | Running = await channel.receive(Hello | Card | Running)
+        hello: Hello | RankInfo | Running = await channel.receive(Hello | RankInfo | Running)
         if isinstance(hello, Running):
             await self.on_beacon(channel, hello)
             return
-        if isinstance(hello, Card):
+        if isinstance(hello, RankInfo):
             if self.on_arrival is not None:
                 self.callers.expect(hello.token)
                 await self.on_arrival(channel, hello)
@@ -208,66 +208,66 @@ class Mesh:
                 raise
         await pair.released.wait()
 
-    async def _accept_lifeline(self, name: str, channel: Channel, card: Card) -> None:
+    async def _accept_lifeline(self, name: str, channel: Channel, info: RankInfo) -> None:
         assert self._me is not None
-        if card.id in self.unwanted:
+        if info.id in self.unwanted:
             await channel.send(Answer("unwanted"))
             return
-        ours = self._pairs.get(card.id)
-        if ours is not None and not (ours.dialed and self._me.id < card.id and not ours.links):
+        ours = self._pairs.get(info.id)
+        if ours is not None and not (ours.dialed and self._me.id < info.id and not ours.links):
             await channel.send(Answer("crossed"))
             return
         if not can_open(_ROOM_FOR_A_LINK):
             await channel.send(Answer("full"))
             raise OSError(errno.EMFILE, "no room for a link")
-        pair = self._pairs[card.id] = _Pair(dialed=False)
+        pair = self._pairs[info.id] = _Pair(dialed=False)
         with self._held:
             try:
                 async with channel.stream:
                     await channel.send(Answer("welcome"))
                     chosen: Chosen = await channel.receive(Chosen)
                     await pair.opening.wait_for_none()
-                    self._complete(card, pair, chosen, channel, name)
+                    self._complete(info, pair, chosen, channel, name)
                     await pair.released.wait()
             finally:
-                self._forget(card, pair)
+                self._forget(info, pair)
 
     # Dialing
 
-    async def dial(self, card: Card) -> None:
+    async def dial(self, info: RankInfo) -> None:
         """Connect to a rank, unless that is done or under way.
 
         Raises `TransportUnavailable` or `Declined`.
         """
-        if card.id in self._pairs:
+        if info.id in self._pairs:
             return
-        pair = self._pairs[card.id] = _Pair(dialed=True)
+        pair = self._pairs[info.id] = _Pair(dialed=True)
         reasons: list[str] = []
-        usable = self._usable(card, reasons, device=False)
+        usable = self._usable(info, reasons, device=False)
         try:
             by_fitness = sorted(usable, key=lambda name: not self._transports[name].traits.lifeline)
-            if self._shares_host_with(card):
+            if self._shares_host_with(info):
                 by_fitness.insert(0, LOCAL)
-            first, lifeline = await self._first(by_fitness, self._lifeline, card, pair, reasons)
+            first, lifeline = await self._first(by_fitness, self._lifeline, info, pair, reasons)
             failed = by_fitness[: by_fitness.index(first)]
             untried = [name for name in usable if name not in failed]
-            name, link = await self._first(untried, self._link, card, pair, reasons)
+            name, link = await self._first(untried, self._link, info, pair, reasons)
             pair.links[name] = link
-            chosen = Chosen(name, await self._dial_device_link(card, pair))
+            chosen = Chosen(name, await self._dial_device_link(info, pair))
             await lifeline.send(chosen)
-            self._complete(card, pair, chosen, lifeline, first)
+            self._complete(info, pair, chosen, lifeline, first)
         except BaseException as error:
-            self._forget(card, pair)
+            self._forget(info, pair)
             if isinstance(error, _PeerIsFull):
-                who = name_member(card.profile.member)
+                who = name_member(info.profile.member)
                 raise TransportUnavailable(describe_shortage(who, here=False)) from error
             if isinstance(error, Exception) and is_shortage(error):
                 raise TransportUnavailable(describe_shortage(self._name)) from error
             if isinstance(error, OSError | trio.BrokenResourceError | trio.ClosedResourceError):
-                raise self._unavailable(card, [explain(error)]) from error
+                raise self._unavailable(info, [explain(error)]) from error
             raise
         self._warn_of_fallback(usable[: usable.index(name)], name, reasons)
-        self._nursery.start_soon(self._forget_later, card, pair)
+        self._nursery.start_soon(self._forget_later, info, pair)
 
     def _warn_of_fallback(self, failed: list[str], chosen: str, reasons: list[str]) -> None:
         """No firewall stands between the ranks of a host, so there a failure is never routine."""
@@ -282,21 +282,21 @@ class Mesh:
         assert self._me is not None
         return name_member(self._me.profile.member)
 
-    async def _dial_device_link(self, card: Card, pair: _Pair) -> str | None:
+    async def _dial_device_link(self, info: RankInfo, pair: _Pair) -> str | None:
         """Without one, GPU arrays pass through host memory."""
         with suppress(TransportUnavailable):
-            usable = self._usable(card, [], device=True)
-            name, link = await self._first(usable, self._link, card, pair, [])
+            usable = self._usable(info, [], device=True)
+            name, link = await self._first(usable, self._link, info, pair, [])
             pair.links[name] = link
             return name
         return None
 
-    def _shares_host_with(self, card: Card) -> bool:
+    def _shares_host_with(self, info: RankInfo) -> bool:
         assert self._me is not None
-        has_sockets = LOCAL in self._transports and LOCAL in card.addresses
-        return has_sockets and card.machine == self._me.machine
+        has_sockets = LOCAL in self._transports and LOCAL in info.addresses
+        return has_sockets and info.machine == self._me.machine
 
-    def _usable(self, card: Card, reasons: list[str], *, device: bool) -> list[str]:
+    def _usable(self, info: RankInfo, reasons: list[str], *, device: bool) -> list[str]:
         assert self._me is not None
         usable = []
         for name, transport in self._transports.items():
@@ -304,9 +304,9 @@ class Mesh:
                 continue
             if transport.traits.device != device:
                 reasons.append(f"{name}: it only moves GPU memory")
-            elif name not in card.addresses:
+            elif name not in info.addresses:
                 reasons.append(f"{name}: that rank does not offer it")
-            elif transport.traits.same_host and card.machine != self._me.machine:
+            elif transport.traits.same_host and info.machine != self._me.machine:
                 reasons.append(f"{name}: it only connects ranks on one host")
             else:
                 usable.append(name)
@@ -315,14 +315,14 @@ class Mesh:
     async def _first(
         self,
         names: list[str],
-        opener: Callable[[str, Card, _Pair], AbstractAsyncContextManager[T]],
-        card: Card,
+        opener: Callable[[str, RankInfo, _Pair], AbstractAsyncContextManager[T]],
+        info: RankInfo,
         pair: _Pair,
         reasons: list[str],
     ) -> tuple[str, T]:
         for name in names:
             try:
-                return name, await self._keep(opener(name, card, pair), pair)
+                return name, await self._keep(opener(name, info, pair), pair)
             except Declined:
                 raise
             except Exception as error:
@@ -331,34 +331,34 @@ class Mesh:
                 reasons.append(
                     f"{name}: {error if type(error) is ConnectionError else explain(error)}"
                 )
-        raise self._unavailable(card, reasons)
+        raise self._unavailable(info, reasons)
 
-    def _unavailable(self, card: Card, reasons: list[str]) -> TransportUnavailable:
-        theirs = name_member(card.profile.member)
+    def _unavailable(self, info: RankInfo, reasons: list[str]) -> TransportUnavailable:
+        theirs = name_member(info.profile.member)
         return TransportUnavailable(
             f"no transport connects {self._name} to {theirs}. " + "; ".join(reasons)
         )
 
     @asynccontextmanager
-    async def _lifeline(self, name: str, card: Card, pair: _Pair) -> AsyncIterator[Channel]:
-        async with self._call(name, card, lifeline=True) as channel, channel.stream:
+    async def _lifeline(self, name: str, info: RankInfo, pair: _Pair) -> AsyncIterator[Channel]:
+        async with self._call(name, info, lifeline=True) as channel, channel.stream:
             yield channel
 
     @asynccontextmanager
-    async def _link(self, name: str, card: Card, pair: _Pair) -> AsyncIterator[Link]:
+    async def _link(self, name: str, info: RankInfo, pair: _Pair) -> AsyncIterator[Link]:
         async with (
-            self._call(name, card, lifeline=False) as channel,
+            self._call(name, info, lifeline=False) as channel,
             self._open_link(name, channel, pair) as link,
         ):
             yield link
 
     @asynccontextmanager
-    async def _call(self, name: str, card: Card, *, lifeline: bool) -> AsyncIterator[Channel]:
+    async def _call(self, name: str, info: RankInfo, *, lifeline: bool) -> AsyncIterator[Channel]:
         assert self._me is not None
-        addresses = self.locate(card).addresses[name]
+        addresses = self.locate(info).addresses[name]
         if not self._transports[name].traits.same_host:
             addresses = sorted(await expand(addresses), key=lambda each: each not in self._answered)
-        reach = partial(keep_trying, partial(self._reach, name, card))
+        reach = partial(keep_trying, partial(self._reach, name, info))
         async with first_to_open(addresses, reach) as channel:
             await channel.send(Hello(self._me, lifeline))
             answer: Answer = await channel.receive(Answer)
@@ -369,7 +369,7 @@ class Mesh:
             yield channel
 
     @asynccontextmanager
-    async def _reach(self, name: str, card: Card, address: str) -> AsyncIterator[Channel]:
+    async def _reach(self, name: str, info: RankInfo, address: str) -> AsyncIterator[Channel]:
         transport = self._transports[name]
         seconds = self._config.unreachable_timeout
         with trio.move_on_after(seconds) as connecting:
@@ -377,7 +377,7 @@ class Mesh:
                 connecting.deadline = inf  # From here on a slow answer is a busy rank.
                 limit_silence(stream, seconds)
                 channel = await self._credentials.authenticate(
-                    stream, transport.traits, dialed=True, wanted=card.token
+                    stream, transport.traits, dialed=True, wanted=info.token
                 )
                 self._answered.add(address)
                 yield channel
@@ -414,16 +414,16 @@ class Mesh:
         return await keep(self._nursery, held(), pair.released)
 
     def _complete(
-        self, card: Card, pair: _Pair, chosen: Chosen, lifeline: Channel, carrier: str
+        self, info: RankInfo, pair: _Pair, chosen: Chosen, lifeline: Channel, carrier: str
     ) -> None:
         """`carrier` is the lifeline's transport."""
         name = chosen.transport
         if name not in pair.links:
             raise ProtocolError(f"the {name} link works at one end only")
         if (ends := ends_of(lifeline.stream)) and not is_loopback(ends[1]):
-            self.hosts.setdefault(card.machine, ends[1])
+            self.hosts.setdefault(info.machine, ends[1])
         connection = Connection(
-            card.profile,
+            info.profile,
             name,
             pair.links[name],
             lifeline,
@@ -435,11 +435,11 @@ class Mesh:
         )
         self._completed.send_nowait(connection)
 
-    async def _forget_later(self, card: Card, pair: _Pair) -> None:
+    async def _forget_later(self, info: RankInfo, pair: _Pair) -> None:
         await pair.released.wait()
-        self._forget(card, pair)
+        self._forget(info, pair)
 
-    def _forget(self, card: Card, pair: _Pair) -> None:
+    def _forget(self, info: RankInfo, pair: _Pair) -> None:
         pair.released.set()
-        if self._pairs.get(card.id) is pair:
-            del self._pairs[card.id]
+        if self._pairs.get(info.id) is pair:
+            del self._pairs[info.id]

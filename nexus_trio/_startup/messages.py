@@ -1,7 +1,7 @@
 """What ranks and the rendezvous say to each other.
 
     rank                        rendezvous
-      Card              ->
+      RankInfo              ->
                         <-      Waiting, whenever someone else has come or gone
                         <-      Roster, once all are there
       (the ranks connect to each other)
@@ -12,8 +12,8 @@
       Over              ->      when an elastic world has ended well
 
 Either side may send a `Refusal` in place of anything before `Go`, and that ends start-up for all.
-Once an elastic world has formed, the answer to a `Card` is `Formed`. Any member gives that too.
-A card for an earlier run is refused, and one for a later run waits.
+Once an elastic world has formed, the answer to a `RankInfo` is `Formed`. Any member gives that too.
+A `RankInfo` for an earlier run is refused, and one for a later run waits.
 
 A beacon opens with `Running`, and repeats it at each change of members. The world's home answers
 `Heard`. It sends a `Refusal` to the beacons and members of a world that must end for an older one.
@@ -74,7 +74,7 @@ class Previous(msgspec.Struct, frozen=True):
     ended: bool = False  # Whether it saw that world end well.
 
 
-class Card(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+class RankInfo(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     """How a rank introduces itself."""
 
     rank: _Count | None
@@ -106,7 +106,7 @@ class Card(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
         member = Member(self.id, printable(self.host), self.pid)
         return Profile(member, self.machine, self.max_unread, self.stall_timeout)
 
-    def disagreement(self, other: "Card") -> str | None:
+    def disagreement(self, other: "RankInfo") -> str | None:
         """Why this rank cannot be in a world with `other`."""
         if self.topology != other.topology:
             return (
@@ -125,19 +125,19 @@ class Waiting(msgspec.Struct, frozen=True, tag=True):
 
 class Roster(msgspec.Struct, frozen=True, tag=True):
     rank: int
-    cards: list[Card]
+    infos: list[RankInfo]
 
     def __post_init__(self) -> None:
-        if not 0 <= self.rank < len(self.cards) or any(
-            card.id != rank for rank, card in enumerate(self.cards)
+        if not 0 <= self.rank < len(self.infos) or any(
+            info.id != rank for rank, info in enumerate(self.infos)
         ):
-            raise ValueError("the ranks do not fit the cards")
+            raise ValueError("the ranks do not fit their descriptions")
 
 
 class Formed(msgspec.Struct, frozen=True, tag=True):
     """You are a joiner. Ask these members, some of whom may have gone."""
 
-    cards: Annotated[list[Card], msgspec.Meta(min_length=1)]
+    infos: Annotated[list[RankInfo], msgspec.Meta(min_length=1)]
     at_home: bool = False  # Whether a rendezvous says so, and not a member.
 
 
@@ -146,7 +146,7 @@ class Running(msgspec.Struct, frozen=True, tag=True):
 
     origin: Origin
     epoch: int | None
-    cards: Annotated[list[Card], msgspec.Meta(min_length=1)]
+    infos: Annotated[list[RankInfo], msgspec.Meta(min_length=1)]
 
 
 class Inquiry(msgspec.Struct, frozen=True, tag=True):
@@ -213,7 +213,7 @@ def too_late(run: int, current: int | None) -> Refusal:
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
-    dialer: Card
+    dialer: RankInfo
     lifeline: bool
 
 

@@ -11,18 +11,18 @@ from .._config.settings import Config
 from .._engine.connection import Connection
 from .._security.auth import Credentials
 from .beacon import Beacon, keeps_beacon
+from .client import GRACE
 from .mesh import Mesh
-from .messages import Blame, Card, Origin, Over, Refusal, Running
+from .messages import Blame, Origin, Over, RankInfo, Refusal, Running
 from .runs import RunEntry
-from .visit import GRACE
 
 
 @attrs.define(eq=False)
 class Place:
-    """A rank's place in a world that has formed. A joiner's is outside: `me` is not in `cards`."""
+    """A rank's place in a world that has formed. A joiner's is outside: `me` is not in `infos`."""
 
-    me: Card
-    cards: list[Card]
+    me: RankInfo
+    infos: list[RankInfo]
     connections: list[Connection]  # To its neighbours.
     mesh: Mesh | None = None
     _rendezvous: Channel | None = None
@@ -34,7 +34,7 @@ class Place:
     _beacon: Beacon | None = None
     _hung_up: trio.Event = attrs.Factory(trio.Event)
 
-    async def tell(self, message: Blame | Card | Over) -> None:
+    async def tell(self, message: Blame | RankInfo | Over) -> None:
         """Tell the rendezvous, if it is still there."""
         if isinstance(message, Over) and self.me.origin is not None:
             self.on_over(self.me.origin)
@@ -45,16 +45,16 @@ class Place:
                     # It hangs up, and will then take this process for a founder if it calls again.
                     await self._hung_up.wait()
 
-    def note_epoch(self, number: int, cards: list[Card]) -> None:
+    def note_epoch(self, number: int, infos: list[RankInfo]) -> None:
         """Call this with the members of each epoch of an elastic world."""
         assert self._run is not None
         assert self.mesh is not None
         assert self.me.origin is not None
-        self._run.note_epoch(self.me, number, cards)
+        self._run.note_epoch(self.me, number, infos)
         if self._beacon is None:
             return
-        if keeps_beacon(self.me, cards):
-            self._beacon.show(Running(self.me.origin, number, list(map(self.mesh.locate, cards))))
+        if keeps_beacon(self.me, infos):
+            self._beacon.show(Running(self.me.origin, number, list(map(self.mesh.locate, infos))))
         else:
             self._beacon.show(None)
 

@@ -16,33 +16,33 @@ from .._security.auth import Credentials
 from .._site import SITE
 from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
+from .advertised import locate
 from .callers import Callers
+from .counter import TaskCounter
 from .descriptors import describe_shortage, raise_limit
 from .dialing import as_ip
 from .directory import Directory
+from .endpoints import BoundListeners, own_host
 from .messages import (
     AGAIN,
     Blame,
-    Card,
     Connected,
     Formed,
     Go,
     Heard,
     Inquiry,
     Over,
+    RankInfo,
     Refusal,
     Roster,
     Running,
     Waiting,
     too_late,
 )
-from .round import Process, Round, Seat, complete_card
-from .tally import Tally
+from .round import Process, Round, Seat, complete_info
 from .trail import Trail
-from .venue import Venue, own_host
-from .whereabouts import locate
 
-_LAST_WORDS = 2.0  # How long a rendezvous that is about to close waits to have been heard.
+_CLOSING_TIME = 2.0  # How long a rendezvous that is about to close waits to have been heard.
 _STRAGGLERS = 2.0  # How long a later run that has `SIZE` ranks waits for more former members.
 
 logger = logging.getLogger("nexus_trio")
@@ -74,14 +74,14 @@ class Rendezvous:
         self.entered: dict[Process, int | None] = {}  # Every elastic member, with its `RANK`.
         self.behind: set[Process] = set()  # Those that were refused since a later run had begun.
         self.directory = Directory(beacons=beacons, trail=trail)
-        self.visitors = Tally()  # Ranks that have not hung up, and so may have more to say.
+        self.clients = TaskCounter()  # Ranks that have not hung up, and so may have more to say.
         self._size = size
         self._for_launchers = for_launchers
         self._callers = callers
         self._only_run = only_run
         self._beacons = beacons
         self._has_formed_fixed = False  # Whether a world that takes no joiners has formed.
-        self._last_member: Card | None = None  # The latest to enter an elastic world.
+        self._last_member: RankInfo | None = None  # The latest to enter an elastic world.
         self._rounds: dict[int, Round] = {}  # The latest for each run. A fixed world is run 0.
         self._forming: list[Round] = []
         self._moved_on: dict[Channel, int] = {}  # Former members, and the run that each waits for.
@@ -92,7 +92,7 @@ class Rendezvous:
         self._rank_is_missing: Refusal | None = None  # For worlds that need every rank.
         self._short_until = -inf  # Until then, callers hear that the descriptors have run out.
         self._own_address = LOOPBACK
-        self._uninformed = Tally()  # Seated ranks that may not know how start-up ended.
+        self._uninformed = TaskCounter()  # Seated ranks that may not know how start-up ended.
         self._open_round(0)
 
     def rank_exited(
@@ -119,7 +119,7 @@ class Rendezvous:
         elif fate != "replaced" or rank == 0:  # A replacement can take any seat but the founder's.
             self._rank_is_missing = self._rank_is_missing or refusal
         for round_ in self._forming:
-            refusals = [self._refusal_for(seat.card) for seat in round_.seats]
+            refusals = [self._refusal_for(seat.info) for seat in round_.seats]
             if refusals and all(refusals) and refusals[0]:
                 round_.end(refusals[0])
             round_.review(self._own_address)
@@ -141,10 +141,10 @@ class Rendezvous:
         while self._moved_on and not self.is_elastic:
             await self.directory.changed.wait()
 
-    def _refusal_for(self, card: Card) -> Refusal | None:
+    def _refusal_for(self, info: RankInfo) -> Refusal | None:
         if self._refusal is not None or self._rank_is_missing is None:
             return self._refusal
-        if card.has_moved_on or (card.run and self.entered.keys() - self._exited.keys()):
+        if info.has_moved_on or (info.run and self.entered.keys() - self._exited.keys()):
             return None
         return self._rank_is_missing
 
@@ -159,14 +159,14 @@ class Rendezvous:
         Those that are seated hang up when they are refused, and so make room to tell the others.
         """
         if forming := [round_ for round_ in self._forming if round_.outcome is None]:
-            self._short_until = trio.current_time() + _LAST_WORDS
+            self._short_until = trio.current_time() + _CLOSING_TIME
             for round_ in forming:
                 round_.end(_shortage())
 
     async def wait_until_heard(self) -> None:
         """Call this before closing. It is not enough to have sent the outcome: with no kernel to go
         on sending for it, a transport such as QUIC drops what has yet to arrive."""
-        with trio.move_on_after(_LAST_WORDS):
+        with trio.move_on_after(_CLOSING_TIME):
             if trio.current_time() < self._short_until:
                 await trio.sleep_until(self._short_until)
             await self._uninformed.wait_for_none()
@@ -194,84 +194,84 @@ class Rendezvous:
         return self._last_member is not None and self._last_member.run >= run
 
     async def attend(self, channel: Channel) -> None:
-        card: Card | Running | Inquiry = await channel.receive(Card | Running | Inquiry)
+        info: RankInfo | Running | Inquiry = await channel.receive(RankInfo | Running | Inquiry)
         self.directory.unidentified -= 1
-        if isinstance(card, Inquiry):
+        if isinstance(info, Inquiry):
             if self.on_inquiry is not None:
-                await self.on_inquiry(channel, card)
+                await self.on_inquiry(channel, info)
             return
-        if isinstance(card, Running) or card.previous is not None:
+        if isinstance(info, Running) or info.previous is not None:
             self.has_met_member.set()
-        if self._for_launchers and (isinstance(card, Running) or card.elastic):
+        if self._for_launchers and (isinstance(info, Running) or info.elastic):
             return  # It calls again, until the ranks' rendezvous answers.
         if (ip := as_ip(own_host(channel.stream))) is not None and not ip.is_loopback:
             self._own_address = str(ip)
-        if isinstance(card, Running):
+        if isinstance(info, Running):
             for round_ in self._forming:
-                if round_.is_elastic and round_.cards is None:
+                if round_.is_elastic and round_.infos is None:
                     round_.end(AGAIN)  # They were seated in the belief that no world is running.
-            await self.directory.follow_beacon(channel, card)
+            await self.directory.follow_beacon(channel, info)
             return
-        if card.previous is None:
-            self._exited.pop((card.host, card.pid), None)  # Pids are used again.
-            if card.elastic and card.rank is not None:
-                self.stop_waiting_for([card.rank])  # It has been started again.
-        elif card.previous.ended:
-            self.directory.note_end(card.previous.origin)
-        if card.has_moved_on:
-            self._moved_on[channel] = card.run
+        if info.previous is None:
+            self._exited.pop((info.host, info.pid), None)  # Pids are used again.
+            if info.elastic and info.rank is not None:
+                self.stop_waiting_for([info.rank])  # It has been started again.
+        elif info.previous.ended:
+            self.directory.note_end(info.previous.origin)
+        if info.has_moved_on:
+            self._moved_on[channel] = info.run
         try:
-            late = await self._wait_for_turn(channel, card) if card.elastic else None
-            with self.visitors:
+            late = await self._wait_for_turn(channel, info) if info.elastic else None
+            with self.clients:
                 if late is not None:
                     await channel.send(late)
-                elif members := self.directory.members(with_beacons=card.elastic):
-                    await self._refer(channel, card, members)
+                elif members := self.directory.members(with_beacons=info.elastic):
+                    await self._refer(channel, info, members)
                 else:
-                    await self._seat(channel, card)
+                    await self._seat(channel, info)
         finally:
             self._moved_on.pop(channel, None)
             self.directory.remove(channel)
-            if card.has_moved_on:
+            if info.has_moved_on:
                 self.directory.notify()
 
     # Elastic worlds
 
-    async def _wait_for_turn(self, channel: Channel, card: Card) -> Refusal | None:
+    async def _wait_for_turn(self, channel: Channel, info: RankInfo) -> Refusal | None:
         """Return when the rank can be seated or sent to the members, or with why it is too late."""
         told = None
         while True:
             changed, members = self.directory.changed, self.directory.members()
             running = members[0].run if members else None
-            if running is not None and card.run < running:
-                return self._left_behind(card, running)
-            if running == card.run:
+            if running is not None and info.run < running:
+                return self._left_behind(info, running)
+            if running == info.run:
                 return None
             if running is None and self.directory.is_current:
-                late = self._end_earlier_runs(card)
+                late = self._end_earlier_runs(info)
                 if late is not None and late.kind == "over" and self._may_go_on():
-                    running = card.run  # Whether a later run follows is not known yet.
-                elif late is not None or self._has_seat_for(card):
+                    running = info.run  # Whether a later run follows is not known yet.
+                elif late is not None or self._has_seat_for(info):
                     return late
             if told != running:
                 await channel.send(Waiting([], told := running))
             await wait_unless_closed(changed, channel)
 
-    def _end_earlier_runs(self, card: Card) -> Refusal | None:
+    def _end_earlier_runs(self, info: RankInfo) -> Refusal | None:
         """No world is running, so a member that has come for a later run shows that all before
-        that one are over. Returns the refusal for `card`, if its own is."""
+        that one are over. Returns the refusal for `info`, if its own is."""
         current = max(self._moved_on.values(), default=0)
         for run, round_ in self._rounds.items():
             if run < current and round_.is_elastic and round_.outcome is None:
-                self.behind.update((seat.card.host, seat.card.pid) for seat in round_.seats)
+                self.behind.update((seat.info.host, seat.info.pid) for seat in round_.seats)
                 round_.end(too_late(run, current))
-        if card.run < current:
-            return self._left_behind(card, current)
+        if info.run < current:
+            return self._left_behind(info, current)
         # A rendezvous that stands alone serves the next job, which counts from 0 again.
         serves_one_job = self._has_launcher or self._only_run is not None
-        is_retry = card.previous is not None and card.previous.run == card.run
-        if serves_one_job and self._has_seen(card.run) and not is_retry:
-            return too_late(card.run, None)
+        is_retry = info.previous is not None and info.previous.run == info.run
+        if serves_one_job and self._has_seen(info.run) and not is_retry:
+            return too_late(info.run, None)
         return None
 
     def _may_go_on(self) -> bool:
@@ -280,41 +280,41 @@ class Rendezvous:
         are_alive = bool(self.entered.keys() - self._exited.keys())
         return self._has_launcher and are_alive and not is_ending
 
-    def _left_behind(self, card: Card, current: int) -> Refusal:
-        self.behind.add((card.host, card.pid))
-        return too_late(card.run, current)
+    def _left_behind(self, info: RankInfo, current: int) -> Refusal:
+        self.behind.add((info.host, info.pid))
+        return too_late(info.run, current)
 
-    def _has_seat_for(self, card: Card) -> bool:
-        if self._only_run is not None and (card.run != self._only_run or self._has_seen(card.run)):
+    def _has_seat_for(self, info: RankInfo) -> bool:
+        if self._only_run is not None and (info.run != self._only_run or self._has_seen(info.run)):
             return False  # It calls again when this rendezvous has made way for the next.
-        round_ = self._rounds.get(card.run)
+        round_ = self._rounds.get(info.run)
         if round_ is None or round_.outcome is not None:
-            round_ = self._open_round(card.run)
+            round_ = self._open_round(info.run)
         # If the world has no room, this is a joiner that has come early.
-        return self._refusal_for(card) is not None or not round_.is_full_for(card)
+        return self._refusal_for(info) is not None or not round_.is_full_for(info)
 
-    async def _refer(self, channel: Channel, card: Card, members: list[Card]) -> None:
+    async def _refer(self, channel: Channel, info: RankInfo, members: list[RankInfo]) -> None:
         self._moved_on.pop(channel, None)
-        self._callers.expect(card.token)
-        await refer(channel, card, members, at_home=True)
-        # Once the joiner is a member it shows its card again, to be named to later ones.
+        self._callers.expect(info.token)
+        await refer(channel, info, members, at_home=True)
+        # Once the joiner is a member it sends its `RankInfo` again, to be named to later ones.
         origin = members[0].origin
         async with self.directory.watching(channel, origin):
-            word: Card | Blame | Over = await channel.receive(Card | Over)
-            if isinstance(word, Card):
-                self._enrol(channel, complete_card(word, word.id, self._own_address, origin))
+            word: RankInfo | Blame | Over = await channel.receive(RankInfo | Over)
+            if isinstance(word, RankInfo):
+                self._enrol(channel, complete_info(word, word.id, self._own_address, origin))
                 word = await channel.receive(Blame | Over)
         if isinstance(word, Over) and origin is not None:
             self.directory.note_end(origin)
 
-    def _enrol(self, channel: Channel, card: Card) -> None:
-        assert card.origin is not None
+    def _enrol(self, channel: Channel, info: RankInfo) -> None:
+        assert info.origin is not None
         self._moved_on.pop(channel, None)
-        self._last_member = card
-        self._vacant.discard(card.rank)
+        self._last_member = info
+        self._vacant.discard(info.rank)
         self.has_met_member.set()
-        self.entered[card.host, card.pid] = card.rank
-        self.directory.add(channel, Running(card.origin, None, [card]))
+        self.entered[info.host, info.pid] = info.rank
+        self.directory.add(channel, Running(info.origin, None, [info]))
 
     # Forming
 
@@ -325,24 +325,24 @@ class Rendezvous:
         self._rounds[run] = round_
         return round_
 
-    async def _seat(self, channel: Channel, card: Card) -> None:
+    async def _seat(self, channel: Channel, info: RankInfo) -> None:
         if trio.current_time() < self._short_until:
             await channel.send(_shortage())
             return
-        round_ = self._rounds.get(card.run)
-        if round_ is None or round_.cards is not None or round_.outcome is not None:
-            round_ = self._open_round(card.run)
-        if (refusal := self._refusal_for(card)) is not None:
+        round_ = self._rounds.get(info.run)
+        if round_ is None or round_.infos is not None or round_.outcome is not None:
+            round_ = self._open_round(info.run)
+        if (refusal := self._refusal_for(info)) is not None:
             await channel.send(refusal)
             return
-        seat = round_.admit(card, channel, self._own_address)
+        seat = round_.admit(info, channel, self._own_address)
         if isinstance(seat, Refusal):
-            logger.warning("refused %s: %s", _name(card), seat.text)
+            logger.warning("refused %s: %s", _name(info), seat.text)
             await channel.send(seat)
             return
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._inform, channel, round_, seat)
-            if round_.is_later_run and round_.cards is None and len(round_.seats) >= round_.size:
+            if round_.is_later_run and round_.infos is None and len(round_.seats) >= round_.size:
                 nursery.start_soon(self._give_up_on_stragglers, round_)
             with suppress(*CHANNEL_ERRORS):
                 with self._uninformed:  # A rank that is refused hangs up.
@@ -353,7 +353,7 @@ class Rendezvous:
 
     async def _give_up_on_stragglers(self, round_: Round) -> None:
         await sleep_awake(_STRAGGLERS, steps=10)
-        if round_.cards is None:
+        if round_.infos is None:
             round_.awaits_stragglers = False
             round_.review(self._own_address)
 
@@ -371,15 +371,15 @@ class Rendezvous:
                     self._note_formed(round_)
 
     def _note_formed(self, round_: Round) -> None:
-        assert round_.cards is not None
+        assert round_.infos is not None
         if not round_.is_elastic:
             self._has_formed_fixed = True
             return
         for seat in sorted(round_.seats, key=lambda seat: seat.rank or 0):
-            self._enrol(seat.channel, round_.cards[seat.rank or 0])
+            self._enrol(seat.channel, round_.infos[seat.rank or 0])
 
     async def _follow_world(self, channel: Channel, round_: Round, seat: Seat) -> None:
-        origin = round_.cards[0].origin if round_.cards else None
+        origin = round_.infos[0].origin if round_.infos else None
         word: Blame | Over
         async with self.directory.watching(channel, origin):
             while isinstance(word := await channel.receive(Blame | Over), Blame):
@@ -416,17 +416,17 @@ async def wait_unless_closed(event: trio.Event, channel: Channel) -> None:
 
 
 async def refer(
-    channel: Channel, card: Card, members: list[Card], *, at_home: bool = False
+    channel: Channel, info: RankInfo, members: list[RankInfo], *, at_home: bool = False
 ) -> None:
     """Answer a process that has arrived at a running elastic world."""
     machine, host = SITE.get().machine, own_host(channel.stream)
     members = [locate(each, host) if each.machine == machine else each for each in members]
     run = members[0].run
-    if (disagreement := card.disagreement(members[0])) is not None:
+    if (disagreement := info.disagreement(members[0])) is not None:
         await channel.send(Refusal("config", disagreement))
-    elif card.run < run:
-        await channel.send(too_late(card.run, run))
-    elif card.run > run:
+    elif info.run < run:
+        await channel.send(too_late(info.run, run))
+    elif info.run > run:
         await channel.send(Waiting([], run))
         await channel.stream.receive_some()  # It calls again when this member's block has ended.
     else:
@@ -439,13 +439,13 @@ def _shortage() -> Refusal:
     return Refusal("transport", describe_shortage(who))
 
 
-def _name(card: Card) -> str:
-    return f"pid {card.pid} on host {card.host}"
+def _name(info: RankInfo) -> str:
+    return f"pid {info.pid} on host {info.host}"
 
 
 @asynccontextmanager
 async def open_rendezvous(
-    venue: Venue,
+    bound: BoundListeners,
     size: int,
     key: str,
     job: str | None = None,
@@ -458,7 +458,7 @@ async def open_rendezvous(
     ranks_job: str | None = None,
     trail: Trail | None = None,
 ) -> AsyncIterator[Rendezvous]:
-    """Serve a rendezvous at `venue`.
+    """Serve a rendezvous on the listeners in `bound`.
 
     Args:
         once: Whether it is to close with its first world, which if it is elastic is `run`. It seats
@@ -473,7 +473,7 @@ async def open_rendezvous(
     callers, only_run = callers or Callers(), run if once else None
     rendezvous = Rendezvous(
         size,
-        venue.address,
+        bound.address,
         only_run=only_run,
         beacons=beacons,
         callers=callers,
@@ -486,11 +486,11 @@ async def open_rendezvous(
         serve = partial(
             serve_authenticated, ranks=size, on_shortage=rendezvous.run_out, callers=callers
         )
-        for listener in venue.listeners:
+        for listener in bound.listeners:
             nursery.start_soon(
                 serve,
                 listener,
-                venue.traits,
+                bound.traits,
                 credentials,
                 rendezvous.attend,
                 rendezvous.accepts_call,

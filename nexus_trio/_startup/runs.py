@@ -15,7 +15,7 @@ import msgspec
 from .._config.settings import Config
 from .._errors import Evicted, QuorumLost
 from .._site import SITE, Site
-from .messages import Card, Participant, Previous
+from .messages import Participant, Previous, RankInfo
 
 
 @attrs.define
@@ -77,14 +77,14 @@ class RunEntry:
         self._has_begun = True
         self._history.next_run, self._history.retry_key = self.number + 1, None
 
-    def note_epoch(self, me: Card, number: int, members: list[Card]) -> None:
+    def note_epoch(self, me: RankInfo, number: int, members: list[RankInfo]) -> None:
         assert me.origin is not None
         history = self._history
-        if any(card.id == me.id for card in members):
+        if any(info.id == me.id for info in members):
             names = [Participant(c.token, c.host, c.pid, i, c.rank) for i, c in enumerate(members)]
             history.previous = Previous(self.number, me.origin, number, me.token, names)
             history.homes = me.homes
-            history.may_host = me.origin.beacons and all(card.rank != 0 for card in members)
+            history.may_host = me.origin.beacons and all(info.rank != 0 for info in members)
         elif not members and history.previous and history.previous.origin == me.origin:
             history.previous = msgspec.structs.replace(history.previous, ended=True)
 

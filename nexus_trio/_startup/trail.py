@@ -1,7 +1,7 @@
 """Leads a restarted founder to survivors whose beacons cannot call.
 
 A member that is stopped, or in a call that holds the GIL, runs no thread. But its kernel still
-accepts connections. So a rank that hosts the home keeps the other members' cards in a file, the
+accepts connections. So a rank that hosts the home keeps the other members' infos in a file, the
 *trail*, and calls them if it finds that file when it starts. Those that are dead refuse at once.
 """
 
@@ -22,9 +22,9 @@ from .._security.auth import Credentials
 from .._security.key import runtime_folder
 from .._site import SITE, is_simulated
 from .._transport import Traits
+from .endpoints import connect_to
 from .local import LOCAL, LocalSockets
-from .messages import Card
-from .venue import connect_to
+from .messages import RankInfo
 
 _CONNECT_TIME = 0.4
 
@@ -36,18 +36,18 @@ class Trail:
         self._config = config
         self._credentials = credentials
         self._path: Path | None = None
-        self._written: list[Card] | None = None
-        self.found: list[Card] = []  # What an earlier process at this home has left.
+        self._written: list[RankInfo] | None = None
+        self.found: list[RankInfo] = []  # What an earlier process at this home has left.
         if not is_simulated() and (folder := runtime_folder()):
             job = ascii(("trail", home, config.job)).encode()
             name = hmac.digest(os.fsencode(credentials.key), job, "sha256")
             self._path = folder / f"members-{name[:16].hex()}"
             with suppress(OSError, ValueError, msgspec.DecodeError):
-                self.found = msgspec.msgpack.decode(self._path.read_bytes(), type=list[Card])
+                self.found = msgspec.msgpack.decode(self._path.read_bytes(), type=list[RankInfo])
 
-    def write(self, members: list[Card]) -> None:
+    def write(self, members: list[RankInfo]) -> None:
         """With no member but this process, there is no file."""
-        others = [card for card in members if card.token != self._credentials.token]
+        others = [info for info in members if info.token != self._credentials.token]
         if self._path is None or others == self._written:
             return
         self._written = others
@@ -62,22 +62,22 @@ class Trail:
     async def follow(self) -> None:
         """Return once one of those `found` answers, or none is left that may."""
 
-        async def call(card: Card, address: str, is_local: bool) -> None:
+        async def call(info: RankInfo, address: str, is_local: bool) -> None:
             with suppress(NexusError, *CHANNEL_ERRORS), trio.move_on_after(_CONNECT_TIME) as scope:
                 async with self._connect(address, is_local) as (stream, traits):
                     scope.deadline = inf
                     await self._credentials.authenticate(
-                        stream, traits, dialed=True, wanted=card.token
+                        stream, traits, dialed=True, wanted=info.token
                     )
                     nursery.cancel_scope.cancel()
 
         with trio.move_on_after(self._config.stall_timeout):
             async with trio.open_nursery() as nursery:
-                for card in self.found:
+                for info in self.found:
                     # A port may have passed to another process, but a local socket's name has not.
-                    is_local = card.machine == SITE.get().machine
-                    for address in card.addresses.get(LOCAL if is_local else "tcp", []):
-                        nursery.start_soon(call, card, address, is_local)
+                    is_local = info.machine == SITE.get().machine
+                    for address in info.addresses.get(LOCAL if is_local else "tcp", []):
+                        nursery.start_soon(call, info, address, is_local)
 
     @asynccontextmanager
     async def _connect(

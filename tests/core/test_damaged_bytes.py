@@ -160,10 +160,12 @@ def test_the_layouts_of_collectives():
     assert refused > 100
 
 
-CARD = messages.Card(0, 1, "host", 7, "machine", 9, 1.0, "ring", False, b"t", {"tcp": ["a:1"]}, 0)
+INFO = messages.RankInfo(
+    0, 1, "host", 7, "machine", 9, 1.0, "ring", False, b"t", {"tcp": ["a:1"]}, 0
+)
 CONTROL_MESSAGES = [
-    messages.Roster(0, [CARD]),
-    messages.Hello(CARD, True),
+    messages.Roster(0, [INFO]),
+    messages.Hello(INFO, True),
     messages.Refusal("exited", "text", [1]),
     messages.Answer("welcome"),
     CloseNotice(Cause("raised", (1,), "text")),

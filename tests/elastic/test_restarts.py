@@ -18,8 +18,8 @@ import pytest
 from nexus_elastic import open_elastic_world
 from nexus_trio import Config, Evicted
 from nexus_trio._startup.directory import BEACON_WAIT
+from nexus_trio._startup.endpoints import listen_at
 from nexus_trio._startup.rendezvous import open_rendezvous
-from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import split_address
 from support import KEY, proxy, until, wait_until
 from support.crew import Crew, Hand
@@ -296,7 +296,7 @@ async def test_a_beacon_leaves_no_thread_and_no_descriptor(free_address):
         return [each for each in threading.enumerate() if each.name == "nexus-trio beacon"]
 
     config = Config(rendezvous=free_address, rank=0, size=1, key=KEY)
-    async with listen_at(config) as venue, open_rendezvous(venue, 1, KEY, beacons=True) as home:
+    async with listen_at(config) as bound, open_rendezvous(bound, 1, KEY, beacons=True) as home:
         before = psutil.Process().num_fds()
         async with open_elastic_world(config=config, run=0):
             await until(lambda: len(home.directory._reports) == 2)

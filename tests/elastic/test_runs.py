@@ -23,9 +23,9 @@ from nexus_trio import (
     RemoteError,
     open_world,
 )
-from nexus_trio._launcher.ledger import Exit, Ledger, Standing
+from nexus_trio._launcher.exits import Exit, Ledger, Standing
 from nexus_trio._site import SITE
-from nexus_trio._startup.messages import Card, Origin, Participant, Previous
+from nexus_trio._startup.messages import Origin, Participant, Previous, RankInfo
 from nexus_trio._startup.round import Round
 from nexus_trio.testing import Crashed, open_simulation
 from support import KEY, wait_until
@@ -318,10 +318,12 @@ def test_founders_whose_state_may_be_stale_are_to_take_it(run, epochs, needs_sta
         if epoch is not None:
             members = [Participant(e.encode(), "", int(e), i) for i, e in enumerate(epoch)]
             previous = Previous(0, Origin(b"", 0, False), 3 - len(epoch), token, members)
-        card = Card(rank, 3, "", rank, "", 0, 1, "", True, token, {}, run=run, previous=previous)
-        round_.admit(card, None, "")
-    assert len(round_.cards) == 3
-    assert sorted(card.rank for card in round_.cards if card.needs_state) == needs_state
+        info = RankInfo(
+            rank, 3, "", rank, "", 0, 1, "", True, token, {}, run=run, previous=previous
+        )
+        round_.admit(info, None, "")
+    assert len(round_.infos) == 3
+    assert sorted(info.rank for info in round_.infos if info.needs_state) == needs_state
 
 
 # With real processes

@@ -11,7 +11,7 @@ from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array
 
 from ._flat import Flat
-from ._progress import Report
+from ._progress import RoundReport
 from ._replica import Replica, is_float
 
 
@@ -39,7 +39,7 @@ class BufferAverager:
                 self._changed[name] = now.copy()
         return tuple(number for number, name in enumerate(self._names) if name in self._changed)
 
-    async def reduce(self, comm: Communicator, reports: Sequence[Report]) -> None:
+    async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> None:
         numbers = sorted({number for each in reports if each.steps for number in each.buffers})
         own = self.committed | self._changed
         self._mean = Flat({self._names[number]: own[self._names[number]] for number in numbers})

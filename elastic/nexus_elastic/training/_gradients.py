@@ -10,7 +10,7 @@ from nexus_trio.lowlevel import Array
 
 from ._flat import Flat
 from ._options import Options
-from ._progress import Report
+from ._progress import RoundReport
 from ._replica import Replica
 
 logger = logging.getLogger("nexus_trio")
@@ -41,7 +41,7 @@ class GradientAverager:
     def seal(self) -> tuple[int, ...]:
         return tuple(self._numbers[name] for name in self._held)
 
-    async def reduce(self, comm: Communicator, reports: Sequence[Report]) -> float:
+    async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
         # A parameter that no rank has used gets no gradient, as it would not in one process.
         numbers = sorted({number for each in reports for number in each.gradients})
         names = [self._replica.params[number] for number in numbers]

@@ -14,7 +14,7 @@ from nexus_trio.lowlevel import Array
 
 from ._flat import Flat
 from ._policies import Async, Local
-from ._progress import Report
+from ._progress import RoundReport
 from ._replica import Replica
 
 
@@ -53,7 +53,7 @@ class ParameterAverager:
         self._sent.fill(self._read())
         return ()
 
-    async def reduce(self, comm: Communicator, reports: Sequence[Report]) -> float:
+    async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
         sent, previous, shift = self._sent.array, self._previous.array, self._shift.array
         weight = weights([each.steps for each in reports], self._policy.gamma)[comm.rank]
         np.subtract(sent, previous, out=shift)

@@ -21,7 +21,7 @@ from ._pacing import Pace, quotas, shorten
 from ._policies import Async, Local, Policy, Sync
 
 
-class Report(msgspec.Struct, frozen=True, array_like=True):
+class RoundReport(msgspec.Struct, frozen=True, array_like=True):
     """What one rank has done since its last work that was applied."""
 
     member: int
@@ -72,7 +72,7 @@ class Progress(msgspec.Struct, frozen=True):
     def seat(self, member: int) -> Seat | None:
         return next((each for each in self.seats if each.member == member), None)
 
-    def applies(self, policy: Policy, reports: Sequence[Report]) -> bool:
+    def applies(self, policy: Policy, reports: Sequence[RoundReport]) -> bool:
         """Whether the reported work is committed. If not, its ranks hold on to it, and go on."""
         samples = sum(count(each.done) for each in reports)
         if isinstance(policy, Sync) and policy.global_batch:
@@ -80,7 +80,7 @@ class Progress(msgspec.Struct, frozen=True):
         return samples > 0
 
     def advance(
-        self, policy: Policy, reports: Sequence[Report], divergence: float = 0.0
+        self, policy: Policy, reports: Sequence[RoundReport], divergence: float = 0.0
     ) -> "Progress":
         """The next round. `reports` are by rank."""
         ledger, pace = self.ledger, self.pace
@@ -110,7 +110,7 @@ class Progress(msgspec.Struct, frozen=True):
 
     def foresee(self, policy: Sync) -> "Progress":
         """The next round, if all goes well."""
-        reports = [Report(each.member, each.batch_size, each.share) for each in self.seats]
+        reports = [RoundReport(each.member, each.batch_size, each.share) for each in self.seats]
         return self.advance(policy, reports)
 
     def _deal(
@@ -118,7 +118,7 @@ class Progress(msgspec.Struct, frozen=True):
         policy: Policy,
         ledger: Ledger,
         pace: Pace,
-        reports: Sequence[Report],
+        reports: Sequence[RoundReport],
         held: Sequence[Spans],
     ) -> tuple[Seat, ...]:
         known = {each.member: each.seconds for each in self.seats}
@@ -142,7 +142,7 @@ class Progress(msgspec.Struct, frozen=True):
         return tuple(seats)
 
 
-def _recent(before: float | None, report: Report) -> float | None:
+def _recent(before: float | None, report: RoundReport) -> float | None:
     if not report.steps:
         return before
     latest = report.working / report.steps

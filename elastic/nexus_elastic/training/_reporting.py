@@ -23,7 +23,7 @@ from nexus_trio.lowlevel import is_simulated
 from ._ledger import count
 from ._nested import map_leaves
 from ._policies import Local
-from ._progress import Report
+from ._progress import RoundReport
 from ._run import Run
 
 _REDRAW = 0.1  # Seconds.
@@ -57,7 +57,7 @@ class Reporter:
     def started(self) -> None:
         self._measure("start", size=self._world.comm.size)
 
-    def averaged(self, epoch: int, reports: Sequence[Report], *, applied: bool) -> None:
+    def averaged(self, epoch: int, reports: Sequence[RoundReport], *, applied: bool) -> None:
         """`epoch` is the one to which the work belongs."""
         before, self._members = self._members, self._world.comm.members
         if not self._is_writer:
@@ -110,7 +110,7 @@ class Reporter:
             mark = _mark("change", self._members[0], timestamp()) | {"s": "g", "args": change}
             self._timeline.add([mark])
 
-    def _events(self, reports: Sequence[Report]) -> Iterator[dict[str, Any]]:
+    def _events(self, reports: Sequence[RoundReport]) -> Iterator[dict[str, Any]]:
         now = timestamp()
         for member, report in zip(self._members, reports, strict=True):
             if member.id not in self._named:

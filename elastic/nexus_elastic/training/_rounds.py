@@ -15,15 +15,15 @@ from ._checkpoints import Checkpoints
 from ._evaluation import evaluate
 from ._ledger import Spans, join, take
 from ._policies import Async, Sync
-from ._progress import Report
+from ._progress import RoundReport
 from ._reporting import Reporter, timestamp
 from ._run import Run
 from ._task import Task
 from ._threads import Key, in_thread
 
-_decode = msgspec.msgpack.Decoder(Report).decode
+_decode = msgspec.msgpack.Decoder(RoundReport).decode
 
-Result = tuple[list[Report], float]  # With the divergence.
+Result = tuple[list[RoundReport], float]  # With the divergence.
 
 
 @attrs.frozen
@@ -176,9 +176,9 @@ class Rounds:
                 self._flight = Task(self._nursery, self._exchange, self._report(self._queue))
         return applied
 
-    def _report(self, kept: Spans) -> Report:
+    def _report(self, kept: Spans) -> RoundReport:
         work = self._work
-        report = Report(
+        report = RoundReport(
             member=self._me,
             batch_size=self._options.batch_size,
             done=join(each.spans for each in work),
@@ -199,7 +199,7 @@ class Rounds:
         self._reported = self._run.progress.round
         return report
 
-    async def _exchange(self, report: Report) -> Result:
+    async def _exchange(self, report: RoundReport) -> Result:
         run, encoded = self._run, msgspec.msgpack.encode(report)
 
         @trio.lowlevel.enable_ki_protection

@@ -17,7 +17,7 @@ from ._options import Options, check_equal
 from ._pacing import Pace
 from ._parameters import ParameterAverager
 from ._policies import Async, Local, Sync
-from ._progress import Progress, Report
+from ._progress import Progress, RoundReport
 from ._replica import Replica
 from ._schedule import Schedule
 from ._values import TrainedState
@@ -32,9 +32,9 @@ class Averager(Protocol):
         """Take in the gradients of one batch."""
 
     def seal(self) -> tuple[int, ...]:
-        """Set this rank's contribution aside, and return `Report.gradients`."""
+        """Set this rank's contribution aside, and return `RoundReport.gradients`."""
 
-    async def reduce(self, comm: Communicator, reports: Sequence[Report]) -> float:
+    async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
         """Average, and return the divergence. It changes nothing, and so may be run again."""
 
     def apply(self) -> None:
@@ -80,7 +80,7 @@ class Run:
     def is_complete(self) -> bool:
         return self.progress.ledger.epoch >= self.options.epochs
 
-    def commit(self, reports: Sequence[Report], divergence: float) -> bool:
+    def commit(self, reports: Sequence[RoundReport], divergence: float) -> bool:
         """Go over to the next round, and return whether the reported work was applied."""
         before, policy = self.progress, self.options.policy
         after = before.advance(policy, reports, divergence)
@@ -146,7 +146,7 @@ class Run:
             "evaluations": self.evaluations,
         } | self.replica.state_dict()
 
-    def resume(self, saved: dict[str, Any], source: str, founders: Sequence[Report]) -> None:
+    def resume(self, saved: dict[str, Any], source: str, founders: Sequence[RoundReport]) -> None:
         """Begin from a checkpoint, or from the same kind of state of a rank 0 that has none."""
         ours = {name: self.settings[name] for name in _ORDER}
         advice = "Use what that run had, or another save_path."

@@ -10,7 +10,7 @@ from nexus_trio import Communicator, ConfigError
 from ._checkpoints import Checkpoints, Found
 from ._format import check_storable
 from ._options import check_equal
-from ._progress import Report
+from ._progress import RoundReport
 from ._run import Run
 from ._threads import in_thread
 
@@ -50,6 +50,8 @@ async def start(world: ElasticWorld, run: Run, checkpoints: Checkpoints | None) 
             logger.warning("%s. The run resumes from %s.", refusal, path)
     run.replica.write_unsaved(unsaved)
     pairs = zip(world.comm.members, offers, strict=True)
-    run.resume(state, path or "rank 0", [Report(m.id, offer["batch_size"]) for m, offer in pairs])
+    run.resume(
+        state, path or "rank 0", [RoundReport(m.id, offer["batch_size"]) for m, offer in pairs]
+    )
     if checkpoints is not None:
         check_storable(run.checkpoint())

@@ -43,9 +43,9 @@ async def probe(name: str, seconds: float) -> Finding:
         )
         if result.returncode == 0 and result.stdout:
             return msgspec.json.decode(result.stdout, type=Finding)
-        last_words = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        last_lines = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
         ending = f"its self-test {describe_exit(result.returncode)}"
-        return Finding("broken", ": ".join([ending, *last_words]))
+        return Finding("broken", ": ".join([ending, *last_lines]))
     return Finding("broken", f"its self-test had not ended after {seconds:g} s")
 
 

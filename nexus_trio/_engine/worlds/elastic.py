@@ -7,7 +7,7 @@ A peer that has a link but is not on the roster is a *guest*: it wants to join, 
 On a sparse topology the graph is drawn over the members that have not failed. So it heals as soon
 as the news of a failure has spread, and the agreement that follows always has a path.
 
-It passes no verdict. It tells its listener of every sign that a peer is lost, and cuts a peer off
+It passes no verdict. It tells its observer of every sign that a peer is lost, and cuts a peer off
 only when it is told to.
 """
 
@@ -26,7 +26,7 @@ from .engine import Engine
 from .group import Group
 
 
-class Listener(Protocol):
+class Observer(Protocol):
     def on_loss(self, id_: int, cause: Cause, *, hearsay: bool) -> None:
         """If `cause` names this rank, the peer has given it up. It may come again, with proof."""
 
@@ -39,12 +39,12 @@ class Listener(Protocol):
 
 
 class ElasticEngine(Engine):
-    def __init__(self, config: Config, me: Profile, listener: Listener, *, aborts: bool) -> None:
+    def __init__(self, config: Config, me: Profile, observer: Observer, *, aborts: bool) -> None:
         super().__init__(config, me, aborts=aborts)
         self.epoch = -1
         self.roster: dict[int, None] = {}
         self.departed: dict[int, Cause] = {}  # Every peer that has ever been cut off here.
-        self._listener = listener
+        self._observer = observer
         self._announcement: Frame | None = None
         self._unnoticed: set[Peer] = set()
         self._serving: set[int] = set()  # Former members that have remote calls of ours to finish.
@@ -141,7 +141,7 @@ class ElasticEngine(Engine):
         news = self._news() if self.is_member else []
         linked = (frames.head(Kind.LINKED), frames.NO_PAYLOAD)
         self.link(peer, connection, [*news, *self._router.bypass(id_), linked])
-        self._listener.on_links_changed()
+        self._observer.on_links_changed()
 
     def _on_linked(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         peer.liveness.vouched = True
@@ -154,7 +154,7 @@ class ElasticEngine(Engine):
         ]
 
     def tick(self) -> None:
-        self._listener.on_tick()
+        self._observer.on_tick()
 
     def watched(self) -> list[Peer]:
         return self.peers.neighbours + self.unlinked()
@@ -173,7 +173,7 @@ class ElasticEngine(Engine):
             lists = ([living[rank] for rank in ranks] for ranks in graph)
             near = dict(zip(living, lists, strict=True))
         self._router.reroute(near | {me: [*near.get(me, ()), *self._serving]})
-        self._listener.on_links_changed()
+        self._observer.on_links_changed()
 
     # Failures
 
@@ -189,14 +189,14 @@ class ElasticEngine(Engine):
             and peer.member.id in self.roster
             and not self.lifecycle.close_notice
         ):
-            self._listener.on_loss(id_, decode_cause(payload), hearsay=True)
+            self._observer.on_loss(id_, decode_cause(payload), hearsay=True)
 
     def all_have_left(self, witness: Peer) -> None:
         self.lose(witness, _gone(witness))
 
     def lose(self, peer: Peer, cause: Cause) -> None:
         if self.needs(peer) or (cause.is_exit and not self.lifecycle.close_notice):
-            self._listener.on_loss(peer.member.id, cause, hearsay=False)
+            self._observer.on_loss(peer.member.id, cause, hearsay=False)
 
     def cut(self, id_: int, cause: Cause) -> None:
         """Talk to a process no more, and fail every call that needs it."""
@@ -220,16 +220,16 @@ class ElasticEngine(Engine):
             self._reroute()
         else:  # New routes would drop frames, which only a change that all hear of sends again.
             self._router.hops.pop(id_, None)
-            self._listener.on_links_changed()
+            self._observer.on_links_changed()
         if peer is not None and needs_notice:
             self._unnoticed.add(peer)
         else:
-            self._listener.on_cut(id_)
+            self._observer.on_cut(id_)
 
     def parted(self, peer: Peer) -> None:
         if peer in self._unnoticed:
             self._unnoticed.remove(peer)
-            self._listener.on_cut(peer.member.id)
+            self._observer.on_cut(peer.member.id)
 
     def _forget(self, peer: Peer) -> None:
         del self.peers.by_id[peer.member.id], self._router.links[peer.member.id]

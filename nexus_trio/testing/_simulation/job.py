@@ -11,8 +11,8 @@ from ..._config.settings import Config
 from ..._engine.frames import Kind
 from ..._errors import NexusError
 from ..._site import SITE
+from ..._startup.endpoints import listen_at
 from ..._startup.rendezvous import Rendezvous, open_rendezvous
-from ..._startup.venue import listen_at
 from ..._ungrouped import ungrouped
 from .faults import ALL_FRAMES, Faults
 from .network import End, Network
@@ -77,8 +77,8 @@ class Job:
     async def _host_rendezvous(self, task_status: trio.TaskStatus[Rendezvous]) -> None:
         SITE.set(launcher := self._new_process(_LAUNCHER, "launcher", None))
         async with (
-            listen_at(launcher.adapt(Config())) as venue,
-            open_rendezvous(venue, self.size, KEY) as rendezvous,
+            listen_at(launcher.adapt(Config())) as bound,
+            open_rendezvous(bound, self.size, KEY) as rendezvous,
         ):
             task_status.started(rendezvous)
             await trio.sleep_forever()

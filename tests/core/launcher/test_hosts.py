@@ -15,9 +15,9 @@ import trio
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, open_world, run_local
 from nexus_trio._engine.failure.watchdog import WARN_AFTER
+from nexus_trio._launcher.exits import Exit
 from nexus_trio._launcher.hosts import open_hosts
-from nexus_trio._launcher.ledger import Exit
-from nexus_trio._startup import visit
+from nexus_trio._startup import client
 from support import KEY, wait_until
 from support.processes import finish, is_running
 
@@ -233,12 +233,12 @@ def test_bad_options_for_hosts_start_nothing(processes, options, env, text):
 
 
 async def test_rank_0_finds_its_launchers_rendezvous_though_its_own_loop_is_slow(monkeypatch):
-    connect_to = visit.connect_to
+    connect_to = client.connect_to
 
     def connect_slowly(address, config):
         if config.rank == 0:
-            time.sleep(visit.GRACE + 0.1)  # As the imports for QUIC do on a busy machine.
+            time.sleep(client.GRACE + 0.1)  # As the imports for QUIC do on a busy machine.
         return connect_to(address, config)
 
-    monkeypatch.setattr(visit, "connect_to", connect_slowly)
+    monkeypatch.setattr(client, "connect_to", connect_slowly)
     assert await run_local(2, all_reduce, 1) == [2, 2]

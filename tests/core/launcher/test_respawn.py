@@ -15,7 +15,7 @@ import pytest
 
 from nexus_collectives import all_reduce
 from nexus_trio import Config, open_world
-from nexus_trio._launcher.ledger import Exit, Ledger, Standing
+from nexus_trio._launcher.exits import Exit, ExitLog, Standing
 from nexus_trio.lowlevel import split_address
 from support import until
 from support.processes import finish
@@ -118,7 +118,7 @@ async def lose_rank_1(then):
                 joiner = open("asked").read()  # noqa: SIM115
                 await until(lambda: not os.path.exists(f"/proc/{joiner}"))
             return
-        print("sent on to", *(card.rank for card in place.cards))
+        print("sent on to", *(info.rank for info in place.infos))
         if then != "waits":
             await place.tell(place.me)
             await place.tell(Over())
@@ -155,7 +155,7 @@ def test_a_rank_that_has_left_is_no_failure_and_no_survivor(processes, options, 
         async with join_world(Config(), elastic=True) as place:
             if place.me.rank == 1:
                 os._exit(0)
-            await until(lambda: not os.path.exists(f"/proc/{place.cards[1].pid}"))
+            await until(lambda: not os.path.exists(f"/proc/{place.infos[1].pid}"))
             if code == 0:
                 await place.tell(Over())
             os._exit(code)
@@ -200,14 +200,14 @@ def test_one_host_can_be_given_the_address_at_which_joiners_call(processes, free
 
 @pytest.mark.parametrize("stage", ["lost", "unknown"])
 def test_nothing_is_replaced_where_there_is_nobody_to_join(stage):
-    assert Ledger(4, 1, 9).judge(1, Standing(stage), outsider=False, ending=False) == "failed"
+    assert ExitLog(4, 1, 9).judge(1, Standing(stage), outsider=False, ending=False) == "failed"
 
 
 def test_a_death_that_was_made_good_is_not_the_cause_of_a_later_failure():
-    ledger = Ledger(3, 3, 0)
-    ledger.record(Exit(0, "long ago", "", -9, "replaced"))
-    ledger.record(Exit(1, "the culprit", "", 1, "replaced"))
-    assert not ledger.has_failed
-    ledger.record(Exit(2, "the witness", "", 1, "failed"))
-    assert (ledger.has_failed, ledger.first_cause({}).name) == (True, "the witness")
-    assert ledger.first_cause({2: 1, 1: 1}).name == "the culprit"
+    exit_log = ExitLog(3, 3, 0)
+    exit_log.record(Exit(0, "long ago", "", -9, "replaced"))
+    exit_log.record(Exit(1, "the culprit", "", 1, "replaced"))
+    assert not exit_log.has_failed
+    exit_log.record(Exit(2, "the witness", "", 1, "failed"))
+    assert (exit_log.has_failed, exit_log.first_cause({}).name) == (True, "the witness")
+    assert exit_log.first_cause({2: 1, 1: 1}).name == "the culprit"

@@ -8,8 +8,8 @@ import trio
 from nexus_collectives import all_reduce
 from nexus_trio import CollectiveTimeout, Config, ConfigError, open_world, run_local
 from nexus_trio._startup.dialing import first_to_open
+from nexus_trio._startup.endpoints import listen_on_loopback
 from nexus_trio._startup.rendezvous import open_rendezvous
-from nexus_trio._startup.venue import listen_on_loopback
 from support import KEY
 from support.hosts import PORT, succeed
 
@@ -89,12 +89,12 @@ def test_ipv6_loopback_forms_a_world(hosts, address):
 @pytest.mark.parametrize("stranger", ["another job", "a silent server"])
 def test_of_three_addresses_the_one_that_works_is_chosen(hosts, stranger):
     async def be_strange(stranger, address, ports):
+        from nexus_trio._startup.endpoints import BoundListeners
         from nexus_trio._startup.rendezvous import open_rendezvous
-        from nexus_trio._startup.venue import Venue
 
         listeners = [(await trio.open_tcp_listeners(port, host=address))[0] for port in ports]
-        venue = Venue("", listeners if stranger == "another job" else [])
-        async with open_rendezvous(venue, 2, "the key of another job"):
+        bound = BoundListeners("", listeners if stranger == "another job" else [])
+        async with open_rendezvous(bound, 2, "the key of another job"):
             print(flush=True)
             await trio.sleep_forever()
 
@@ -142,11 +142,11 @@ async def test_twenty_jobs_start_at_once():
 
 async def test_a_rank_does_not_join_another_job_and_says_why(autojump_clock):
     autojump_clock.autojump_threshold = 0.05
-    async with listen_on_loopback() as venue, open_rendezvous(venue, 2, KEY, "ours"):
-        settings = {"rendezvous": venue.address, "size": 2, "key": KEY, "job": "theirs"}
+    async with listen_on_loopback() as bound, open_rendezvous(bound, 2, KEY, "ours"):
+        settings = {"rendezvous": bound.address, "size": 2, "key": KEY, "job": "theirs"}
         with pytest.raises(CollectiveTimeout, match="belongs to another job"):
             async with open_world(Config(rank=1, timeout=1, **settings)):
                 pass
-        with pytest.raises(ConfigError, match=f"cannot listen on {venue.address}"):
+        with pytest.raises(ConfigError, match=f"cannot listen on {bound.address}"):
             async with open_world(Config(rank=0, **settings)):
                 pass

@@ -19,8 +19,8 @@ from nexus_trio import (
     open_world,
     run_local,
 )
+from nexus_trio._startup.endpoints import listen_on_loopback
 from nexus_trio._startup.rendezvous import open_rendezvous
-from nexus_trio._startup.venue import listen_on_loopback
 from nexus_trio.lowlevel import split_address
 from support import KEY
 
@@ -164,7 +164,7 @@ async def test_the_key_file_is_made_private_and_must_stay_so(free_address, tmp_p
 
 
 async def test_processes_without_a_rank_never_fill_a_world_by_themselves():
-    async with listen_on_loopback() as venue, open_rendezvous(venue, 2, KEY) as rendezvous:
+    async with listen_on_loopback() as bound, open_rendezvous(bound, 2, KEY) as rendezvous:
         first, extra, founder = await join_in_turn(
             {}, {}, {"rank": 0}, rendezvous=rendezvous.address
         )
@@ -201,8 +201,8 @@ async def test_rank_0_gives_up_without_waiting_for_its_own_seat(free_address, au
 
 
 async def test_a_rendezvous_that_is_about_to_close_seats_nobody():
-    async with listen_on_loopback() as venue, open_rendezvous(venue, 2, KEY, once=True):
+    async with listen_on_loopback() as bound, open_rendezvous(bound, 2, KEY, once=True):
         ranks = [{"rank": 0}, {"rank": 1}]
-        assert await join_in_turn(*ranks, rendezvous=venue.address) == [(0, 2), (1, 2)]
+        assert await join_in_turn(*ranks, rendezvous=bound.address) == [(0, 2), (1, 2)]
         with pytest.raises(CollectiveTimeout, match="cannot be reached"):
-            await join(rendezvous=venue.address, rank=1, timeout=0.2)
+            await join(rendezvous=bound.address, rank=1, timeout=0.2)

@@ -28,9 +28,9 @@ from nexus_trio import (
     serve,
 )
 from nexus_trio._security.auth import Credentials
+from nexus_trio._startup.endpoints import listen_at
 from nexus_trio._startup.messages import Go
 from nexus_trio._startup.rendezvous import Rendezvous, open_rendezvous
-from nexus_trio._startup.venue import listen_at
 from nexus_trio.lowlevel import join_address, split_address
 from support import KEY, MiB, until
 from support.marks import exhaustive
@@ -309,7 +309,7 @@ async def test_a_rank_hears_why_from_a_rendezvous_that_closes(lost_words):
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(be_refused)
-        async with listen_at(config) as venue, open_rendezvous(venue, 2, KEY) as rendezvous:
+        async with listen_at(config) as bound, open_rendezvous(bound, 2, KEY) as rendezvous:
             await until(lambda: rendezvous._rounds[0].seats)
             rendezvous.rank_exited(0, "crashed")
             await rendezvous.wait_until_heard()

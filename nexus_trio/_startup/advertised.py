@@ -1,7 +1,7 @@
-"""Where members can be reached whose cards only say loopback.
+"""Completes the advertised addresses of members that have given only loopback.
 
 A host may not know its own address, and learns it from the first call that comes from elsewhere. In
-an elastic world that may be a joiner's, long after the cards were filled in and passed round.
+an elastic world that may be a joiner's, long after each `RankInfo` was passed round.
 """
 
 from collections.abc import Iterable
@@ -10,24 +10,24 @@ import msgspec
 
 from .._addresses import LOOPBACK, join_address
 from .dialing import as_ip, network_address
-from .messages import Card
+from .messages import RankInfo
 
 
-def hosts_of(cards: Iterable[Card]) -> dict[str, str]:
-    """For each machine, an address that is not loopback, if its cards have one."""
+def hosts_of(infos: Iterable[RankInfo]) -> dict[str, str]:
+    """For each machine, an address that is not loopback, if a rank on it advertises one."""
     hosts: dict[str, str] = {}
-    for card in cards:
-        found = (network_address(each[0]) for each in card.addresses.values())
+    for info in infos:
+        found = (network_address(each[0]) for each in info.addresses.values())
         for host, _ in filter(None, found):
             if not is_loopback(host):
-                hosts.setdefault(card.machine, host)
+                hosts.setdefault(info.machine, host)
     return hosts
 
 
-def locate(card: Card, host: str | None) -> Card:
+def locate(info: RankInfo, host: str | None) -> RankInfo:
     """Put `host` before each loopback address. That stays, since it may be the end of a tunnel."""
     if host is None or is_loopback(host):
-        return card
+        return info
 
     def ways(address: str) -> list[str]:
         name, port = network_address(address) or ("", 0)
@@ -35,9 +35,9 @@ def locate(card: Card, host: str | None) -> Card:
 
     addresses = {
         name: list(dict.fromkeys(way for address in each for way in ways(address)))
-        for name, each in card.addresses.items()
+        for name, each in info.addresses.items()
     }
-    return msgspec.structs.replace(card, addresses=addresses)
+    return msgspec.structs.replace(info, addresses=addresses)
 
 
 def is_loopback(host: str) -> bool:

@@ -43,7 +43,7 @@ class Exit:
         return None if self.pid is None else (self.host, self.pid)
 
 
-class Ledger:
+class ExitLog:
     def __init__(self, size: int, minimum: int, restarts: int) -> None:
         self.restarts = restarts  # That this host has left.
         self.has_failed = False

@@ -1,4 +1,4 @@
-"""Finds the rendezvous, which on rank 0 may mean to open it."""
+"""The client of the rendezvous. It finds that, which on rank 0 may mean to open it."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -13,21 +13,21 @@ from .._errors import AuthError, ConfigError
 from .._security.auth import Credentials
 from .._ungrouped import ungrouped
 from .callers import Callers
+from .counter import TaskCounter
 from .descriptors import is_shortage
 from .dialing import explain, first_to_open
+from .endpoints import connect_to, find_transport, open_listeners, ways_to
 from .keeper import keep
 from .rendezvous import Rendezvous, open_rendezvous
 from .runs import RunEntry
-from .tally import Tally
 from .trail import Trail
-from .venue import connect_to, find_transport, open_venue, ways_to
 
-GRACE = 2.0  # For a rendezvous on this host to answer, and for last words.
+GRACE = 2.0  # For a rendezvous on this host to answer, and for closing messages.
 _SECOND_OPINION = 1.0  # For another address to answer, once one has refused the key.
 _HOST_AGAIN = 2.0  # Between tries to listen at an address that was busy.
 
 
-class Visit:
+class RendezvousClient:
     """What this opens stays open until `end`."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Visit:
         self._credentials = credentials
         self._name = name
         self._stop_hosting = trio.Event()
-        self._venues = Tally()
+        self._listening = TaskCounter()
         self._hang_up = trio.Event()
 
     async def arrive(self) -> Channel:
@@ -80,7 +80,7 @@ class Visit:
             await self.hosted.wait_until_heard()
         self._stop_hosting.set()
         with trio.move_on_after(GRACE):
-            await self._venues.wait_for_none()
+            await self._listening.wait_for_none()
 
     def hang_up(self) -> None:
         self._hang_up.set()
@@ -133,12 +133,12 @@ class Visit:
     async def _hosting(self, address: str) -> AsyncIterator[Rendezvous]:
         config, key, run = self._config, self._credentials.key, self._run
         size = config.size or (run and run.previous and len(run.previous.members))
-        with self._venues:
-            async with open_venue(address, config) as venue:
+        with self._listening:
+            async with open_listeners(address, config) as bound:
                 if not size:
                     raise ConfigError("rank 0 founds the world, so it needs NEXUS_TRIO_SIZE")
                 async with open_rendezvous(
-                    venue,
+                    bound,
                     size,
                     key,
                     config.job,
@@ -159,7 +159,7 @@ class Visit:
         for scheme in filter(None, (split_scheme(each)[0] for each in addresses)):
             find_transport(scheme, self._config)  # To wait would not bring it.
         refusals: list[str] = []
-        scope, handshakes = trio.CancelScope(), Tally()
+        scope, handshakes = trio.CancelScope(), TaskCounter()
         # A new rendezvous waits only briefly to hear that the job has gone on to a later run.
         longest_pause = 0.1 if self._run and self._run.previous else 0.5
 
@@ -183,7 +183,7 @@ class Visit:
                     await trio.sleep(pause := min(2 * pause, longest_pause))
                 yield channel
 
-        async with _while_awake(seconds, scope, handshakes if again else Tally()):
+        async with _while_awake(seconds, scope, handshakes if again else TaskCounter()):
             ways = [way for address in addresses for way in await ways_to(address)]
             try:
                 channel = await keep(
@@ -199,7 +199,7 @@ class Visit:
         return None
 
     @asynccontextmanager
-    async def _call(self, address: str, handshakes: Tally) -> AsyncIterator[Channel]:
+    async def _call(self, address: str, handshakes: TaskCounter) -> AsyncIterator[Channel]:
         with ungrouped():
             async with connect_to(address, self._config) as (stream, traits):
                 with handshakes:
@@ -208,7 +208,7 @@ class Visit:
 
 @asynccontextmanager
 async def _while_awake(
-    seconds: float, scope: trio.CancelScope, spared: Tally
+    seconds: float, scope: trio.CancelScope, spared: TaskCounter
 ) -> AsyncIterator[None]:
     """A time limit that a blocked loop does not use up, since a first call imports a lot. It does
     not strike while a task is in `spared`."""

@@ -3,7 +3,7 @@
 import trio
 
 
-class Tally:
+class TaskCounter:
     def __init__(self) -> None:
         self._count = 0
         self._waiters = trio.lowlevel.ParkingLot()

@@ -32,7 +32,7 @@ EVERYWHERE = "0.0.0.0"
 
 
 @attrs.frozen
-class Venue:
+class BoundListeners:
     """Open listeners, and the address that leads to them."""
 
     address: str
@@ -68,7 +68,7 @@ def _host_in(address: str) -> str:
 
 
 @asynccontextmanager
-async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
+async def open_listeners(address: str, config: Config) -> AsyncIterator[BoundListeners]:
     """Listen at one address: on each IP address of its name that this host has.
 
     Raises `OSError` if it is busy, or not this host's.
@@ -76,23 +76,25 @@ async def open_venue(address: str, config: Config) -> AsyncIterator[Venue]:
     scheme, rest = split_scheme(address)
     host, port = split_address(rest)
     hosts = await _resolve(host, if_hidden=EVERYWHERE)
-    venues, foreign = [], []
+    opened, foreign = [], []
     async with AsyncExitStack() as stack:
         for each in hosts:
             try:
-                venues.append(await stack.enter_async_context(_listen(scheme, each, port, config)))
+                opened.append(await stack.enter_async_context(_listen(scheme, each, port, config)))
             except OSError as error:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
                 foreign.append(error)
-        if not venues:
+        if not opened:
             raise foreign[0]
-        listeners = [listener for venue in venues for listener in venue.listeners]
-        yield Venue(address, listeners, venues[0].traits)
+        listeners = [listener for bound in opened for listener in bound.listeners]
+        yield BoundListeners(address, listeners, opened[0].traits)
 
 
 @asynccontextmanager
-async def _listen(scheme: str | None, host: str, port: int, config: Config) -> AsyncIterator[Venue]:
+async def _listen(
+    scheme: str | None, host: str, port: int, config: Config
+) -> AsyncIterator[BoundListeners]:
     seconds = config.unreachable_timeout  # Or a rank whose host has died would keep its seat.
     async with AsyncExitStack() as stack:
         if scheme is None:
@@ -106,40 +108,42 @@ async def _listen(scheme: str | None, host: str, port: int, config: Config) -> A
         except NexusError as error:
             raise OSError(getattr(error.__cause__, "errno", None), str(error)) from error
         limit_silence(listener, seconds)
-        yield Venue(address, [listener], transport.traits)
+        yield BoundListeners(address, [listener], transport.traits)
 
 
 @asynccontextmanager
 async def listen_on_tcp(
     host: str, port: int, known_as: str, unreachable_timeout: float = math.inf
-) -> AsyncIterator[Venue]:
+) -> AsyncIterator[BoundListeners]:
     listeners = await trio.open_tcp_listeners(port, host=host)
     with ExitStack() as sockets:
         for listener in listeners:
             sockets.enter_context(listener.socket)
         for listener in listeners:
             limit_silence(listener, unreachable_timeout)
-        yield Venue(join_address(known_as, listeners[0].socket.getsockname()[1]), [*listeners])
+        yield BoundListeners(
+            join_address(known_as, listeners[0].socket.getsockname()[1]), [*listeners]
+        )
 
 
-def listen_on_loopback() -> AbstractAsyncContextManager[Venue]:
+def listen_on_loopback() -> AbstractAsyncContextManager[BoundListeners]:
     """Listen on a port that the kernel picks, so that jobs never race for one."""
     return listen_on_tcp(LOOPBACK, 0, LOOPBACK)
 
 
 @asynccontextmanager
-async def listen_at(config: Config) -> AsyncIterator[Venue]:
+async def listen_at(config: Config) -> AsyncIterator[BoundListeners]:
     """Listen at the first address in `config.rendezvous` that is free, and this host's."""
     assert config.rendezvous is not None
     reasons = []
     async with AsyncExitStack() as stack:
         for address in config.rendezvous.split(","):
             try:
-                venue = await stack.enter_async_context(open_venue(address, config))
+                bound = await stack.enter_async_context(open_listeners(address, config))
             except OSError as error:
                 reasons.append(f"{address} ({error.strerror or error})")
             else:
-                yield venue
+                yield bound
                 return
     raise ConfigError(f"the rendezvous cannot listen on {', or on '.join(reasons)}")
 
