@@ -108,9 +108,11 @@ async def main(kill: bool, save: str | None) -> None:
         on_step=on_step,
     )
     tally, accuracy = state.params["tally"], state.evaluations[EPOCHS - 1]
+    least, most = tally.min(), tally.max()
+    times = f"exactly {most:g}" if least == most else f"between {least:g} and {most:g}"
     print(
-        f"finished as rank {ranks[-1]}: each of {SAMPLES} samples counted between {tally.min():g} "
-        f"and {tally.max():g} times; accuracy on held-out digits {accuracy:.1%}"
+        f"finished as rank {ranks[-1]}: each of {SAMPLES:,} samples counted {times} "
+        f"time{'' if most == 1 else 's'}; accuracy on held-out digits {accuracy:.1%}"
     )
     if save and ranks[-1] == 0:
         np.savez(save, **state.params)

@@ -53,7 +53,9 @@ class LinkDriver:
         self.bytes_sent = 0
         self.bytes_received = 0
         self.heard = False  # True if a frame has come since the watchdog last looked.
-        self.polled = False  # Or read by a call, since the reader's rest was last reviewed.
+        # True if a caller read this link itself in the last 5 ms. The background reader stays
+        # parked while it is true.
+        self.polled = False
 
         self.pollable = False
         self.ended = trio.Event()  # No more frames will come.

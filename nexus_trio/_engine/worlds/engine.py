@@ -152,7 +152,10 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def all_have_left(self, witness: Peer) -> None:
-        """A neighbour has ended well, so it has heard all leave. It relays that to us no more."""
+        """`witness` closed normally, which it does only after every rank has sent LEAVE.
+
+        It will not relay those frames now, so mark the ranks behind it as left.
+        """
 
     def tick(self) -> None:  # noqa: B027
         """The watchdog has brought the age of every wait up to date."""

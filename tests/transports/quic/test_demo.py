@@ -27,4 +27,4 @@ def test_the_demo_loses_a_rank_and_no_sample_on_quic_alone(processes, quic_libra
     env = {"NEXUS_TRIO_TRANSPORTS": "quic"}
     job = processes.check(4, main, str(ROOT / "examples"), options=["--min", "3"], env=env)
     assert "SIGKILL" in job.stderr
-    assert job.stdout.count("each of 1440 samples counted between 1 and 1 times") == 3
+    assert job.stdout.count("each of 1,440 samples counted exactly 1 time;") == 3
