@@ -11,7 +11,7 @@ from attrs.validators import optional
 from nexus_trio import ConfigError
 
 from ._checks import function, one_of, plain, positive, whole
-from ._policies import Async, Cadence, Policy, Sync
+from ._policy import Async, Cadence, Policy, Sync
 
 PathLike = str | os.PathLike[str]
 

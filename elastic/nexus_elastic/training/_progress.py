@@ -16,9 +16,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from ._ledger import Ledger, Spans, count, join, remove, take
+from ._data.ledger import Ledger, Spans, count, join, remove, take
 from ._pacing import Pace, quotas, shorten
-from ._policies import Async, Local, Policy, Sync
+from ._policy import Async, Local, Policy, Sync
 
 
 class RoundReport(msgspec.Struct, frozen=True, array_like=True):

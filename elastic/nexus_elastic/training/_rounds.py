@@ -11,12 +11,12 @@ from nexus_collectives import all_gather_values
 from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator
 
-from ._checkpoints import Checkpoints
-from ._evaluation import evaluate
-from ._ledger import Spans, join, take
-from ._policies import Async, Sync
+from ._checkpoints.folder import Checkpoints
+from ._data.ledger import Spans, join, take
+from ._policy import Async, Sync
 from ._progress import RoundReport
-from ._reporting import Reporter, timestamp
+from ._reporting.evaluation import evaluate
+from ._reporting.reporter import Reporter, timestamp
 from ._run import Run
 from ._task import Task
 from ._threads import Key, in_thread

@@ -10,16 +10,16 @@ import msgspec
 from nexus_trio import Communicator, ConfigError
 from nexus_trio.lowlevel import Array
 
-from ._buffers import BufferAverager
-from ._gradients import GradientAverager
-from ._ledger import Ledger
+from ._data.ledger import Ledger
+from ._models.replica import Replica
+from ._models.schedule import Schedule
 from ._options import Options, check_equal
 from ._pacing import Pace
-from ._parameters import ParameterAverager
-from ._policies import Async, Local, Sync
+from ._policies.buffers import BufferAverager
+from ._policies.gradients import GradientAverager
+from ._policies.parameters import ParameterAverager
+from ._policy import Async, Local, Sync
 from ._progress import Progress, RoundReport
-from ._replica import Replica
-from ._schedule import Schedule
 from ._values import TrainedState
 
 _ORDER = ("seed", "dataset size", "augment")  # The settings that say which sample is where.

@@ -9,8 +9,8 @@ import trio
 
 from nexus_trio.lowlevel import is_simulated
 
-from ._data import Loader
-from ._ledger import Spans
+from ._data.batches import Loader
+from ._data.ledger import Spans
 from ._values import Batch
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any
 from nexus_trio import PeerFailed
 
 from ._checks import check_function
-from ._policies import Async
+from ._policy import Async
 from ._threads import in_thread
 from ._values import StepOutcome, TrainedState
 from ._worker import Worker, open_worker

@@ -14,15 +14,15 @@ from nexus_trio import Communicator, Config, QuorumLost
 from nexus_trio.lowlevel import is_simulated, ungrouped
 
 from .._world import ElasticWorld, make_limits, open_run
-from ._checkpoints import Checkpoints
-from ._data import Loader
-from ._late import catching_up, leave_result
+from ._checkpoints.folder import Checkpoints
+from ._checkpoints.late import catching_up, leave_result
+from ._checkpoints.start import start
+from ._data.batches import Loader
+from ._models.replica import make_replica
 from ._options import Options, PathLike
-from ._policies import Policy, Sync
-from ._replica import make_replica
+from ._policy import Policy, Sync
 from ._rounds import Rounds
 from ._run import Run
-from ._start import start
 from ._threads import Prefetcher
 from ._values import Batch, EpochPlan, StepOutcome, TrainedState
 

@@ -14,7 +14,8 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, _format, open_worker, train
+from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, open_worker, train
+from nexus_elastic.training._checkpoints import file_format
 from nexus_trio import ConfigError, QuorumLost
 from nexus_trio.testing import Crashed, open_simulation
 from support import torch_models, wait_until
@@ -69,7 +70,7 @@ async def test_one_rank_of_each_host_writes_at_the_intervals(
 ):
     saves = []
     monkeypatch.setattr(
-        "nexus_elastic.training._checkpoints.Checkpoints.save",
+        "nexus_elastic.training._checkpoints.folder.Checkpoints.save",
         lambda self, samples, state: saves.append(samples),
     )
     succeeded(await run(tmp_path, 5, hosts=[*"aabbb"], save_every=every))
@@ -173,7 +174,7 @@ async def test_with_no_good_checkpoint_a_run_does_not_start_afresh_in_silence(tm
 
 async def test_a_later_format_is_refused_and_left_alone(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_format, "FORMAT", 2)
+        patch.setattr(file_format, "FORMAT", 2)
         await run(tmp_path, after=stop_at(2))
     (result,) = await run(tmp_path)
     assert isinstance(result, ConfigError) and "has the format 2" in str(result)
@@ -182,13 +183,13 @@ async def test_a_later_format_is_refused_and_left_alone(tmp_path, monkeypatch):
 @given(st.data())
 def test_a_file_with_any_byte_changed_is_damaged_or_reads_the_same(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "changed"
-    _format.write(path, state := {"a": [1, (2.5, None)], "b": np.int8(3)})
+    file_format.write(path, state := {"a": [1, (2.5, None)], "b": np.int8(3)})
     content = bytearray(path.read_bytes())
     content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
     path.write_bytes(content)
     try:
-        read = _format.read(path)
-    except _format.Damaged:
+        read = file_format.read(path)
+    except file_format.Damaged:
         return
     assert read == state  # The byte was padding.
 
@@ -203,8 +204,8 @@ def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
         "a": {"b": np.zeros(1)},
     }
     tensors = [torch.ones((), dtype=torch.bfloat16), torch.ones(2, dtype=torch.complex64)]
-    _format.write(tmp_path / "file", [state, tensors])
-    read, read_tensors = _format.read(tmp_path / "file")
+    file_format.write(tmp_path / "file", [state, tensors])
+    read, read_tensors = file_format.read(tmp_path / "file")
     np.testing.assert_equal(read, state)
     assert repr([read["plain"], read["odd"]]) == repr([state["plain"], state["odd"]])
     torch.testing.assert_close(read_tensors, tensors)
@@ -374,7 +375,8 @@ def test_a_forward_pass_during_the_save_on_sigterm_does_not_tear_it(processes):
         import safetensors.numpy
         import trio
 
-        from nexus_elastic.training import _format, open_worker
+        from nexus_elastic.training import open_worker
+        from nexus_elastic.training._checkpoints import file_format
         from support.models import SGD, Model
 
         hashed, counted, save = threading.Event(), threading.Event(), safetensors.numpy.save_file
@@ -394,7 +396,7 @@ def test_a_forward_pass_during_the_save_on_sigterm_does_not_tear_it(processes):
             model.buffers["batches"] += 1
             counted.set()
             assert (await worker.step(0)).shutdown
-            assert _format.read("saved/checkpoint-000000000000.safetensors")["epoch"] == 0
+            assert file_format.read("saved/checkpoint-000000000000.safetensors")["epoch"] == 0
 
     processes.check(1, main)
 

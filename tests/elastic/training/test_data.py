@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from nexus_elastic.training import CachedDataset, Cadence, Sync, open_worker
-from nexus_elastic.training._data import permutation
+from nexus_elastic.training._data.batches import permutation
 from nexus_trio.testing import open_simulation
 from support.models import SGD, Model, fit, order, succeeded
 

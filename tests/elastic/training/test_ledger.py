@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nexus_elastic.training._ledger import Ledger, count, join, remove, take
+from nexus_elastic.training._data.ledger import Ledger, count, join, remove, take
 
 places = st.sets(st.integers(0, 30))
 

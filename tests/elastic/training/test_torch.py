@@ -255,7 +255,7 @@ async def test_mistakes_that_would_train_wrongly_in_silence_are_refused():
 
 def test_batches_are_moved_to_the_models_device():
     """The meta device stands in for a GPU. It holds no values, so no worker can open on it."""
-    from nexus_elastic.training._torch import TorchReplica
+    from nexus_elastic.training._models.torch import TorchReplica
 
     model = nn.Linear(1, 1, device="meta")
     options = SimpleNamespace(max_grad_norm=None, scaler=None)

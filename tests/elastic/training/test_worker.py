@@ -380,7 +380,7 @@ async def test_a_long_evaluation_counts_as_progress(sim, monkeypatch):
         await trio.sleep(100)
         fn()
 
-    monkeypatch.setattr("nexus_elastic.training._evaluation.in_thread", slow_thread)
+    monkeypatch.setattr("nexus_elastic.training._reporting.evaluation.in_thread", slow_thread)
     options = {"evaluate": lambda model: "done", "config": Config(timeout=2, stall_timeout=2)}
     states = succeeded(await sim.run(2, lambda: fit_points(**options)))
     assert [each.evaluations for each in states] == [{0: "done"}] * 2

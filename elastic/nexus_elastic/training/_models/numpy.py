@@ -9,9 +9,9 @@ import numpy as np
 
 from nexus_trio.lowlevel import Array
 
-from ._checks import check_methods
-from ._nested import stack
-from ._options import Options
+from .._checks import check_methods
+from .._nested import stack
+from .._options import Options
 
 _PROTOCOL = (
     "model must be a torch.nn.Module, or have the dicts `params` and `grads`, and optionally "

@@ -10,10 +10,10 @@ from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import check_value, ungrouped
 
-from ._format import check_storable
-from ._nested import map_leaves
-from ._run import Run
-from ._threads import in_thread
+from .._checkpoints.file_format import check_storable
+from .._nested import map_leaves
+from .._run import Run
+from .._threads import in_thread
 
 _PULSE = 0.25  # Seconds.
 

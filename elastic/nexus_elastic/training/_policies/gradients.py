@@ -8,10 +8,10 @@ import numpy as np
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array
 
-from ._flat import Flat
-from ._options import Options
-from ._progress import RoundReport
-from ._replica import Replica
+from .._models.replica import Replica
+from .._options import Options
+from .._progress import RoundReport
+from .flat import Flat
 
 logger = logging.getLogger("nexus_trio")
 

@@ -7,11 +7,11 @@ import trio
 
 from nexus_trio.lowlevel import Array
 
-from ._ledger import Spans
-from ._nested import unstack
-from ._options import Options
-from ._replica import Replica
-from ._values import Batch
+from .._models.replica import Replica
+from .._nested import unstack
+from .._options import Options
+from .._values import Batch
+from .ledger import Spans
 
 
 def permutation(seed: int, epoch: int, size: int) -> Array:

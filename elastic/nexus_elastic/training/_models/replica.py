@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from nexus_trio.lowlevel import Array
 
-from ._options import Options
+from .._options import Options
 
 
 class Replica(Protocol):
@@ -68,10 +68,10 @@ class Replica(Protocol):
 def make_replica(model: Any, optimizer: Any, options: Options) -> Replica:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
-        from ._torch import TorchReplica
+        from .torch import TorchReplica
 
         return TorchReplica(model, optimizer, options)
-    from ._numpy import NumpyReplica
+    from .numpy import NumpyReplica
 
     return NumpyReplica(model, optimizer, options)
 

@@ -15,7 +15,7 @@ import attrs
 
 from nexus_trio import ConfigError
 
-from . import _format
+from . import file_format
 
 _NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
 _PARTIAL = ".partial-"
@@ -54,8 +54,8 @@ class Checkpoints:
         refusals: list[str] = []
         for samples, path in self._list():
             try:
-                return Found(str(path), samples, _format.read(path), refusals)
-            except _format.Damaged as error:
+                return Found(str(path), samples, file_format.read(path), refusals)
+            except file_format.Damaged as error:
                 self._damaged.add(path)
                 refusals.append(f"{path} is damaged: {error}")
         return Found(refusals=refusals)
@@ -81,7 +81,7 @@ class Checkpoints:
     def _write(self, path: Path, state: Any) -> None:
         # In a folder of its own, since safetensors may make temporary files beside its target.
         with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=self._folder) as folder:
-            _format.write(partial := Path(folder, "checkpoint"), state)
+            file_format.write(partial := Path(folder, "checkpoint"), state)
             shutil.copymode(self._folder / ".lock", partial)  # As the umask has it.
             _sync(partial)
             partial.replace(path)
@@ -104,8 +104,8 @@ class Checkpoints:
 
 def _is_good(path: Path) -> bool:
     try:
-        _format.read(path)
-    except _format.Damaged:
+        file_format.read(path)
+    except file_format.Damaged:
         return False
     return True
 

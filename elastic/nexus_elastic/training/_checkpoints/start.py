@@ -7,12 +7,12 @@ from nexus_collectives import all_gather_values, broadcast_value
 from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator, ConfigError
 
-from ._checkpoints import Checkpoints, Found
-from ._format import check_storable
-from ._options import check_equal
-from ._progress import RoundReport
-from ._run import Run
-from ._threads import in_thread
+from .._options import check_equal
+from .._progress import RoundReport
+from .._run import Run
+from .._threads import in_thread
+from .file_format import check_storable
+from .folder import Checkpoints, Found
 
 logger = logging.getLogger("nexus_trio")
 

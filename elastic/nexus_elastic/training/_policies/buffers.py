@@ -10,9 +10,9 @@ import numpy as np
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array
 
-from ._flat import Flat
-from ._progress import RoundReport
-from ._replica import Replica, is_float
+from .._models.replica import Replica, is_float
+from .._progress import RoundReport
+from .flat import Flat
 
 
 class BufferAverager:

@@ -13,8 +13,8 @@ import numpy as np
 
 from nexus_trio.lowlevel import Array, decode_value, encode_value
 
-from ._data import dataset_size, read_samples
-from ._options import PathLike
+from .._options import PathLike
+from .batches import dataset_size, read_samples
 
 _BOOKKEEPING = 256  # The bytes that Python needs for each entry.
 

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from ._checks import check_methods
+from .._checks import check_methods
 
 
 class Schedule:

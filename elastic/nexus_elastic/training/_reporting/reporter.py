@@ -20,11 +20,11 @@ from nexus_elastic import ElasticWorld
 from nexus_trio import ConfigError, Member
 from nexus_trio.lowlevel import is_simulated
 
-from ._ledger import count
-from ._nested import map_leaves
-from ._policies import Local
-from ._progress import RoundReport
-from ._run import Run
+from .._data.ledger import count
+from .._nested import map_leaves
+from .._policy import Local
+from .._progress import RoundReport
+from .._run import Run
 
 _REDRAW = 0.1  # Seconds.
 _WIDTH = 20

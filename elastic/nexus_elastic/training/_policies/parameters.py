@@ -12,10 +12,10 @@ from nexus_collectives import all_reduce
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array
 
-from ._flat import Flat
-from ._policies import Async, Local
-from ._progress import RoundReport
-from ._replica import Replica
+from .._models.replica import Replica
+from .._policy import Async, Local
+from .._progress import RoundReport
+from .flat import Flat
 
 
 def weights(steps: Sequence[int], gamma: float) -> list[float]:

@@ -9,9 +9,9 @@ import torch
 
 from nexus_trio.lowlevel import Array, as_array, to_tensor
 
-from ._checks import check_methods
-from ._nested import map_leaves
-from ._options import Options
+from .._checks import check_methods
+from .._nested import map_leaves
+from .._options import Options
 
 
 class TorchReplica:

@@ -1,0 +1,1 @@
+"""Datasets, their batches, and which samples have yet to be committed."""

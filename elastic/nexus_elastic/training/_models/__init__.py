@@ -1,0 +1,1 @@
+"""Adapters for the program's model, optimizer and scheduler."""
