@@ -244,8 +244,8 @@ def new_origin(founder: RankInfo, beacons: bool) -> Origin:
 def complete_info(
     info: RankInfo, member_id: int, own_address: str, origin: Origin | None
 ) -> RankInfo:
-    """The `RankInfo` of a member. It fills in the address of a rank that shares this host and could not
-    tell it by itself."""
+    """The `RankInfo` of a member. It fills in the address of a rank that shares this host and
+    could not tell it by itself."""
 
     def fill(address: str) -> str:
         host, port = network_address(address) or ("", 0)

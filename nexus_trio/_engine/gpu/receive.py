@@ -1,7 +1,8 @@
 """Completes a receive where the message or the buffer has GPU arrays.
 
-Such a message is never diverted. It collects in its `MessageBuffer`, each piece in the kind of memory in
-which it came, and is copied to its arrays at the end. So a cancellation leaves it as it was.
+Such a message is never diverted. It collects in its `MessageBuffer`, each piece in the kind of
+memory in which it came, and is copied to its arrays at the end. So a cancellation leaves it as it
+was.
 """
 
 from collections.abc import Callable

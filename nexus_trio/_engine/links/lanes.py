@@ -171,7 +171,7 @@ class LaneLink:
         return room
 
     # A `Link`'s room and backlog are one for all frames, so by those alone a full bulk lane would
-    # still hold up the rest. `Peer` therefore uses these two as well.
+    # still hold up the rest. `LinkDriver` therefore uses these two as well.
 
     def _queue(self, frame: tuple[bytes, memoryview]) -> None:
         """Take a frame that `send` has just refused. In a queue above, it would block all lanes."""
