@@ -23,7 +23,7 @@ from nexus_trio import (
     RemoteError,
     open_world,
 )
-from nexus_trio._launcher.exits import Exit, Ledger, Standing
+from nexus_trio._launcher.exits import Exit, ExitLog, Standing
 from nexus_trio._site import SITE
 from nexus_trio._startup.messages import Origin, Participant, Previous, RankInfo
 from nexus_trio._startup.round import Round
@@ -594,19 +594,19 @@ async def test_blame_goes_by_the_launchers_numbers_when_the_ranks_have_moved_up(
 
 
 def test_a_replacement_that_was_left_behind_is_no_survivor():
-    ledger = Ledger(2, 1, 9)
-    ledger.record(Exit(1, "the first to die", "", -9, "replaced"))
-    fate = ledger.judge(1, Standing("running", behind=True), outsider=True, ending=False)
-    ledger.record(Exit(1, "its replacement", "", 1, fate, outsider=True))
-    assert not ledger.has_failed
-    ledger.record(Exit(0, "the last member", "", -9, "failed"))
-    assert ledger.has_failed
+    exit_log = ExitLog(2, 1, 9)
+    exit_log.record(Exit(1, "the first to die", "", -9, "replaced"))
+    fate = exit_log.judge(1, Standing("running", behind=True), outsider=True, ending=False)
+    exit_log.record(Exit(1, "its replacement", "", 1, fate, outsider=True))
+    assert not exit_log.has_failed
+    exit_log.record(Exit(0, "the last member", "", -9, "failed"))
+    assert exit_log.has_failed
 
 
 def test_a_restarted_launcher_whose_ranks_were_all_left_behind_has_failed():
-    ledger = Ledger(2, 1, 9)
-    ledger.lose_touch([])
-    ledger.record(Exit(1, "its rank", "", 1, "replaced"))
-    ledger.record(Exit(1, "the replacement", "", 1, "behind", outsider=True))
-    ledger.close()
-    assert (ledger.has_failed, ledger.first_cause({}).name) == (True, "its rank")
+    exit_log = ExitLog(2, 1, 9)
+    exit_log.lose_touch([])
+    exit_log.record(Exit(1, "its rank", "", 1, "replaced"))
+    exit_log.record(Exit(1, "the replacement", "", 1, "behind", outsider=True))
+    exit_log.close()
+    assert (exit_log.has_failed, exit_log.first_cause({}).name) == (True, "its rank")
