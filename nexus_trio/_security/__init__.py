@@ -1,1 +1,1 @@
-"""The cluster key, the handshake that proves it, and the encryption of streams."""
+"""Who may take part in a job, and what protects its traffic."""

@@ -34,7 +34,7 @@ from .._sockets import stays_on_host
 from .._transport import Traits
 from .tls import Session, TlsStream
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 ANYONE = bytes(16)
 
 _MAGIC = b"nexus-trio"

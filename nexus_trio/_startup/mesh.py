@@ -20,7 +20,7 @@ from .._engine.links.streams import StreamLink
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
 from .._security.auth import Credentials
-from .._security.tls import TlsLink, TlsStream
+from .._security.tls import TlsStream
 from .._site import is_simulated
 from .._sockets import ends_of, limit_silence, tcp_socket_of
 from .._transport import Link, Traits
@@ -390,6 +390,11 @@ class Mesh:
     async def _open_link(self, name: str, channel: Channel, pair: _Pair) -> AsyncIterator[Link]:
         transport, stream = self._transports[name], channel.stream
         bare = stream.transport_stream if isinstance(stream, TlsStream) else stream
+        secrets = None
+        if isinstance(stream, TlsStream) and not transport.traits.device:
+            from .._security import records  # A job on one host never pays for the import.
+
+            secrets = await records.exchange_secrets(stream, dialed=pair.dialed)
         limit_silence(bare, inf)  # From here on, the lifeline tells whether the peer is there.
         if tcp_socket_of(bare) is not None:
             pair.over_tcp.add(name)
@@ -399,10 +404,7 @@ class Mesh:
         else:
             opening = nullcontext(StreamLink(bare))
         async with bare, opening as link:
-            if isinstance(stream, TlsStream) and not transport.traits.device:
-                yield TlsLink(link, stream.session)
-            else:
-                yield link
+            yield link if secrets is None else records.EncryptedLink(link, *secrets)
 
     async def _keep(self, manager: AbstractAsyncContextManager[T], pair: _Pair) -> T:
         @asynccontextmanager

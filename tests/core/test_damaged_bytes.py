@@ -38,8 +38,7 @@ from nexus_trio._engine.links.driver import LinkDriver
 from nexus_trio._engine.links.streams import LoopLink
 from nexus_trio._errors import ProtocolError
 from nexus_trio._security.auth import Credentials
-from nexus_trio._security.certificate import make_context
-from nexus_trio._security.tls import Session, TlsLink, TlsStream
+from nexus_trio._security.records import EncryptedLink
 from nexus_trio._startup import messages
 from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD, Framer, decode_value, encode_value
 from nexus_trio.testing import open_simulation
@@ -213,23 +212,26 @@ async def test_the_handshake_with_its_tls(direction, autojump_clock):
     assert failures > 40
 
 
-async def test_an_encrypted_link():
-    contexts = {dialed: make_context(KEY.encode(), dialed=dialed) for dialed in (True, False)}
-    dice = random.Random(0)
-    for _ in range(60):
-        sessions = [Session(context, dialed=dialed) for dialed, context in contexts.items()]
-        async with trio.open_nursery() as nursery:
-            for stream, session in zip(memory_stream_pair(), sessions, strict=True):
-                nursery.start_soon(TlsStream(stream, session).shake_hands)
-        wire, records, frames = LoopLink(), [], []
-        sender, receiver = (TlsLink(wire, session) for session in sessions)
-        for head, payload in FRAMES:
-            assert sender.send(head, memoryview(payload))
-        drain(wire, records)
-        wire.send(b"", memoryview(damage(b"".join(each for _, each in records), dice)))
-        with memory_below(MiB), suppress(ProtocolError):
-            drain(receiver, frames)
-        assert frames == FRAMES[: len(frames)]
+def test_an_encrypted_link():
+    secrets = b"o" * 32, b"b" * 32
+    sender, records = EncryptedLink(wire := LoopLink(), *secrets), []
+    for head, payload in FRAMES:
+        assert sender.send(head, memoryview(payload))
+    drain(wire, records)
+    sound = b"".join(Framer.prefix(sizes, record) + record for sizes, record in records)
+    refused = 0
+    with memory_below(8 * MiB):
+        for data in variants(sound):
+            framer, frames = Framer(), []
+            framer.polled = False
+            framer.space()[: len(data)] = data
+            try:
+                framer.fill(len(data))
+                drain(EncryptedLink(framer, *secrets[::-1]), frames)
+            except (EOFError, ProtocolError):
+                refused += 1
+            assert frames == FRAMES[: len(frames)]
+    assert refused > 1000
 
 
 def test_a_ring_in_shared_memory():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -12,6 +13,7 @@ from nexus_collectives import all_reduce, barrier
 from nexus_transports.fabric import EmulatedFabric, FabricTransport
 from nexus_transports.tcp import TcpTransport
 from nexus_trio import AuthError, Config, NexusError, PeerFailed, open_world, run_local
+from nexus_trio._security import records
 from support import KEY
 from support.every_collective import check
 from support.hosts import PORT, succeed
@@ -85,8 +87,30 @@ async def test_a_bit_that_is_changed_on_the_way_gives_an_error_and_no_wrong_numb
 @pytest.mark.parametrize(
     "plugin", [TcpTransport, PlainStreams, FabricTransport.using(EmulatedFabric(), "emu0")]
 )
-async def test_every_collective_works_through_tls(plugin):
+async def test_every_collective_works_encrypted_and_across_key_updates(plugin, monkeypatch):
+    monkeypatch.setattr(records, "_RECORDS_PER_KEY", 5)
     await run_local(3, check, config=Config(transports=[plugin], encrypt=True))
+
+
+@each_plugin
+async def test_a_relay_does_not_find_the_secrets_of_a_link(free_address, plugin, monkeypatch):
+    def note(inner, *pair, real=records.EncryptedLink):
+        secrets.update(pair)
+        return real(inner, *pair)
+
+    monkeypatch.setattr(records, "EncryptedLink", note)
+    secrets, tap = set(), Tap()
+    assert not await on_two_machines(barrier, tap, plugin, free_address)
+    assert len(secrets) == 2 and not any(map(tap.saw, secrets))
+
+
+def test_a_job_on_one_host_does_not_import_cryptography():
+    code = (
+        "import sys, trio, nexus_trio, nexus_collectives; "
+        "trio.run(nexus_trio.run_local, 2, nexus_collectives.barrier); "
+        "print('cryptography' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 @pytest.mark.parametrize("busy", [False, True])
