@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from ._member import Member
     from ._remote.caller import call, open_remote_nursery
     from ._remote.server import serve
+    from ._shared import shared_zeros
     from ._transport import Traits
     from ._world import open_world
 
@@ -51,6 +52,7 @@ __all__ = [
     "open_world",
     "run_local",
     "serve",
+    "shared_zeros",
 ]
 
 # Names load on first use, since pytest imports this package for its plugin in every project.
@@ -66,6 +68,7 @@ _MODULES = {
     "open_world": "._world",
     "run_local": "._local",
     "serve": "._remote.server",
+    "shared_zeros": "._shared",
 }
 
 if not _typing.TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -15,7 +15,7 @@ def test_the_demo_loses_a_rank_and_no_sample_and_needs_no_torch(processes):
     alone = finish(processes.start(ROOT / "examples" / "digits.py", "--save=one"))
     assert alone.returncode == 0, alone.stderr
     assert "SIGKILL" in job.stderr
-    accuracies = re.findall(r"between 30 and 30 times; .* ([\d.]+)%", job.stdout)
+    accuracies = re.findall(r"exactly 30 times; .* ([\d.]+)%", job.stdout)
     assert len(accuracies) == 3 and float(accuracies[0]) >= 95
     with (
         np.load(processes.folder / "four.npz") as four,

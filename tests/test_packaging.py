@@ -13,6 +13,7 @@ from support import ROOT
 from support.docs_code import code_blocks
 from support.marks import exhaustive
 
+C_MODULES = ["nexus_trio._native", "nexus_transports.shm._rings", "nexus_transports.tcp._frames"]
 PACKAGES = ["nexus_trio", "nexus_transports", "nexus_collectives", "nexus_elastic"]
 
 
@@ -36,7 +37,7 @@ def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, 
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     if origin == "wheel":
         run(*pip, "wheel", *offline, source, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
+        (requirement,) = tmp_path.glob("*-cp311-abi3-*.whl")
     else:
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
@@ -46,7 +47,7 @@ def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, 
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(*pip, "--python", home / "bin/python", "install", "-I", *offline, requirement, cwd=tmp_path)
     shutil.rmtree(source)
-    for module in ("nexus_collectives._sums", "nexus_transports.shm._fast_rings"):
+    for module in C_MODULES:
         is_built = has_compiler and find_spec(module) is not None
         assert any(site.glob(module.replace(".", "/") + "*.so")) == is_built
 
@@ -54,8 +55,11 @@ def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, 
     (home / "hello.py").write_text(example)
     prompt, *expected = shown.splitlines()
     program, *arguments = prompt.removeprefix("$ ").split()
-    output = run(home / "bin" / program, *arguments, cwd=home)
-    assert sorted(output.splitlines()) == sorted(expected)
+    job = subprocess.run(
+        [home / "bin" / program, *arguments], cwd=home, capture_output=True, text=True
+    )
+    assert sorted(job.stdout.splitlines()) == sorted(expected), job.stderr
+    assert job.stderr.count("without a C compiler") == (0 if is_built else len(expected))
     for package in PACKAGES:
         code = f"import {package}; print({package}.__path__[0])"
         assert run(home / "bin/python", "-c", code, cwd=home).strip() == str(site / package)

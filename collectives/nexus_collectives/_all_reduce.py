@@ -3,16 +3,24 @@
 from typing import Any
 
 import numpy as np
+import trio
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import Array, footprint
+from nexus_trio._internal import is_shared, persist, repeat, run_schedule
+from nexus_trio.lowlevel import Array, Call, GpuArray, footprint
 
+from ._algorithms.table import Plan, all_reduce_schedule, make_plan
 from ._arguments import SCALARS, Form, input_array, result_array
+from ._barrier import vote_within
 from ._integers import is_exact, reduce_exactly
-from ._plans import make_plan, reduce_blocks
-from ._reduction import operator_name
+from ._operators import operator_name
+
+# Two ranks swap copies of an array below this size. The copies stay in their caches, whereas lines
+# that the other has read in place must be taken back from it, at twice the time on an AMD EPYC.
+_CACHE = 32 * 2**20
 
 
+@trio.lowlevel.enable_ki_protection
 async def all_reduce(
     comm: Communicator,
     x: Any,
@@ -36,6 +44,9 @@ async def all_reduce(
         algorithm: ``auto``, ``recursive_doubling``, ``halving_doubling``, ``ring``, ``direct`` or
             ``ordered``. The bits of ``ordered`` depend on neither array size nor transport.
     """
+    if repeated := repeat(comm, x, out, tag, "all_reduce", op, algorithm):
+        await repeated
+        return x if out is None else out
     async with comm.open_call(tag) as call:
         if type(op) is not str:
             operator_name(op)  # Checks it, before it is hashed.
@@ -50,16 +61,20 @@ async def all_reduce(
         result = source if out is None else _result_array(source, out)
         plan = make_plan(source.dtype, source.shape, op, algorithm, call.network)
         await call.begin(plan.signature)
-        if call.size == 1:
-            np.copyto(result, source)
-        elif result is source and plan.is_one_block and source.flags.c_contiguous:
-            flat = source.ravel()
-            await plan.reducer(call, flat, flat, plan.reduction)
-        else:
-            await reduce_blocks(call, source, result, plan)
+        await follow(call, plan, source, result)
+        if source is x and plan.alternative is None:
+            persist(call, all_reduce_schedule(plan, call.rank), x, "all_reduce", op, algorithm)
     if out is not None:
         return out
     return Form.of(x).restore(result) if isinstance(x, SCALARS) else x
+
+
+async def follow(call: Call, plan: Plan, source: Array, result: Array) -> None:
+    """Carry out a plan in a call that has begun."""
+    if plan.alternative is not None:
+        prefers_it = isinstance(source, GpuArray) or (source.nbytes > _CACHE and is_shared(source))
+        plan = plan.alternative if await vote_within(call, prefers_it) else plan
+    await run_schedule(call, all_reduce_schedule(plan, call.rank), source, result)
 
 
 def _result_array(source: Array, out: Any) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from nexus_trio._internal import check_scalar
 from nexus_trio.lowlevel import Array, GpuArray, as_array, is_tensor, to_tensor
 
-from ._blocks import native
+from ._operators import native
 
 SCALARS = (int, float, complex, np.generic)
 

@@ -1,31 +1,49 @@
-"""`barrier`."""
+"""`barrier`, and the vote, which is a barrier that carries one bit."""
+
+import numpy as np
+import trio
 
 from nexus_trio import Communicator
+from nexus_trio._internal import persist, repeat, run_schedule
 from nexus_trio.lowlevel import Call
 
-from ._blocks import NOTHING
-from ._trees import report_up, stream_down, tree_for
+from ._algorithms.barrier import barrier_schedule, vote_schedule
 
 
+@trio.lowlevel.enable_ki_protection
 async def barrier(comm: Communicator, *, tag: int = 0) -> None:
     """Return once every rank has called this.
 
     Dissemination: each rank signals the one at distance 1, 2, 4 and so on. log p steps, no bytes.
     On a sparse topology, the word goes up a tree of direct links and down again.
     """
+    if repeated := repeat(comm, None, None, tag, "barrier"):
+        await repeated
+        return
     async with comm.open_call(tag) as call:
         await call.begin("barrier()")
-        await hear_from_all(call)
+        schedule = barrier_schedule(call.network, call.rank)
+        await run_schedule(call, schedule)
+        persist(call, schedule, None, "barrier")
 
 
-async def hear_from_all(call: Call) -> None:
-    if call.network.neighbours is not None:
-        node = tree_for(0, call, 0)
-        await report_up(call, node)
-        await stream_down(call, node)
-        return
-    distance = 1
-    while distance < call.size:
-        await call.send(NOTHING, (call.rank + distance) % call.size)
-        await call.recv((call.rank - distance) % call.size, NOTHING)
-        distance *= 2
+@trio.lowlevel.enable_ki_protection
+async def vote(comm: Communicator, signature: str, ballot: bool) -> bool:
+    """A call on tag 0 that returns whether any rank's `ballot` is true. log p steps."""
+    result = np.array(ballot)
+    if repeated := repeat(comm, result, None, 0, "vote", signature):
+        await repeated
+        return bool(result)
+    async with comm.open_call(0) as call:
+        await call.begin(signature)
+        schedule = vote_schedule(call.size, call.rank)
+        await run_schedule(call, schedule, result)
+        persist(call, schedule, result, "vote", signature)
+    return bool(result)
+
+
+async def vote_within(call: Call, ballot: bool) -> bool:
+    """The same in a call that has begun."""
+    result = np.array(ballot)
+    await run_schedule(call, vote_schedule(call.size, call.rank), result)
+    return bool(result)

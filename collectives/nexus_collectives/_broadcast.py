@@ -3,17 +3,21 @@
 from typing import TypeVar
 
 import numpy as np
+import trio
 
 from nexus_trio import Communicator
+from nexus_trio._internal import Schedule, persist, repeat, run_schedule
 from nexus_trio.lowlevel import Array, Call, as_array, describe_array
 
+from ._algorithms.broadcast import broadcast_schedule
 from ._arguments import check_root
 from ._layout import check_announced
-from ._trees import report_up, stream_down, tree_for
+from ._operators import native
 
 T = TypeVar("T")
 
 
+@trio.lowlevel.enable_ki_protection
 async def broadcast(comm: Communicator, x: T, root: int = 0, *, tag: int = 0) -> T:
     """Copy the root's `x` into `x` on every other rank, and return `x`.
 
@@ -24,22 +28,31 @@ async def broadcast(comm: Communicator, x: T, root: int = 0, *, tag: int = 0) ->
     more goes down a chain instead: 2(p - 1) steps until the first chunk is through, and n bytes.
     The tree enters each host once, and on a sparse topology it keeps to direct links.
     """
+    if repeated := repeat(comm, x, None, tag, "broadcast", root):
+        await repeated
+        return x
     async with comm.open_call(tag) as call:
         root = check_root(root, call.size)
         array = as_array(x, writable=call.rank != root)
         await call.begin(f"broadcast({describe_array(array)}, root={root})")
-        node = tree_for(array.nbytes, call, root)
-        await report_up(call, node)
-        await stream_down(call, node, array)
+        schedule = schedule_for(call, array, root, roll_call=True)
+        await run_schedule(call, schedule, array)
+        if array is x:
+            persist(call, schedule, array, "broadcast", root)
     return x
 
 
-async def broadcast_bytes(call: Call, data: Array | None, root: int) -> Array:
+def schedule_for(call: Call, array: Array, root: int, *, roll_call: bool) -> Schedule:
+    dtype = native(array.dtype)
+    return broadcast_schedule(call.network, call.rank, root, array.size, dtype, roll_call)
+
+
+async def broadcast_bytes(call: Call, data: Array | None, root: int, *, roll_call: bool) -> Array:
     """Give all ranks the root's bytes, of which the others do not know the length."""
     length = np.array([0 if data is None else data.size], np.int64)
-    await stream_down(call, tree_for(0, call, root), length)
+    await run_schedule(call, schedule_for(call, length, root, roll_call=roll_call), length)
     if data is None:
         check_announced(int(length[0]))
         data = np.empty(length[0], np.uint8)
-    await stream_down(call, tree_for(data.size, call, root), data)
+    await run_schedule(call, schedule_for(call, data, root, roll_call=False), data)
     return data

@@ -5,13 +5,12 @@ from typing import TypeVar
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio._internal import JOURNALS
+from nexus_trio._internal import JOURNALS, unify_nans
 from nexus_trio.lowlevel import GpuArray, as_array, decode_value, describe_array, encode_value
 
 from ._broadcast import broadcast_bytes
 from ._compressors import Compressor
-from ._nans import unify_nans
-from ._reduction import resolve_reduction
+from ._operators import resolve_reduction
 
 T = TypeVar("T")
 
@@ -63,11 +62,13 @@ async def all_reduce_compressed(
 
         total[...] = 0
         for rank in range(call.size):
-            encoded = await broadcast_bytes(call, mine if rank == call.rank else None, rank)
+            own = mine if rank == call.rank else None
+            encoded = await broadcast_bytes(call, own, rank, roll_call=False)
             payload, odd_indices, odd_values = decode_value(encoded)
             compressor.add_to(total, payload)
             total[odd_indices] += odd_values
-        reduction.finish(total)
+        if reduction.divisor is not None:
+            total /= reduction.divisor
         unify_nans(total)
         if not reduction.reproducible:  # A ufunc leaves the padding of a long double as it is.
             total = np.positive(total, out=np.zeros_like(total))

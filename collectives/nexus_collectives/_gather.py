@@ -1,17 +1,15 @@
 """`all_gather` and `gather`. Shapes may differ by rank, so layouts go round before the data."""
 
-import math
 from typing import Any
 
-from nexus_trio import Communicator
-from nexus_trio.lowlevel import MAX_PAYLOAD, Array, Call, dtype_name
+from nexus_trio import Communicator, NexusError
+from nexus_trio._internal import run_schedule
+from nexus_trio.lowlevel import Array, Call, dtype_name
 
+from ._algorithms.gather import all_gather_schedule, gather_schedule, rows_schedule
 from ._arguments import check_root, input_array
-from ._blocks import NOTHING
-from ._hosts import Among, ranks_by_host
 from ._layout import Layout, allocate_all, restore_all
-from ._transfer import FEW_RANKS, transfer, transfer_packed
-from ._trees import binomial, binomial_subtree, stream_down, tree_for
+from ._operators import native
 
 
 async def all_gather(comm: Communicator, x: Any, *, out: Any = None, tag: int = 0) -> Any:
@@ -30,7 +28,7 @@ async def all_gather(comm: Communicator, x: Any, *, out: Any = None, tag: int = 
         layouts = await _share_layouts(call, Layout.of(x, source))
         results = allocate_all(layouts, out, source)
         results[call.rank][...] = source
-        await share(call, results)
+        await _share(call, results)
     return restore_all(layouts, results, out)
 
 
@@ -47,42 +45,14 @@ async def gather(
         source = input_array(x)
         await call.begin(f"gather({dtype_name(source.dtype)}, root={root})")
         layouts = await _share_layouts(call, Layout.of(x, source))
-        held = {call.rank: source}
+        results = [source]
         if call.rank == root:
             results = allocate_all(layouts, out, source)
             results[root][...] = source
-            held = dict(enumerate(results))
-        if fits_a_tree(layouts):
-            await _gather_up(call, root, layouts, held)
-        elif call.rank == root:
-            await transfer(call, [], {rank: held[rank] for rank in held if rank != root})
-        else:
-            await transfer(call, [(source, [root])], {})
+        lengths = tuple([each.length for each in layouts])
+        schedule = gather_schedule(call.rank, root, lengths, native(source.dtype))
+        await run_schedule(call, schedule, *results)
     return restore_all(layouts, results, out) if call.rank == root else None
-
-
-def fits_a_tree(layouts: list[Layout]) -> bool:
-    """Whether passing the arrays through other ranks saves more steps than it costs in copies."""
-    nbytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in layouts)
-    return len(layouts) > 3 and nbytes <= MAX_PAYLOAD
-
-
-async def _gather_up(call: Call, root: int, layouts: list[Layout], held: dict[int, Array]) -> None:
-    node = binomial(call.rank, call.size, root)
-    subtree = binomial_subtree(call.rank, call.size, root)
-    mine = held[call.rank]
-    held |= {rank: layouts[rank].allocate(None, mine) for rank in subtree if rank not in held}
-    for child in reversed(node.children):
-        theirs = [held[rank] for rank in binomial_subtree(child, call.size, root)]
-        await transfer_packed(call, None, [], child, theirs)
-    if node.parent is not None:
-        await transfer_packed(call, node.parent, [held[rank] for rank in subtree], None, [])
-
-
-async def _share_layouts(call: Call, mine: Layout) -> list[Layout]:
-    encoded = [mine.encode() if rank == call.rank else Layout.blank() for rank in range(call.size)]
-    await share(call, encoded)
-    return list(map(Layout.decode, encoded))
 
 
 async def share_bytes(call: Call, mine: Array) -> list[Array]:
@@ -90,42 +60,21 @@ async def share_bytes(call: Call, mine: Array) -> list[Array]:
     layouts = await _share_layouts(call, Layout.of(mine, mine))
     results = allocate_all(layouts, None, mine)
     results[call.rank] = mine
-    await share(call, results)
+    await _share(call, results)
     return results
 
 
-async def share(call: Call, arrays: list[Array]) -> None:
+async def _share_layouts(call: Call, mine: Layout) -> list[Layout]:
+    rows = Layout.blanks(call.size)
+    rows[call.rank] = mine.encode()
+    await run_schedule(call, rows_schedule(call.network, call.rank, len(rows[0]), rows.dtype), rows)
+    layouts = list(map(Layout.decode, rows))
+    if any(each.dtype != layouts[call.rank].dtype for each in layouts):
+        raise NexusError("another rank has sent a layout whose dtype is not that of its call")
+    return layouts
+
+
+async def _share(call: Call, arrays: list[Array]) -> None:
     """Each rank holds its own of `arrays`. Fill in the others."""
-    rank, size = call.rank, call.size
-    if (hosts := ranks_by_host(call.network)) is not None:
-        await _share_in_two_levels(call, arrays, hosts)
-    elif size <= FEW_RANKS and call.network.neighbours is None:
-        others = {other: arrays[other] for other in range(size) if other != rank}
-        await transfer(call, [(arrays[rank], list(others))], others)
-    elif sum(each.nbytes for each in arrays) <= MAX_PAYLOAD:
-        mine_first = arrays[rank:] + arrays[:rank]
-        held = 1
-        while held < size:
-            incoming = mine_first[held : 2 * held]
-            outgoing = mine_first[: len(incoming)]
-            dest, source = (rank - held) % size, (rank + held) % size
-            await transfer_packed(call, dest, outgoing, source, incoming)
-            held *= 2
-    else:
-        for step in range(size - 1):
-            outgoing_now = [(arrays[rank - step], [(rank + 1) % size])]
-            await transfer(call, outgoing_now, {(rank - 1) % size: arrays[rank - step - 1]})
-
-
-async def _share_in_two_levels(call: Call, arrays: list[Array], hosts: list[list[int]]) -> None:
-    """Each array crosses into each other host once."""
-    local = next(ranks for ranks in hosts if call.rank in ranks)
-    within = Among(call, local)
-    await share(within, [arrays[rank] for rank in local])
-    for index in range(max(map(len, hosts))):
-        turn = [arrays[ranks[index]] if index < len(ranks) else NOTHING for ranks in hosts]
-        if call.rank == local[0]:
-            await share(Among(call, [ranks[0] for ranks in hosts]), turn)
-        for ranks, array in zip(hosts, turn, strict=True):
-            if ranks is not local:
-                await stream_down(within, tree_for(array.nbytes, within, 0), array)
+    lengths, dtype = tuple([each.size for each in arrays]), native(arrays[call.rank].dtype)
+    await run_schedule(call, all_gather_schedule(call.network, call.rank, lengths, dtype), *arrays)

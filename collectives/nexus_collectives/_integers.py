@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from nexus_trio._internal import run_schedule
 from nexus_trio.lowlevel import Call, decode_value, encode_value
 
+from ._algorithms.table import all_reduce_schedule, make_plan
 from ._arguments import result_array
 from ._gather import share_bytes
-from ._plans import make_plan
-from ._reduction import operator_name, resolve_reduction
+from ._operators import identity_of, operator_name, resolve_reduction
 
 # Both tables go by the name of the operator or ufunc. These turn two bools into a bool.
 _LOGICAL: dict[str, Callable[[int, int], int]] = {
@@ -77,7 +78,7 @@ async def reduce_exactly(
     is_python = isinstance(x, int)
     is_mean = is_python and name == "mean"
     reduction = resolve_reduction("sum" if is_mean else op, _INT64, call.size)
-    identity = [reduction.identity().item()] if collective == "exclusive_scan" else []
+    identity = [identity_of(reduction).item()] if collective == "exclusive_scan" else []
     result = None
     if out is not None and count is not None:
         result = result_array(out, np.dtype(float) if is_mean else _INT64, (), None)
@@ -87,8 +88,7 @@ async def reduce_exactly(
     places = np.zeros(call.size + 1, _INT64)
     places[-1] = is_python  # Only if every operand is numpy's does numpy's arithmetic hold.
     places[call.rank] = x if _TOO_LARGE < x < 2**63 else _TOO_LARGE
-    if call.size > 1:
-        await plan.reducer(call, places, places, plan.reduction)
+    await run_schedule(call, all_reduce_schedule(plan, call.rank), places, places)
     *operands, any_is_python = places.tolist()
     if _TOO_LARGE in operands:
         operands = list(map(decode_value, await share_bytes(call, encode_value(int(x)))))

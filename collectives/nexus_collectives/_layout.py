@@ -29,15 +29,19 @@ class Layout(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
     @classmethod
     def of(cls, value: object, array: Array) -> "Layout":
         form = _GPU_FORMS[array.library] if isinstance(array, GpuArray) else Form.of(value)
         return cls(form, array.dtype, array.shape)
 
     @staticmethod
-    def blank() -> Array:
-        """Room for an encoded layout."""
-        return np.empty(_LAYOUT.size, np.uint8)
+    def blanks(count: int) -> Array:
+        """Room for that many encoded layouts, a row for each."""
+        return np.empty((count, _LAYOUT.size), np.uint8)
 
     @staticmethod
     def decode(encoded: Array) -> "Layout":

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nexus_trio import Communicator
+from nexus_trio._internal import run_schedule
 from nexus_trio.lowlevel import Array, Network, as_array, footprint
 
+from ._algorithms.barrier import barrier_schedule
+from ._algorithms.table import Plan, make_plan
+from ._all_reduce import follow
 from ._arguments import check_together
-from ._barrier import hear_from_all
-from ._blocks import native
-from ._plans import Plan, make_plan, reduce_blocks
-from ._reduction import operator_name
+from ._operators import native, operator_name
 
 _BUCKET = 2**20  # An array of this size gains nothing from company.
 
@@ -48,15 +49,15 @@ async def all_reduce_many(
             _refuse_overlap(list(map(footprint, views)))
         await call.begin(signature)
         if not buckets:
-            await hear_from_all(call)
+            await run_schedule(call, barrier_schedule(call.network, call.rank))
         for plan, dtype, length, places in buckets if call.size > 1 else ():
             if len(places) == 1:
                 view = views[places[0][0]]
-                await reduce_blocks(call, view, view, plan)
+                await follow(call, plan, view, view)
                 continue
             fused = np.empty(length, dtype, like=views[0])
             np.concatenate([views[index] for index, _ in places], axis=None, out=fused)
-            await reduce_blocks(call, fused, fused, plan)
+            await follow(call, plan, fused, fused)
             for index, place in places:
                 view = views[index]
                 view[...] = fused[place].reshape(view.shape)

@@ -1,18 +1,18 @@
 """`reduce` and `reduce_scatter`."""
 
-from itertools import zip_longest
+import math
 from typing import Any
 
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio.lowlevel import Array, Call, describe_array
+from nexus_trio._internal import run_schedule
+from nexus_trio.lowlevel import describe_array
 
+from ._algorithms.reduce import reduce_scatter_schedule, reduce_schedule
 from ._arguments import Form, apart_from, check_root, input_array, result_array
-from ._blocks import chunks
 from ._integers import is_exact, reduce_exactly
-from ._reduction import Reduction, resolve_reduction
-from ._trees import Node, reduce_up, stream_down, tree_for
+from ._operators import native, resolve_reduction
 
 
 async def reduce(
@@ -43,14 +43,9 @@ async def reduce(
             result = result_array(out, source.dtype, source.shape, source)
             source = apart_from(source, result)
         await call.begin(f"reduce({describe_array(source)}, op={reduction.name}, root={root})")
-        if reduction.commutes:
-            node, place = tree_for(source.nbytes, call, root), 0
-        elif result is None:
-            node, place = Node(root, []), 0
-        else:
-            node, place = Node(None, [rank for rank in range(call.size) if rank != root]), root
-        await reduce_up(call, node, place, source, result, reduction)
-        await stream_down(call, node)
+        dtype = native(source.dtype)
+        schedule = reduce_schedule(call.network, call.rank, root, source.size, dtype, reduction)
+        await run_schedule(call, schedule, source, *([] if result is None else [result]))
     if result is None:
         return None
     return Form.of(x).restore(result) if out is None else out
@@ -75,20 +70,8 @@ async def reduce_scatter(
         result = result_array(out, source.dtype, shape, source)
         source = apart_from(source, result)
         await call.begin(f"reduce_scatter({describe_array(source)}, op={reduction.name})")
-        parts = [source[cuts[rank] : cuts[rank + 1]] for rank in range(call.size)]
-        await _reduce_parts(call, parts, result, reduction)
+        row = math.prod(source.shape[1:])
+        starts = tuple([cut * row for cut in cuts])
+        schedule = reduce_scatter_schedule(call.rank, starts, native(source.dtype), reduction)
+        await run_schedule(call, schedule, source, result)
     return Form.of(x).restore(result) if out is None else out
-
-
-async def _reduce_parts(call: Call, parts: list[Array], result: Array, op: Reduction) -> None:
-    rank = call.rank
-    others = [other for other in range(call.size) if other != rank]
-    totals = chunks(result, load=False, store=True)
-    for total, *pieces in zip_longest(totals, *[chunks(p, load=True, store=False) for p in parts]):
-        for other in others:
-            if (piece := pieces[other]) is not None:
-                await call.send(piece, other)
-        if total is not None:
-            operands = await call.recv_each(others, [pieces[rank]] * len(others))
-            operands.insert(rank, pieces[rank])
-            op.combine(operands, total)

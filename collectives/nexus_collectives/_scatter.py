@@ -5,13 +5,22 @@ from typing import Any
 import numpy as np
 
 from nexus_trio import Communicator
+from nexus_trio._internal import run_schedule
 from nexus_trio.lowlevel import Array, Call
 
+from ._algorithms.gather import fits_a_tree
+from ._algorithms.scatter import (
+    Parts,
+    all_to_all_schedule,
+    scatter_down_schedule,
+    scatter_schedule,
+    transpose_schedule,
+)
+from ._algorithms.trees import binomial_subtree
 from ._arguments import apart_from, check_root, check_together, input_array, one_per_rank
-from ._gather import fits_a_tree
+from ._broadcast import schedule_for
 from ._layout import Layout, allocate_all, restore_all
-from ._transfer import transfer, transfer_packed
-from ._trees import binomial, binomial_subtree, report_up, stream_down, tree_for
+from ._operators import native
 
 
 async def scatter(
@@ -28,40 +37,37 @@ async def scatter(
     async with comm.open_call(tag) as call:
         rank, size = call.rank, call.size
         root = check_root(root, size)
-        if rank == root:
-            arrays, layouts = _read_parts(parts, size)
-            encoded = np.stack([layout.encode() for layout in layouts])
-        else:
-            encoded = np.stack([Layout.blank()] * size)
+        arrays, layouts = _read_parts(parts, size) if rank == root else ([], [])
+        rows = _encode(layouts) if rank == root else Layout.blanks(size)
         await call.begin(f"scatter(root={root})")
-        await report_up(call, tree_for(0, call, root))
-        await stream_down(call, tree_for(0, call, root), encoded)
+        await run_schedule(call, schedule_for(call, rows, root, roll_call=True), rows)
 
-        layouts = list(map(Layout.decode, encoded))
+        layouts = list(map(Layout.decode, rows))
         result = layouts[rank].allocate(out, arrays[0] if rank == root else None)
-        held = dict(enumerate(arrays)) if rank == root else {rank: result}
-        if fits_a_tree(layouts):
-            await _scatter_down(call, root, layouts, held)
-        elif rank == root:
-            await transfer(call, [(held[other], [other]) for other in held if other != root], {})
+        sizes = tuple([each.length * each.dtype.itemsize for each in layouts])
+        if fits_a_tree(size, sum(sizes)):
+            await _scatter_down(call, root, sizes, arrays, result)
         else:
-            await transfer(call, [], {root: result})
+            schedule = scatter_schedule(rank, root, _describe(layouts))
+            await run_schedule(call, schedule, *(arrays or [result]))
         if rank == root:
-            result[...] = held[root]
+            result[...] = arrays[root]
     return layouts[rank].form.restore(result) if out is None else out
 
 
 async def _scatter_down(
-    call: Call, root: int, layouts: list[Layout], held: dict[int, Array]
+    call: Call, root: int, sizes: tuple[int, ...], arrays: list[Array], result: Array
 ) -> None:
-    node = binomial(call.rank, call.size, root)
-    if node.parent is not None:
-        subtree = binomial_subtree(call.rank, call.size, root)
-        held |= {rank: layouts[rank].allocate(None, held[call.rank]) for rank in subtree[1:]}
-        await transfer_packed(call, None, [], node.parent, [held[rank] for rank in subtree])
-    for child in node.children:
-        theirs = [held[rank] for rank in binomial_subtree(child, call.size, root)]
-        await transfer_packed(call, child, theirs, None, [])
+    """The parts differ in dtype, so they travel together as bytes."""
+    subtree = binomial_subtree(call.rank, call.size, root)
+    packed = np.empty(sum(sizes[each] for each in subtree), np.uint8, like=result)
+    start = 0
+    for array in [arrays[each] for each in subtree if arrays and sizes[each]]:
+        flat = array.astype(native(array.dtype), copy=False).ravel()
+        packed[start : (start := start + array.nbytes)] = flat.view(np.uint8)
+    await run_schedule(call, scatter_down_schedule(call.rank, root, sizes), packed)
+    if call.rank != root and result.size:
+        result[...] = packed[: result.nbytes].view(native(result.dtype)).reshape(result.shape)
 
 
 async def all_to_all(comm: Communicator, parts: Any, *, out: Any = None, tag: int = 0) -> Any:
@@ -75,21 +81,17 @@ async def all_to_all(comm: Communicator, parts: Any, *, out: Any = None, tag: in
         rank = call.rank
         arrays, layouts = _read_parts(parts, call.size)
         await call.begin("all_to_all()")
-        others = [other for other in range(call.size) if other != rank]
-        for other in others:
-            await call.send(layouts[other].encode(), other)
-        theirs = await call.recv_each(others, [Layout.blank()] * len(others))
-        for other, encoded in zip(others, theirs, strict=True):
-            layouts[other] = Layout.decode(encoded)
+        ours = _encode(layouts)
+        theirs = ours.copy()
+        schedule = transpose_schedule(rank, call.size, len(ours[0]), ours.dtype)
+        await run_schedule(call, schedule, ours, theirs)
 
+        outgoing, layouts = _describe(layouts), list(map(Layout.decode, theirs))
         results = allocate_all(layouts, out, arrays[0])
         if out is not None:
             arrays = [apart_from(array, *results) for array in arrays]
-        await transfer(
-            call,
-            [(arrays[other], [other]) for other in others],
-            {other: results[other] for other in others},
-        )
+        schedule = all_to_all_schedule(rank, outgoing, _describe(layouts))
+        await run_schedule(call, schedule, *arrays, *results)
         results[rank][...] = arrays[rank]
     return restore_all(layouts, results, out)
 
@@ -99,3 +101,11 @@ def _read_parts(parts: Any, size: int) -> tuple[list[Array], list[Layout]]:
     arrays = list(map(input_array, values))
     check_together(arrays)
     return arrays, list(map(Layout.of, values, arrays))
+
+
+def _encode(layouts: list[Layout]) -> Array:
+    return np.array([each.encode() for each in layouts])
+
+
+def _describe(layouts: list[Layout]) -> Parts:
+    return tuple([(each.length, native(each.dtype)) for each in layouts])

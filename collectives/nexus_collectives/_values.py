@@ -10,7 +10,6 @@ from nexus_trio.lowlevel import decode_value, encode_value, stage_value
 from ._arguments import check_root
 from ._broadcast import broadcast_bytes
 from ._gather import share_bytes
-from ._trees import report_up, tree_for
 
 
 async def broadcast_value(comm: Communicator, value: Any, root: int = 0, *, tag: int = 0) -> Any:
@@ -22,8 +21,7 @@ async def broadcast_value(comm: Communicator, value: Any, root: int = 0, *, tag:
         root = check_root(root, call.size)
         encoded = await stage_value(value) if call.rank == root else None
         await call.begin(f"broadcast_value(root={root})")
-        await report_up(call, tree_for(0, call, root))
-        return decode_value(await broadcast_bytes(call, encoded, root))
+        return decode_value(await broadcast_bytes(call, encoded, root, roll_call=True))
 
 
 async def all_gather_values(comm: Communicator, value: Any, *, tag: int = 0) -> list[Any]:

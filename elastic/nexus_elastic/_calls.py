@@ -4,6 +4,7 @@ from typing import Any
 
 import trio
 
+from nexus_collectives._internal import vote
 from nexus_trio import CollectiveAborted, CollectiveTimeout, ConfigError, NexusError
 from nexus_trio._internal import Node, cause_of, leaves_of
 
@@ -11,7 +12,6 @@ from ._driver import WORK, Driver
 from ._protocol.proposal import Limits
 from ._protocol.words import Call, Failure, Order
 from ._state import receive_state, restore, send_state
-from ._vote import vote
 from ._work import Work
 
 _ATTEMPTS = (Order.ATTEMPT, Order.CALL_THE_ROLL, Order.TAKE_STATE)

@@ -25,11 +25,10 @@ def named_dtype(name: str) -> np.dtype[Any]:
     """The inverse of `dtype_name`, in native byte order. Raises `TypeError`."""
     if name == "bfloat16":
         return bfloat16()
-    dtype = np.empty(0, name).dtype
-    if dtype.type not in NUMERIC and dtype.type.__name__ != "bfloat16":
-        raise unsupported(dtype)
+    check_dtype(dtype := np.empty(0, name).dtype)
     return dtype
 
 
-def unsupported(dtype: np.dtype[Any]) -> TypeError:
-    return TypeError(f"arrays of dtype {dtype} are not supported: only numbers and bool are")
+def check_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.type not in NUMERIC and dtype.type.__name__ != "bfloat16":
+        raise TypeError(f"arrays of dtype {dtype} are not supported: only numbers and bool are")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import NUMERIC, bfloat16, dtype_name, unsupported
+from .dtypes import bfloat16, check_dtype, dtype_name
 from .gpu.array import GpuArray
 from .gpu.libraries import is_on_gpu, view_gpu_array
 from .journal import JOURNALS
@@ -34,9 +34,7 @@ def as_array(value: Any, *, writable: bool = False) -> Array:
     for journal in (journals := JOURNALS.get()):
         journal.before_use(value)
     array = value if type(value) is np.ndarray else _view(value)
-    dtype = array.dtype
-    if dtype.type not in NUMERIC and dtype.type.__name__ != "bfloat16":
-        raise unsupported(dtype)
+    check_dtype(array.dtype)
     if writable:
         for journal in journals:
             journal.before_write(value, array)

@@ -30,7 +30,7 @@ NO_FIT = bytes(16)
 ON_GPU = b"\xff" * 16  # The fit of whatever holds a GPU array.
 
 _ALIGNMENT = 16
-_SMALL = 32 * 1024  # Pieces below this size are cheaper to copy together than to send one by one.
+SMALL = 32 * 1024  # Pieces below this size are cheaper to copy together than to send one by one.
 _ARRAY, _TENSOR, _SCALAR, _TUPLE, _COMPLEX, _BIG_INT, _DICT, _CUDA_TENSOR, _CUPY = range(9)
 _CONTAINER, _BYTEARRAY, _NUMPY_TEXT = range(9, 12)
 _LIBRARIES = {_CUDA_TENSOR: "torch", _CUPY: "cupy"}
@@ -67,10 +67,10 @@ class Packed(NamedTuple):
         for array, offset in zip(self.arrays, self.offsets, strict=True):
             pending += bytes(offset - position)
             position = offset + array.nbytes
-            apart = array.nbytes >= _SMALL or type(array) is not np.ndarray
+            apart = array.nbytes >= SMALL or type(array) is not np.ndarray
             if not apart:
                 pending += array.tobytes()
-            if pending and (apart or len(pending) >= _SMALL):
+            if pending and (apart or len(pending) >= SMALL):
                 yield memoryview(pending)
                 pending = bytearray()
             if apart:

@@ -8,6 +8,8 @@ from .waiting import Waiting
 
 
 class Activity:
+    __slots__ = ("__dict__", "last_call")  # For persistent requests to read.
+
     def __init__(self, waiting: Waiting) -> None:
         # A call's name, or else the tag, destination and sources from which to make it.
         self.last_call: str | tuple[int, Peer | None, Sequence[Peer]] | None = None

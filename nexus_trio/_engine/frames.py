@@ -67,6 +67,9 @@ class Kind(enum.IntEnum):
     CLOSED = 29  # The sender has closed this communicator.
     RENUMBER = 30  # On each of some tags, the sender has ended so many calls, and counts from 0.
 
+    # Never sent. A link has found that the chunk just read was a loan, which had been taken back.
+    REVOKED = 31
+
 
 def head(kind: Kind, context: int = 0, tag: int = 0, number: int = 0) -> bytes:
     return HEAD.pack(kind, context, tag, number)

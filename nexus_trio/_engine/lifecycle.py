@@ -11,6 +11,8 @@ from .peer import Peer
 class Lifecycle:
     """If it `aborts`, the first failure of a member is its `fatal_cause`, and cancels `scope`."""
 
+    __slots__ = ("__dict__", "closed")  # For persistent requests to read.
+
     def __init__(self, me: Peer, *, aborts: bool) -> None:
         self.aborts = aborts
         self.scope = trio.CancelScope()  # Of the program's block.

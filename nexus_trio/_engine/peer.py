@@ -41,6 +41,8 @@ class Liveness:
 class Peer:
     """Who it is and whether it has gone. All other state belongs to one of its four parts."""
 
+    __slots__ = ("__dict__", "__weakref__", "cause")  # For persistent requests to read.
+
     def __init__(
         self, profile: Profile, transport: str, link: Link, waiting: Waits, dispatch: Handler
     ) -> None:
@@ -68,9 +70,12 @@ class Peer:
 class Peers:
     """The peers of one rank."""
 
+    __slots__ = ("__dict__", "anyone_gone")  # For persistent requests to read.
+
     def __init__(self, me: Peer) -> None:
         self.by_id = {me.member.id: me}
         # These two are replaced, never changed.
         self.others: list[Peer] = []  # The other members.
         self.neighbours: list[Peer] = []  # The peers that have a link.
         self.anyone_gone = False
+        self.any_is_native = False  # Whether the executor can use any of their links.

@@ -11,6 +11,7 @@ from .activity import Activity
 from .causes import Cause
 from .lifecycle import Lifecycle
 from .peer import Peer, Peers
+from .persistent import Requests
 from .waiting import Waiting
 
 
@@ -25,6 +26,7 @@ class EngineCore(Protocol):
 
 class GroupCore(Protocol):
     context: int
+    persistent_requests: Requests
 
     @property
     def closed(self) -> bool: ...

@@ -12,6 +12,7 @@ line has the next one tested. That misses nobody, since what cannot end the firs
 end none of the others.
 """
 
+import functools
 import os
 import time
 from collections import OrderedDict
@@ -21,11 +22,15 @@ from typing import Any
 import attrs
 import trio
 
+from .._site import is_simulated
 from .links.driver import LinkDriver
 from .peer import Peer
 
 MAX_POLLING_TIME = 0.005  # The longest that a poll keeps the event loop from other tasks.
+_TURN = 200e-6  # How long calls that need not wait may go on before they let other tasks run.
 _REST = 0.005  # How long after the last poll of its link a reader goes back to work.
+
+_clock = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)  # The executor reads it too.
 
 yield_processor: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -53,6 +58,14 @@ class Wait:
 class Waiting:
     """The waits of one rank. Its dicts are sets with an order, which keeps runs repeatable."""
 
+    __slots__ = (
+        "__dict__",
+        "asleep",
+        "clogged",
+        "turn_of",
+        "yield_at",
+    )  # For persistent requests to read.
+
     def __init__(self) -> None:
         self.asleep: dict[Wait, None] = {}
         self.clogged: dict[LinkDriver, None] = {}  # Those whose writer has work.
@@ -60,6 +73,37 @@ class Waiting:
         # A plain dict takes ever longer to find its first key, as the ones before it are deleted.
         self._lines: dict[Hashable, OrderedDict[Wait, None]] = {}
         self._rest_began = trio.lowlevel.ParkingLot()
+        # The task whose calls need not yield, and until when. A simulation must not depend on the
+        # real clock, so there no task has the turn.
+        self.turn_of: trio.lowlevel.Task | None = None
+        self.yield_at = 0.0
+        self._gives_turns = not is_simulated()
+
+    async def checkpoint(self) -> None:
+        """Test for cancellation, and let other tasks run unless this task has just done so.
+
+        A pass through trio's scheduler takes as long as several small calls.
+        """
+        if _clock() > self.yield_at or trio.lowlevel.current_task() is not self.turn_of:
+            await trio.lowlevel.checkpoint()
+            self._begin_turn()
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def let_others_run(self) -> None:
+        """For a call that has succeeded, and so must not be cancelled any more."""
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        # A rank that yields holds up the others. The ranks of a host share the clock, so with turns
+        # that end at its multiples they all yield at once.
+        self.yield_at = (_clock() // _TURN + 1) * _TURN
+        self.turn_of = trio.lowlevel.current_task() if self._gives_turns else None
+
+    def is_long_overdue(self) -> bool:
+        """Whether even a call that is making progress must let other tasks run."""
+        return _clock() > self.yield_at + MAX_POLLING_TIME
 
     def poll(
         self, ready: Callable[[], object], peers: Sequence[Peer], tries: int, reading: bool = True
@@ -67,8 +111,8 @@ class Waiting:
         """Handle frames from `peers` until `ready()`, or until `tries` in a row have found none."""
         left = deadline = 0.0
         for peer in peers:
-            if peer.driver.pollable:
-                peer.driver.polled = True
+            if peer.driver.port.pollable:
+                peer.driver.port.polled = True
                 left, deadline = tries, time.perf_counter() + MAX_POLLING_TIME
         while not ready():
             moved = False
@@ -116,6 +160,7 @@ class Waiting:
             driver.resume_reader()
         try:
             await wait.over.wait()
+            self._begin_turn()
         finally:
             for peer in peers:
                 peer.driver.sleepers -= 1
@@ -149,6 +194,6 @@ class Waiting:
                 await self._rest_began.park()
             await trio.sleep(_REST)
             for driver in list(self.resting):
-                if not driver.polled:
+                if not driver.port.polled:
                     driver.resume_reader()
-                driver.polled = False
+                driver.port.polled = False

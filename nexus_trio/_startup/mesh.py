@@ -3,7 +3,13 @@
 import errno
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    closing,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
@@ -16,6 +22,8 @@ from .._channel import Channel
 from .._config.registry import load_transports, skip_transport
 from .._config.settings import Config
 from .._engine.connection import Connection
+from .._engine.links.adapted import AdaptedLink
+from .._engine.links.port import is_native
 from .._engine.links.streams import StreamLink
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
@@ -404,7 +412,13 @@ class Mesh:
         else:
             opening = nullcontext(StreamLink(bare))
         async with bare, opening as link:
-            yield link if secrets is None else records.EncryptedLink(link, *secrets)
+            if secrets is None:
+                yield link
+            elif is_native(link):
+                with closing(AdaptedLink(records.EncryptedLink(link, *secrets))) as adapted:
+                    yield adapted
+            else:
+                yield records.EncryptedLink(link, *secrets)
 
     async def _keep(self, manager: AbstractAsyncContextManager[T], pair: _Pair) -> T:
         @asynccontextmanager

@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nexus_collectives import Quantize8, TopK, _reducers, all_reduce, all_reduce_compressed
-from nexus_collectives._reduction import resolve_reduction
+from nexus_collectives import Quantize8, TopK, all_reduce, all_reduce_compressed
+from nexus_collectives._algorithms.table import all_reduce_schedule, make_plan
 from nexus_trio import Config, open_world, run_local
+from nexus_trio._internal import run_schedule
 
 
 @pytest.mark.parametrize("size", [2, 4, 5])
@@ -22,10 +23,11 @@ async def test_a_complex_product_is_computed_by_only_one_rank(size):
             return np.multiply(left * right, 1 + 1e-9 * comm.rank, out=out)
 
         x = np.full(5, 1 + 2j)
-        op = attrs.evolve(resolve_reduction("prod", x.dtype, size), ufunc=multiply)
+        plan = make_plan(x.dtype, x.shape, "prod", "recursive_doubling", comm.network)
+        plan = attrs.evolve(plan, reduction=attrs.evolve(plan.reduction, ufunc=multiply))
         async with comm.open_call(0) as call:
             await call.begin("prod")
-            await _reducers.recursive_doubling(call, x, x, op)
+            await run_schedule(call, all_reduce_schedule(plan, comm.rank), x, x)
         assert np.allclose(x, (1 + 2j) ** size)
         return x.tobytes()
 

@@ -1,6 +1,7 @@
 """Every collective beside plain numpy, where its features cross.
 
-Each simulated job is one network, with the C module or without. It makes calls of a size on each
+Each job is one network and one runner: the interpreter in the simulator, without the C module; or
+the executor, on `shm` within hosts and `tcp` between them. It makes calls of a size on each
 side of every threshold, whose dtypes, operators and layouts are dealt from shuffled decks. Every
 job calls every collective, and `all_reduce` at all its sizes. The others take turns at theirs, so
 that each size comes up in three jobs. Seven seeds bring them all to every job:
@@ -20,11 +21,16 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
+import trio
 
 import nexus_collectives as nc
-from nexus_collectives import _many, _plans, _reduction
+from nexus_collectives import _many, _operators
+from nexus_collectives._algorithms import barrier, table
 from nexus_trio import Config, open_world
+from nexus_trio._schedule import reduction
 from nexus_trio.lowlevel import MAX_PAYLOAD
+from support import KEY
+from support.tcp_relay import OwnMachine
 
 KiB = 1024
 PERIOD = 251
@@ -240,7 +246,7 @@ def require_equal(found, expected):
 # The cases
 
 OTHER_COLLECTIVES = [
-    *(f"all_reduce {algorithm}" for algorithm in _plans.ALGORITHMS),
+    *(f"all_reduce {algorithm}" for algorithm in table.ALGORITHMS),
     *(name for name in vars(Rank) if name in nc.__all__ and name != "all_reduce"),
 ]
 
@@ -289,46 +295,74 @@ def deal(ranks, turn, dice):
                 yield case(collective, size, dtype, operators)
 
     # Where `auto` changes its algorithm. Sums of halves have their own paths, and their own kernel.
-    choices = [_plans._FEW, 64 * KiB, ranks * 64 * KiB, 256 * KiB, _plans._DETOUR, _many._BUCKET]
+    choices = [
+        table._FEW,
+        2 * table._FEW // ranks,
+        32 * KiB,
+        64 * KiB,
+        ranks * 64 * KiB,
+        table._DETOUR,
+        _many._BUCKET,
+    ]
     for size in sizes_around([*choices, *in_chunks]):
         yield case("all_reduce", size, next(halves), ["sum", "mean"])
         if (size[1] > 0) == turn % 2:
             yield case("all_reduce", size, dtype := next(dtypes), operators_for(dtype))
     if ranks <= 4:  # It is the same on more, and takes longer.
-        size = (_plans._BLOCK, 2 if turn % 2 else -2)
+        size = (table._BLOCK, 2 if turn % 2 else -2)
         yield case("all_reduce", size, dice.choice([*HALVES, np.dtype("f4")]), ["sum", "mean"])
 
 
-@pytest.fixture(params=[True, False], ids=["C", "numpy"])
-def c_module_is_on(request, monkeypatch, c_module):
-    if request.param:
-        c_module("nexus_collectives._sums")
-    else:
-        monkeypatch.setattr(_reduction, "_ADDED_IN_C", ())
-    caches = [_reduction._resolve, _plans.make_plan, _many._plan]
+@pytest.fixture
+def without_c(monkeypatch):
+    monkeypatch.setattr(reduction, "native", None)
+    caches = [_operators._resolve, table.make_plan, _many._plan, barrier.vote_schedule]
     for each in caches:
         each.cache_clear()
-    yield request.param
+    yield
     for each in caches:
         each.cache_clear()
+
+
+def cases_for(hosts, topology, seed, runner):
+    turn = seed + 2 * NETWORKS.index((hosts, topology)) + runner
+    return list(deal(len(hosts), turn, random.Random(f"{seed} {turn}")))
+
+
+async def run_cases(cases, config):
+    async with open_world(config) as world:
+        await nc.barrier(world)
+        same_ranks = await nc.split(world, 0)
+        for case in cases:
+            try:
+                await Rank(same_ranks if case.root % 2 else world, case).run()
+            except Exception as error:
+                error.add_note(f"on rank {world.rank}, in {case}")
+                raise
 
 
 @pytest.mark.parametrize(("hosts", "topology"), NETWORKS)
-async def test_every_collective_gives_what_numpy_does(sim, hosts, topology, c_module_is_on):
-    turn = sim.seed + 2 * NETWORKS.index((hosts, topology)) + c_module_is_on
-    cases = list(deal(len(hosts), turn, random.Random(f"{sim.seed} {turn}")))
-
-    async def main():
-        async with open_world(Config(topology=topology)) as world:
-            await nc.barrier(world)
-            same_ranks = await nc.split(world, 0)
-            for case in cases:
-                try:
-                    await Rank(same_ranks if case.root % 2 else world, case).run()
-                except Exception as error:
-                    error.add_note(f"on rank {world.rank}, in {case}")
-                    raise
-
-    results = await sim.run(len(hosts), main, hosts=list(hosts))
+async def test_the_interpreter_gives_what_numpy_does(sim, hosts, topology, without_c):
+    cases, config = cases_for(hosts, topology, sim.seed, 0), Config(topology=topology)
+    results = await sim.run(len(hosts), lambda: run_cases(cases, config), hosts=list(hosts))
     for error in sorted(filter(None, results), key=lambda each: not hasattr(each, "__notes__")):
         raise error
+
+
+@pytest.mark.parametrize(("hosts", "topology"), NETWORKS)
+async def test_the_executor_gives_what_numpy_does(hosts, topology, free_address, c_module):
+    c_module("nexus_trio._native")
+    # It takes only plain arrays, so every other case has those on all ranks.
+    plain = itertools.cycle([("contiguous", "unaligned", "contiguous") * 3, None])
+    cases = cases_for(hosts, topology, 0, 1)
+    cases = [case._replace(layouts=next(plain) or case.layouts) for case in cases]
+    settings = {"rendezvous": free_address, "size": len(hosts), "key": KEY, "topology": topology}
+
+    async def run(rank):
+        OwnMachine(hosts[rank]).enter()
+        config = Config(rank=rank, transports="shm,tcp", encrypt=False, **settings)
+        await run_cases(cases, config)
+
+    async with trio.open_nursery() as nursery:
+        for rank in range(len(hosts)):
+            nursery.start_soon(run, rank)

@@ -2,11 +2,9 @@
 memory. Lanes and the fabric have such tests of their own, under transports/."""
 
 import itertools
-import mmap
 import random
-import socket
 import tracemalloc
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import msgspec
 import numpy as np
@@ -16,10 +14,6 @@ from trio.testing import MockClock, memory_stream_pair
 
 from nexus_collectives import all_gather, all_gather_values, all_reduce, broadcast
 from nexus_collectives._layout import Layout
-from nexus_transports.shm._bell import Bell
-from nexus_transports.shm._link import ShmLink
-from nexus_transports.shm._pool import Pool
-from nexus_transports.shm._rings import SEGMENT_SIZE
 from nexus_trio import (
     AuthError,
     CollectiveMismatch,
@@ -232,26 +226,6 @@ def test_an_encrypted_link():
                 refused += 1
             assert frames == FRAMES[: len(frames)]
     assert refused > 1000
-
-
-def test_a_ring_in_shared_memory():
-    dice, refused = random.Random(0), 0
-    with ExitStack() as stack:
-        bells = [Bell(stack.enter_context(each)) for each in socket.socketpair()]
-        stack.callback((pool := Pool(2)).close)
-        for _ in range(500):
-            rings, slots = mmap.mmap(-1, SEGMENT_SIZE), mmap.mmap(-1, 2 * MAX_PAYLOAD)
-            writer, reader = (ShmLink(rings, side, pool, slots, bells[side]) for side in (0, 1))
-            for head, payload in FRAMES:
-                writer.send(head, memoryview(payload))
-            rings[512:1024] = (damage(rings[512:1024], dice) + bytes(512))[:512]
-            try:
-                drain(reader, [])
-            except ConnectionError:
-                refused += 1
-            for link in (writer, reader):
-                link.close()
-    assert refused > 20
 
 
 # Whole jobs, in which one thing that a rank sends is damaged

@@ -71,23 +71,29 @@ async def work(state=None, config=None, **options):
 def tapped(name, *, on_send=lambda size: None, on_read=lambda size: None):
     """The settings for a transport that tells of each frame, once it has sent or read it."""
 
+    class TappedLink:
+        """The executor cannot use it, so every frame passes through here."""
+
+        def __init__(self, link):
+            self._link = link
+
+        def __getattr__(self, name):
+            return getattr(self._link, name)
+
+        def send(self, head, payload):
+            if sent := self._link.send(head, payload):
+                on_send(len(payload))
+            return sent
+
+        def release(self):
+            on_read(len(self._link.peek()[1]))
+            self._link.release()
+
     class Tapped({"shm": ShmTransport, "tcp": TcpTransport}[name]):
         @asynccontextmanager
         async def open_link(self, stream, *, dialed):
             async with super().open_link(stream, dialed=dialed) as link:
-                send, release = link.send, link.release
-
-                def tapped_send(head, payload):
-                    if sent := send(head, payload):
-                        on_send(len(payload))
-                    return sent
-
-                def tapped_release():
-                    on_read(len(link.peek()[1]))
-                    release()
-
-                link.send, link.release = tapped_send, tapped_release
-                yield link
+                yield TappedLink(link)
 
     return Config(transports=[Tapped])
 

@@ -4,7 +4,7 @@ import numpy as np
 import trio
 
 import nexus_collectives as nc
-from nexus_collectives._plans import ALGORITHMS
+from nexus_collectives._algorithms.table import ALGORITHMS
 from support.every_collective import assert_same, ragged, several, values
 
 

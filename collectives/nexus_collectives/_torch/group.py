@@ -37,12 +37,12 @@ from .tensors import (
     store_copies,
     sum_sparse,
 )
-from .work import Lane, Work
+from .work import Work, WorkQueue
 from .world import close_all, current_failure
 
 Tensors = list[Tensor]
 
-_COLLECTIVES = Lane("collective")
+_COLLECTIVES = WorkQueue("collective")
 
 
 class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -251,20 +251,24 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
     # Messages
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> Work:
-        work = Work(self, f"send to rank {dest} with tag {tag}", Lane("send", dest, tag), tensors)
+        work = Work(
+            self, f"send to rank {dest} with tag {tag}", WorkQueue("send", dest, tag), tensors
+        )
         message = flat(only(tensors))
         work.add(lambda comm: comm.send(message, dest, tag=tag))
         return self._submit(work, tensors)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
         name = f"recv from rank {source} with tag {tag}"
-        work = Work(self, name, Lane("recv", source, tag), tensors)
+        work = Work(self, name, WorkQueue("recv", source, tag), tensors)
         buffer = flat_output(only(tensors), work)
         work.add(lambda comm: comm.recv_into(buffer, source, tag=tag))
         return self._submit(work, tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        work = Work(self, f"recv from any rank with tag {tag}", Lane("recv", None, tag), tensors)
+        work = Work(
+            self, f"recv from any rank with tag {tag}", WorkQueue("recv", None, tag), tensors
+        )
         tensor = only(tensors)
 
         async def receive(comm: Communicator) -> None:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from .group import NexusGroup
 
 
-class Lane(NamedTuple):
-    """The calls of one lane run in the order in which they were made. Lanes run side by side."""
+class WorkQueue(NamedTuple):
+    """The calls of one queue run in the order in which they were made. Queues run side by side."""
 
     kind: Literal["collective", "send", "recv"]
     peer: int | None = None
@@ -34,14 +34,14 @@ class Work(dist.Work):  # type: ignore[misc]
         self,
         group: "NexusGroup",
         name: str,
-        lane: Lane,
+        queue: WorkQueue,
         outputs: list[torch.Tensor],
         limit: float | None = None,
     ) -> None:
         super().__init__()
         self.name = name
-        self.lane = lane
-        self.source = lane.peer
+        self.queue = queue
+        self.source = queue.peer
         self.steps: list[Callable[[Communicator], Awaitable[object]]] = []
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # To an output, from a buffer.
         self.gpu: torch.device | None = None
@@ -114,7 +114,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
     def _wait(self, seconds: float | None) -> None:
-        if self.lane.kind == "collective":  # The engine keeps the group's timeout.
+        if self.queue.kind == "collective":  # The engine keeps the group's timeout.
             if seconds is not None and not self._ends_within(seconds):
                 raise for_pytorch(self._overdue(seconds), self._group.global_ranks)
         elif not self._ends_within(seconds := seconds or self._group.timeout):
@@ -128,7 +128,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._done
 
     def _overdue(self, seconds: float) -> CollectiveTimeout:
-        peer = self.lane.peer
+        peer = self.queue.peer
         return CollectiveTimeout(
             f"{self.name} on rank {self._group.rank()} was not done after {seconds:g} s",
             missing=[] if peer is None else [peer],
@@ -163,7 +163,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._error if self._done else None
 
     def source_rank(self) -> int:
-        if self.lane.kind != "recv" or self.source is None:
+        if self.queue.kind != "recv" or self.source is None:
             raise RuntimeError(f"{self.name} has no source: only a finished receive has one")
         return self.source
 

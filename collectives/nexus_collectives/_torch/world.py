@@ -20,7 +20,7 @@ import trio
 from nexus_trio import Communicator, Config, NexusError, open_world
 
 from .callbacks import Callbacks
-from .work import Lane, Work
+from .work import Work, WorkQueue
 
 _LINGER = 0.02
 
@@ -53,7 +53,7 @@ class World:
         self._lingering = False  # The loop will look at `_orders` without being woken.
 
         # For the loop alone.
-        self._lanes: dict[Lane, deque[Work]] = {}
+        self._queues: dict[WorkQueue, deque[Work]] = {}
         self._scope = trio.CancelScope()
         self._may_linger = False
         self._in_block = False  # The world has formed, and this rank has not begun to leave.
@@ -148,8 +148,8 @@ class World:
         if failure is None:
             deadline = trio.current_time() + self._config.timeout
             self._scope.deadline = min(self._scope.deadline, deadline)
-            for work in [work for lane in self._lanes.values() for work in lane]:
-                if work.lane.kind == "recv":  # No one may ever send to it.
+            for work in [work for waiting in self._queues.values() for work in waiting]:
+                if work.queue.kind == "recv":  # No one may ever send to it.
                     self._withdraw(work, _destroyed(work))
         elif self._in_block:
             self._failure = failure
@@ -158,21 +158,21 @@ class World:
             self._scope.cancel()
 
     def _enqueue(self, work: Work) -> None:
-        if (lane := self._lanes.get(work.lane)) is not None:
-            lane.append(work)
+        if (waiting := self._queues.get(work.queue)) is not None:
+            waiting.append(work)
             return
-        self._lanes[work.lane] = deque([work])
+        self._queues[work.queue] = deque([work])
         with suppress(RuntimeError):  # The world has crashed, and `_run` will fail the call.
-            self._nursery.start_soon(self._work_through, work.lane)
+            self._nursery.start_soon(self._work_through, work.queue)
 
-    async def _work_through(self, key: Lane) -> None:
-        lane = self._lanes[key]
-        while lane:
-            error = await lane[0].run(self._comm)
-            self._finish(lane.popleft(), error)
-            if not lane and len(self._lanes) == 1 and self._may_linger:
+    async def _work_through(self, key: WorkQueue) -> None:
+        waiting = self._queues[key]
+        while waiting:
+            error = await waiting[0].run(self._comm)
+            self._finish(waiting.popleft(), error)
+            if not waiting and len(self._queues) == 1 and self._may_linger:
                 self._linger()
-        del self._lanes[key]
+        del self._queues[key]
 
     def _peers_can_do_without_loop(self) -> bool:
         """Between calls, that is. A relay must pass frames on, and QUIC must resend lost ones."""
@@ -197,11 +197,11 @@ class World:
             self._orders.get()()
 
     def _withdraw(self, work: Work, reason: Exception) -> None:
-        lane = self._lanes.get(work.lane, deque())
-        if lane and work is lane[0]:
+        waiting = self._queues.get(work.queue, deque())
+        if waiting and work is waiting[0]:
             work.cancel(reason)
-        elif work in lane:
-            lane.remove(work)
+        elif work in waiting:
+            waiting.remove(work)
             self._finish(work, reason)
 
     def _finish(self, work: Work, error: Exception | None) -> None:

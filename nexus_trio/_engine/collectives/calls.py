@@ -32,6 +32,8 @@ WINDOW = 2 * WINDOW_STEP
 
 
 class Calls:
+    __slots__ = ("__dict__", "tag_salt")  # For persistent requests to read.
+
     def __init__(
         self, me: Peer, doing: Callable[[], str], notify: Callable[[Hashable], None]
     ) -> None:
@@ -112,6 +114,7 @@ class Calls:
         return {
             Kind.CHUNK: self.on_chunk,
             Kind.PROBE: self.on_chunk,
+            Kind.REVOKED: self.on_revoked,
             Kind.WINDOW: self.on_window,
             Kind.ABORT: self.on_abort,
             Kind.INQUIRE: self.on_inquire,
@@ -124,11 +127,16 @@ class Calls:
         if (state := self._state(peer, head)) is None:
             return
         self._compare(state, peer, head[frames.HEAD.size :])
-        if state.cause is None and head[0] == Kind.CHUNK:
+        if state.cause is None and head[0] == Kind.CHUNK and not state.revoked_by:
             chunk = payload if isinstance(payload, GpuArray) else bytes(payload)
             state.on_gpu |= chunk is payload
             state.queued.setdefault(peer, deque()).append(chunk)
             self._notify(state)
+
+    def on_revoked(self, peer: Peer, head: bytes, payload: memoryview) -> None:
+        if (state := self._state(peer, head)) is not None:
+            state.revoked_by = peer
+            state.queued.clear()
 
     def on_window(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         if (state := self._state(peer, head)) is not None:

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from ..._topology import Network
+from ..links.port import Port
 from ..peer import Peer
 from ..protocols import EngineCore, GroupCore
 from .calls import Calls
@@ -17,6 +18,8 @@ class CallGroup(GroupCore, Protocol):
     size: int
     peers: tuple[Peer, ...]
     others: tuple[Peer, ...]
+    ranks: dict[Peer, int]
+    ports: tuple[Port, ...]
     is_discarded: bool
 
     @property

@@ -41,6 +41,7 @@ class CallState:
         "on_gpu",
         "queued",
         "reports",
+        "revoked_by",
         "signature",
         "tag",
     )
@@ -54,7 +55,8 @@ class CallState:
         # Chunks that came before they were wanted, and all that came in GPU memory.
         self.queued: dict[Peer, deque[Any]] = {}
         self.on_gpu = False  # Whether any has.
-        self.granted: dict[Peer, int] = {}  # How far each peer has moved the window.
+        self.granted: dict[Peer, int] = {}  # Steps of the window that the call has yet to count.
+        self.revoked_by: Peer | None = None  # A chunk from it was spoilt, so none is taken now.
         self.reports: dict[Peer, tuple[bool, str]] = {}  # Has it entered, and what is it doing?
 
     def head(self, kind: int) -> bytes:

@@ -66,8 +66,8 @@ class Watchdog:
             if not engine.needs(peer):
                 continue
             before = peer.liveness.silence
-            silence = peer.liveness.silence = 0.0 if peer.driver.heard else before + elapsed
-            peer.driver.heard = False
+            silence = peer.liveness.silence = 0.0 if peer.driver.port.heard else before + elapsed
+            peer.driver.port.heard = False
             if silence >= engine.config.stall_timeout:
                 text = (
                     f"{peer.name} has stalled: {engine.me.name} heard nothing from it for "

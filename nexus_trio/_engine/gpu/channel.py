@@ -93,7 +93,7 @@ class GpuChannel:
             ) from None
         self._peer.driver.post(frames.head(Kind.FREED, number=slot))
         self.bytes_received += size
-        self._peer.driver.bytes_received += size
+        self._peer.driver.port.bytes_received += size
         return head[HEAD.size :], piece
 
     # Sending
@@ -123,7 +123,7 @@ class GpuChannel:
             raise
         peer.driver.post(frames.head(Kind.PLACED, slot, number=piece.nbytes) + head)
         self.bytes_sent += piece.nbytes
-        peer.driver.bytes_sent += piece.nbytes
+        peer.driver.port.bytes_sent += piece.nbytes
         return True
 
     async def _open(self, device: int) -> None:

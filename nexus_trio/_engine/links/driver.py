@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import trio
 
+from ..._arrays.host import Array
 from ..._transport import Link
-from ..frames import NO_PAYLOAD, Frame
+from ..frames import NO_PAYLOAD, Frame, Kind
 from .lanes import LaneLink
+from .port import Port, is_native
 
 _BATCH = 32  # Frames that the reader handles before it lets other tasks run.
 
@@ -43,6 +45,8 @@ class LinkDriver:
     which the lifeline brings.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "sleepers")  # For persistent requests to read.
+
     def __init__(
         self,
         transport: str,
@@ -50,14 +54,7 @@ class LinkDriver:
         waiting: Waits,
         dispatch: Callable[[bytes, memoryview], None],
     ) -> None:
-        self.bytes_sent = 0
-        self.bytes_received = 0
-        self.heard = False  # True if a frame has come since the watchdog last looked.
-        # True if a caller read this link itself in the last 5 ms. The background reader stays
-        # parked while it is true.
-        self.polled = False
-
-        self.pollable = False
+        self.port = Port()
         self.ended = trio.Event()  # No more frames will come.
         self.error: Exception | None = None
 
@@ -79,12 +76,16 @@ class LinkDriver:
         # These two keep them from seeing the same frame again.
         self._lent = False  # The link's first frame is with a call or a handler.
         self._flushing = False
+        self._lent_head = b""
         self._reader_rest = trio.lowlevel.ParkingLot()
         self._writer_rest = trio.lowlevel.ParkingLot()
 
     def _use(self, transport: str, link: Link) -> None:
         self.transport = transport
         self._link = link
+        self.is_native = is_native(link)
+        self.port.attach(link.native_capsule() if is_native(link) else None)
+        self._lender: Any = link if self.is_native and hasattr(link, "revoke") else None
         # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
         lanes = link if isinstance(link, LaneLink) else None
         self.has_lanes = lanes is not None
@@ -93,13 +94,13 @@ class LinkDriver:
 
     def relink(self, transport: str, link: Link, first: Sequence[Frame], *, pollable: bool) -> None:
         """Go over from relays to a link, before the reader and the writer have started."""
-        later, sent = list(self._outbox), self.bytes_sent
+        later, sent = list(self._outbox), self.port.bytes_sent
         self._outbox.clear()
         self._use(transport, link)
-        self.pollable = pollable
+        self.port.pollable = pollable
         for frame in [*first, *later]:
             self.post(*frame)
-        self.bytes_sent = sent
+        self.port.bytes_sent = sent
         self.flush()
 
     def notify(self) -> None:
@@ -119,7 +120,31 @@ class LinkDriver:
         """The same, but wake no task: a forked child may have no event loop."""
         self._reading = self._writing = False
         self._frame = None
+        self.port.attach(None)
         self._dispatch = _ignore  # It holds the peer, which would then wait for the collector.
+
+    # The executor, and shared arrays
+
+    @property
+    def holds_up_executor(self) -> bool:
+        """Whether frames wait here, which the executor's would overtake."""
+        return self.is_native and bool(self._outbox)
+
+    def settle(self) -> None:
+        """Give the writer and the reader any work that the executor has left for them."""
+        if self.port.is_unsettled:
+            self.flush()
+        if self.port.is_unsettled:
+            self._peek()  # A link wakes its reader when another task finds a frame.
+
+    def revoke(self, head: bytes) -> None:
+        """Take back the memory that frames with this head have lent to the peer."""
+        if self._lender is not None:
+            self._lender.revoke(head)
+
+    def allocate_shared(self, nbytes: int) -> Array | None:
+        """Zeroed bytes that the link could lend, if it has any."""
+        return self._lender.allocate_shared(nbytes) if self._lender and self._writing else None
 
     # Sending
 
@@ -141,7 +166,7 @@ class LinkDriver:
             self._stop_writing(error)
             return False
         if sent:
-            self.bytes_sent += len(payload)
+            self.port.bytes_sent += len(payload)
         if not sent or self._link.backlog:
             self._clog()
         return sent
@@ -150,7 +175,7 @@ class LinkDriver:
         """Send a frame now, or a copy of it later. The caller bounds how much it posts."""
         if not self.try_send(head, payload) and self._writing:
             self._queue((head, memoryview(bytes(payload))))
-            self.bytes_sent += len(payload)
+            self.port.bytes_sent += len(payload)
 
     def flush(self) -> bool:
         """Move the backlog along. Return whether `try_send` would succeed."""
@@ -181,6 +206,7 @@ class LinkDriver:
     def _stop_writing(self, error: Exception | None = None) -> None:
         # Reading goes on: what the peer sent before it closed the link is still good.
         self._writing = False
+        self.port.attach(None)
         self._outbox.clear()
         self._waiting.clogged.pop(self, None)
         self.error = self.error or error
@@ -209,16 +235,14 @@ class LinkDriver:
     def borrow(self) -> memoryview:
         """Lend the payload of the frame that `has_next` found, until `give_back`."""
         assert self._frame is not None
-        payload, self._frame = self._frame[1], None
-        self._lent = self.heard = True
-        self.bytes_received += len(payload)
+        (self._lent_head, payload), self._frame = self._frame, None
+        self._lent = self.port.heard = True
+        self.port.bytes_received += len(payload)
         return payload
 
     def give_back(self) -> None:
-        self._lent = False
-        if self._reading:
-            self._link.release()
-        if self.sleepers or not self.pollable:
+        self._release(self._lent_head)
+        if self.sleepers or not self.port.pollable:
             self.resume_reader()
 
     def step(self) -> bool | None:
@@ -232,22 +256,26 @@ class LinkDriver:
             self._waiting.notify(self.wanted[head])
             return False
         self._frame = None
-        self._lent = self.heard = True
-        self.bytes_received += len(payload)
+        self._lent = self.port.heard = True
+        self.port.bytes_received += len(payload)
         try:
             self._dispatch(head, payload)
-            self._lent = False
-            if self._reading:
-                self._link.release()
+            self._release(head)
         except Exception as error:
             self._stop_reading(error)
         return True
 
+    def _release(self, head: bytes) -> None:
+        self._lent = False
+        link: Any = self._link
+        if self._reading and link.release() and self._lender is not None:
+            self._dispatch(bytes([Kind.REVOKED]) + head[1:], NO_PAYLOAD)
+
     def handle(self, head: bytes, payload: memoryview) -> None:
         """Handle a frame that has come through relays."""
         if self._reading:
-            self.heard = True
-            self.bytes_received += len(payload)
+            self.port.heard = True
+            self.port.bytes_received += len(payload)
             self._dispatch(head, payload)
 
     def _peek(self) -> Frame | None:
@@ -261,6 +289,7 @@ class LinkDriver:
     def _stop_reading(self, error: Exception) -> None:
         self._reading = False
         self._frame = None
+        self.port.attach(None)
         self.error = error
         self.ended.set()
 
@@ -276,7 +305,7 @@ class LinkDriver:
                 if not (handled := self.step()):
                     break
             self.notify()
-            if handled is False or self._lent or (self.polled and not self.sleepers):
+            if handled is False or self._lent or (self.port.polled and not self.sleepers):
                 self._waiting.rest(self)
                 await self._reader_rest.park()
             elif self._reading:

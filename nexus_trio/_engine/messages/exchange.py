@@ -70,7 +70,7 @@ class Exchange:
         on_gpu = target if target is not None and target.fit == ON_GPU else None
         if outgoing is not None and target is not None and _overlap(outgoing, target):
             target = None  # The message must wait outside the buffer until the send is over.
-        await trio.lowlevel.checkpoint()
+        await engine.waiting.checkpoint()
         if on_gpu is not None and self._sources:
             await self._invite(self._sources[0])
 
@@ -89,7 +89,7 @@ class Exchange:
                 self._check()
                 await self._wait()
             if dest is not None and dest.driver.backlog and not had_backlog:
-                await self._linger(dest)
+                await self.linger(dest)
                 group.check_open()
             if self._receive is None:
                 return None, None
@@ -181,7 +181,7 @@ class Exchange:
         if waiting.poll(self._ready, self._peers, 0 if crowded else _TRIES):
             self._polls += 1
             if self._polls % _POLLS_PER_CHECKPOINT == 0:
-                await trio.lowlevel.checkpoint()
+                await waiting.checkpoint()
             return
         lines = self._lines()
 
@@ -204,7 +204,7 @@ class Exchange:
             lines.append(self._receive.line)
         return lines
 
-    async def _linger(self, dest: Peer) -> None:
+    async def linger(self, dest: Peer) -> None:
         """Give the last frame a moment to leave the process, since the caller may now compute.
 
         The message is past withdrawing, so this must not raise `trio.Cancelled`.

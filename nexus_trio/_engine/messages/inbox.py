@@ -63,12 +63,15 @@ class Message:
 
 
 class Inbox:
+    __slots__ = ("__dict__", "queues")  # For persistent requests to read.
+
     def __init__(self, max_unread: int, open_contexts: Container[int], waiting: Waiting) -> None:
         self._open_contexts = open_contexts
         self._waiting = waiting
         self._max_unread = max_unread
-        self._queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
-        self._keys: dict[int, dict[tuple[int, int], None]] = {}  # Those of `_queues`, by context.
+        self.most_owed = max_unread // 16  # With this much read, the credit goes back.
+        self.queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
+        self._keys: dict[int, dict[tuple[int, int], None]] = {}  # Those of `queues`, by context.
         self._closings: dict[int, Leads] = {}  # By context, where not all have closed it alike.
         self._incomplete: dict[tuple[Peer, int], Message] = {}  # By sender and id.
         self._arrivals = itertools.count()
@@ -113,10 +116,10 @@ class Inbox:
             next(self._arrivals),
         )
         self._incomplete[peer, message_id] = message
-        if key not in self._queues:
-            self._queues[key] = {}
+        if key not in self.queues:
+            self.queues[key] = {}
             self._keys.setdefault(context, {})[key] = None
-        self._queues[key].setdefault(peer, deque()).append(message)
+        self.queues[key].setdefault(peer, deque()).append(message)
         if kind == Kind.OFFER:
             message.offered = True
             peer.account.offers += 1
@@ -182,7 +185,7 @@ class Inbox:
         """Credit goes back in batches, unless the peer is known to be short of it."""
         account = peer.account
         account.owed += amount
-        if account.owed and (account.offers or account.owed >= self._max_unread // 16):
+        if account.owed and (account.offers or account.owed >= self.most_owed):
             peer.driver.post(frames.head(Kind.CREDIT, number=account.owed))
             account.unread -= account.owed
             account.owed = 0
@@ -200,7 +203,7 @@ class Inbox:
 
     def firsts(self, key: tuple[int, int], sources: Sequence[Peer]) -> list[Message]:
         """The first message from each of `sources` that has sent any, oldest first."""
-        queues = self._queues.get(key)
+        queues = self.queues.get(key)
         if queues is None:
             return []
         if len(sources) == 1:
@@ -218,13 +221,13 @@ class Inbox:
         if message.removed:
             return
         message.removed = True
-        peer, queues = message.peer, self._queues[message.key]
+        peer, queues = message.peer, self.queues[message.key]
         queues[peer].remove(message)
         if not queues[peer]:
             del queues[peer]
             if not queues:
                 context = message.key[0]
-                del self._queues[message.key], self._keys[context][message.key]
+                del self.queues[message.key], self._keys[context][message.key]
                 if not self._keys[context]:
                     del self._keys[context]
         self.accept(message)
@@ -235,7 +238,7 @@ class Inbox:
     # Endings
 
     def messages(self) -> list[Message]:
-        return [each for queues in self._queues.values() for q in queues.values() for each in q]
+        return [each for queues in self.queues.values() for q in queues.values() for each in q]
 
     def peer_failed(self, peer: Peer) -> None:
         for message in [each for each in self._incomplete.values() if each.peer is peer]:
@@ -251,7 +254,7 @@ class Inbox:
         self._closings.setdefault(context, Leads()).we_count(others, 1)
         self._forget_if_even(context)
         for key in list(self._keys.get(context, ())):
-            for message in [each for queue in self._queues[key].values() for each in queue]:
+            for message in [each for queue in self.queues[key].values() for each in queue]:
                 message.lead -= 1
                 if message.lead < 0:
                     self.remove(message)

@@ -84,6 +84,7 @@ class Engine(abc.ABC):
         same_process = (peer.machine, peer.member.pid) == (self.me.machine, self.me.member.pid)
         pollable = connection.link.polled and not same_process
         peer.driver.relink(connection.transport, connection.link, first, pollable=pollable)
+        self.peers.any_is_native |= peer.driver.is_native
         if connection.device_link is not None:
             peer.gpu_channel = GpuChannel(peer, connection.device_link)
         self.peers.neighbours = [*self.peers.neighbours, peer]

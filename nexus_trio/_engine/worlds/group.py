@@ -15,7 +15,9 @@ from .. import contexts
 from ..causes import Cause
 from ..collectives.call import CollectiveCall
 from ..messages.exchange import Exchange
+from ..messages.persistent import persist_message
 from ..peer import Peer
+from ..persistent import Requests, repeat
 from .engine import Engine
 
 _TAGS = range(-(2**63), 2**63)
@@ -40,7 +42,9 @@ class Group:
         self.size = len(self.peers)
         self.members = tuple(peer.member for peer in peers)
         self.local_rank = sum(peer.machine == engine.me.machine for peer in peers[: self.rank])
-        self._ranks = {peer: rank for rank, peer in enumerate(peers)}
+        self.ranks = {peer: rank for rank, peer in enumerate(peers)}
+        self.ports = tuple(peer.driver.port for peer in peers)
+        self.persistent_requests = Requests(self, engine.waiting, engine.activity)
         self._graph = graph  # Who has a link to whom. None if everyone has.
         self._twins: dict[int, Group] = {}
         self.is_discarded = False  # Closed by itself, and not just with the engine.
@@ -57,8 +61,13 @@ class Group:
 
     # Messages
 
+    @trio.lowlevel.enable_ki_protection
     async def send(self, value: Any, dest: int, *, tag: int = 0) -> None:
-        await Exchange(self, _tag(tag), self._peer(dest, "dest")).run(value)
+        if repeated := repeat(self, value, None, tag, "send", dest):
+            await repeated
+            return
+        await Exchange(self, _tag(tag), peer := self._peer(dest, "dest")).run(value)
+        persist_message(self, value, tag, "send", dest, peer)
 
     async def recv(self, source: int, *, tag: int = 0) -> Any:
         return (await Exchange(self, _tag(tag), None, (self._peer(source, "source"),)).run())[1]
@@ -66,12 +75,19 @@ class Group:
     async def recv_any(self, *, tag: int = 0) -> tuple[int, Any]:
         sender, value = await Exchange(self, _tag(tag), None, self.peers).run()
         assert sender is not None
-        return self._ranks[sender], value
+        return self.ranks[sender], value
 
+    @trio.lowlevel.enable_ki_protection
     async def recv_into(self, buffer: Any, source: int, *, tag: int = 0) -> None:
+        if repeated := repeat(self, buffer, None, tag, "recv_into", source):
+            await repeated
+            return
         if buffer is None:
             raise TypeError("buffer must be an array or a list of arrays, not None")
-        await Exchange(self, _tag(tag), None, (self._peer(source, "source"),)).run(None, buffer)
+        await Exchange(self, _tag(tag), None, (peer := self._peer(source, "source"),)).run(
+            None, buffer
+        )
+        persist_message(self, buffer, tag, "recv_into", source, peer)
 
     async def sendrecv(
         self, value: Any, dest: int | None, source: int | None, *, tag: int = 0, out: Any = None
@@ -85,7 +101,7 @@ class Group:
     def open_call(self, tag: int, *, queued: bool = False) -> CollectiveCall:
         if self.closed:
             self.check_open()
-        return CollectiveCall(self, _tag(tag), queued)
+        return CollectiveCall(self, _tag(tag), queued=queued)
 
     # Groups
 
@@ -108,7 +124,7 @@ class Group:
         context = contexts.child_context(self.context, identity)
         group = self.engine.groups.get(context)
         if not isinstance(group, Group):
-            graph = self._graph and subgraph(self._graph, [self._ranks[peer] for peer in peers])
+            graph = self._graph and subgraph(self._graph, [self.ranks[peer] for peer in peers])
             group = self.engine.groups[context] = Group(self.engine, peers, context, graph=graph)
         return group
 
@@ -129,6 +145,7 @@ class Group:
     def discard(self) -> None:
         """End its calls. Its messages and its tags are left to the caller."""
         self.is_discarded = True
+        self.persistent_requests.clear()
         me = self.engine.me
         self.engine.groups.pop(self.context, None)
         text = f"{me.name} closed the communicator during the call"
@@ -139,8 +156,8 @@ class Group:
         return {
             rank: PeerStats(
                 peer.driver.transport,
-                peer.driver.bytes_sent,
-                peer.driver.bytes_received,
+                peer.driver.port.bytes_sent,
+                peer.driver.port.bytes_received,
                 peer.gpu_channel.bytes_sent if peer.gpu_channel else 0,
                 peer.gpu_channel.bytes_received if peer.gpu_channel else 0,
             )

@@ -58,7 +58,7 @@ class WorldTests:
 
     @timed
     async def test_messages_arrive_when_the_core_encrypts_them(self, subject: Subject) -> None:
-        """As it does between hosts. The link then carries frames that have no head."""
+        """As it does between hosts. The link then carries frames with short heads of their own."""
         if subject.traits.same_host or subject.traits.encrypted:
             pytest.skip("the core never encrypts its links")
         await run_local(2, _pass_round, [1, MiB, 0], config=subject.config(encrypt=True))

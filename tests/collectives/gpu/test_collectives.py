@@ -86,8 +86,8 @@ def test_a_reduction_stays_on_the_gpu(processes, gpu):
             x = gpu.put(values + comm.rank)
             before, copied = traffic(comm), counts.get("bytes through the host")
             await all_reduce(comm, x)
-            # For each of its two blocks, one byte says that it is on a GPU.
-            assert (traffic(comm) - before).tolist() == [values.nbytes, 2]
+            # One byte says that it is on a GPU.
+            assert (traffic(comm) - before).tolist() == [values.nbytes, 1]
             assert counts.get("bytes through the host") == copied
             assert np.array_equal(gpu.get(x), 2 * values + 1)
 

@@ -305,10 +305,10 @@ class SkipsEmptyFrames(WrappedLinks):
             return not payload or self.inner.send(head, payload)
 
 
-class NeedsAHead(WrappedLinks):
+class NeedsALongHead(WrappedLinks):
     class Link(PlainLink):
         def send(self, head, payload):
-            return not head or self.inner.send(head, payload)
+            return len(head) < 16 or self.inner.send(head, payload)
 
 
 class NeverRaisesEof(WrappedLinks):
@@ -374,7 +374,7 @@ HANG = "still waits after"
         case(LateAcceptorStarves, LATE, HANG, time_limit=4),
         case(GivesUpAFullWindow, LATE, "broke while its reader was busy"),
         case(GivesUpAFullWindow, "a_rank_that_stands_still_has_not_failed", "only computed"),
-        case(NeedsAHead, "messages_arrive_when_the_core_encrypts_them", HANG, time_limit=1),
+        case(NeedsALongHead, "messages_arrive_when_the_core_encrypts_them", HANG, time_limit=1),
         case(Leaks, "no_descriptor_is_left_open", "still open: socket"),
         case(LeaksWhenCancelled, "no_descriptor_is_left_open", "still open: socket"),
         case(KeepsThePayload, "a_link_fills_up_and_keeps_no_hold_on_what_it_took", "frame 0"),

@@ -13,7 +13,7 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from nexus_transports.shm import ShmTransport, _memory
-from nexus_trio import Config, run_local
+from nexus_trio import Config, open_world, run_local
 from nexus_trio.lowlevel import MAX_PAYLOAD
 from support import until
 
@@ -133,3 +133,21 @@ async def test_shm_needs_no_memfd_create(monkeypatch, lacking):
         libc = SimpleNamespace(mmap=_memory._libc.mmap, syscall=_memory._libc.syscall)
         monkeypatch.setattr(_memory, "_libc", libc)
     assert await run_local(2, main) == ["shm", "shm"]
+
+
+@pytest.mark.parametrize("without_c", [[0], [1], [0, 1, 2]])
+def test_ranks_without_the_rings_use_a_plain_stream_and_say_so_once(processes, c_module, without_c):
+    def main(without_c):
+        from nexus_transports.shm import _transport
+        from support.every_collective import check
+
+        async def run():
+            async with open_world() as comm:
+                assert {peer.transport for peer in comm.stats().values()} == {"shm"}
+                await check(comm)
+
+        _transport._HAS_RINGS = int(os.environ["NEXUS_TRIO_RANK"]) not in without_c
+        trio.run(run)
+
+    c_module("nexus_transports.shm._rings")
+    assert processes.check(3, main, without_c).stderr.count("without a C comp") == len(without_c)

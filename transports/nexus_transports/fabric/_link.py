@@ -18,7 +18,7 @@ from ._protocols import Endpoint
 from ._side import Failed, Sent, SideChannel
 
 _REPORT_DELAY = 0.05  # One report stands for all the messages of so many seconds.
-LAST_WORD = 0.2  # How long an end that is going waits for room on the side channel.
+CLOSING_TIME = 0.2  # How long an end that is going waits for room on the side channel.
 
 # The grace passes in steps, so that time in which our own loop was blocked counts once.
 _GRACE_STEPS = 10
@@ -60,7 +60,7 @@ class FabricLink:
             self._advance()
             self._end("it was closed before all of its frames had left" if self.backlog else None)
             closed.set()
-            nursery.cancel_scope.relative_deadline = LAST_WORD
+            nursery.cancel_scope.relative_deadline = CLOSING_TIME
 
     def _advance(self) -> None:
         """Take in the completions, and use the room that they make."""

@@ -12,7 +12,7 @@ from nexus_trio import Config, ConfigError, Traits, TransportUnavailable
 from nexus_trio.lowlevel import Link
 
 from ..tcp import TcpTransport
-from ._link import LAST_WORD, FabricLink, explain
+from ._link import CLOSING_TIME, FabricLink, explain
 from ._protocols import Fabric
 from ._side import Destination, Failed, Hello, Ready, SideChannel
 
@@ -59,7 +59,7 @@ class FabricTransport:
             try:
                 link = await self._shake_hands(side, dialed, resources)
             except Exception as error:
-                with trio.move_on_after(LAST_WORD):
+                with trio.move_on_after(CLOSING_TIME):
                     await side.send(Failed.because(explain(error)))
                 raise
             async with link.running():

@@ -1,7 +1,6 @@
-"""The socket on which both ends of a link sleep, and by which each wakes the other."""
+"""The socket on which both ends of a link sleep. `_rings.c` rings it, by sending a byte."""
 
 import socket
-from contextlib import suppress
 
 import trio
 
@@ -21,11 +20,6 @@ class Bell:
         self._socket = sock
         self._watched = False
         self._second = trio.lowlevel.ParkingLot()
-
-    def ring(self) -> None:
-        # A full bell is ringing already, and a dead peer is for the reader to find.
-        with suppress(OSError):
-            self._socket.send(b"!", socket.MSG_NOSIGNAL)
 
     async def wait(self) -> None:
         if self._watched:

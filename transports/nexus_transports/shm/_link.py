@@ -1,45 +1,45 @@
 """A link made of rings in shared memory, and of the socket on which its ends sleep."""
 
 import mmap
-from contextlib import suppress
+import socket
+from typing import Any
 
 import trio
 
 from ._bell import Bell
-from ._pool import FIRST_SLOT, SLOTS_PER_LINK, Pool
-
-try:
-    from ._fast_rings import Rings
-except ImportError:  # It is built only where there is a compiler.
-    from ._rings import Rings
+from ._pool import Pool
+from ._rings import SLOTS_PER_LINK, Rings
 
 
 class ShmLink:
+    """A `NativeLink`. Its backlog is the loans that the peer has yet to read."""
+
     polled = True
-    backlog = False
 
     def __init__(
-        self, memory: mmap.mmap, side: int, pool: Pool, their_pool: mmap.mmap, bell: Bell
+        self, memory: mmap.mmap, side: int, pool: Pool, their_pool: mmap.mmap, sock: socket.socket
     ) -> None:
+        rings = self._rings = Rings(memory, side, pool.slots, their_pool, sock.fileno())
         pool.promise(SLOTS_PER_LINK)
         self._pool = pool
-        self._mappings = (memory, their_pool)
-        self._their_slots = memoryview(their_pool)[FIRST_SLOT:]
-        self._bell = bell
-        rings = self._rings = Rings(memory, side, pool, self._their_slots, bell.ring, bell.ring)
-        self.send, self.writable = rings.send, rings.writable
-        self.peek, self.release = rings.peek, rings.release
+        self._bell = Bell(sock)
+        self.send, self.writable, self.peek = rings.send, rings.writable, rings.peek
+        self.release: Any = rings.release
+        self.revoke, self.allocate_shared = rings.revoke, pool.allocate
+
+    @property
+    def backlog(self) -> bool:
+        return self._rings.backlog
+
+    def native_capsule(self) -> object:
+        return self._rings.capsule()
 
     def close(self) -> None:
         lost = self._rings.close(self._bell.peer_closed)
         self._pool.promise(lost - SLOTS_PER_LINK)
-        self._their_slots.release()
-        for memory in self._mappings:
-            with suppress(BufferError):  # A traceback may hold a lent view, and so the mapping.
-                memory.close()
 
     async def wait_writable(self) -> None:
-        if self._rings.ask_for_room():
+        if self._rings.ask_for_room() and not self.backlog:
             await trio.lowlevel.checkpoint()
         elif self._bell.peer_closed:
             raise BrokenPipeError("the peer has closed the link")

@@ -9,6 +9,7 @@ import numpy as np
 
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x40 if platform.machine() == "ppc64le" else 0x4000
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,18 +36,29 @@ def create_memory(size: int) -> int:
     return descriptor
 
 
-def map_memory(descriptor: int, *, writable: bool) -> mmap.mmap:
-    """Map a whole file, which stays mapped after its descriptor is closed.
+def map_memory(descriptor: int, *, writable: bool, offset: int = 0) -> mmap.mmap:
+    """Map a file from `offset` to its end. It stays mapped after its descriptor is closed.
 
     Given a descriptor, `mmap.mmap` would keep a copy of it open. So it only reserves the addresses
     here, and libc puts the file in their place. Closing the `mmap` unmaps whatever is there.
     """
-    size = os.fstat(descriptor).st_size
+    size = os.fstat(descriptor).st_size - offset
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE, protection)
-    address = np.frombuffer(memory, np.uint8).ctypes.data
-    _checked(_libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
+    _map_over(memory, protection, mmap.MAP_SHARED, descriptor, offset)
     return memory
+
+
+def make_private(memory: mmap.mmap, descriptor: int, offset: int) -> None:
+    """From now on, what this process writes to a mapping of that file is its own."""
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    _map_over(memory, protection, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, offset)
+
+
+def _map_over(memory: mmap.mmap, protection: int, flags: int, descriptor: int, offset: int) -> None:
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    _checked(_libc.mmap(address, len(memory), protection, flags | _MAP_FIXED, descriptor, offset))
+    memory.madvise(mmap.MADV_DONTDUMP)  # A core dump would fill every hole of a sparse file.
 
 
 def _checked(result: int) -> int:

@@ -1,48 +1,38 @@
-"""The slots through which one rank's large payloads go. All its peers on the host map them.
+"""The file through which one rank's large payloads go. All its peers on the host map it.
 
-One pool for all links, in place of a large ring for each, has two gains. A payload for several
-peers is copied once. And the slot that was freed last is used next, so few are ever touched, and
-those stay in the cache.
+It holds slots, and behind them the arena of the rank's shared arrays, once there are any. One pool
+for all links, in place of a large ring for each, lets a payload for several peers be copied once.
 """
 
 import mmap
 import os
-import weakref
+import struct
 
-from nexus_trio.lowlevel import MAX_PAYLOAD
+from nexus_trio.lowlevel import MAX_PAYLOAD, Array
 
-from ._memory import create_memory
-
-# Each link has a fixed allowance, so a peer that stops reading takes nothing from the others.
-SLOTS_PER_LINK = 3
-
-# Slots begin in the middle of a page, since large arrays begin at or just past the start of one.
-# AMD processors copy up to ten times more slowly when source and target differ by only 1 to 31
-# bytes in their place in the page.
-FIRST_SLOT = 2048
+from ._arena import Arena, arena_size
+from ._memory import create_memory, map_memory
+from ._rings import FIRST_SLOT, SLOTS_PER_LINK, Slots
 
 
 class Pool:
     """Slots that are never used cost address space, but no memory."""
 
     def __init__(self, links: int) -> None:
-        slots = links * SLOTS_PER_LINK
-        self.links = 0  # That use it.
-        self.descriptor = create_memory(FIRST_SLOT + slots * MAX_PAYLOAD)
+        self._unpromised = links * SLOTS_PER_LINK
+        self.descriptor = create_memory(FIRST_SLOT + self._unpromised * MAX_PAYLOAD)
         try:
-            self._memory = mmap.mmap(self.descriptor, 0)
+            self._memory = map_memory(self.descriptor, writable=True)
         except OSError:
             os.close(self.descriptor)
             raise
-        self._free = list(reversed(range(slots)))
-        self._readers = [0] * slots
-        self._unpromised = slots
-        self._last_slot = 0
-        self._last_payload: weakref.ref[memoryview] | None = None
+        self.slots = Slots(self._memory)
+        self._arena: Arena | None = None
 
     def close(self) -> None:
-        self._memory.close()
+        """Its arrays keep their memory for as long as they live."""
         os.close(self.descriptor)
+        del self.slots, self._memory, self._arena
 
     def promise(self, slots: int) -> None:
         """Set slots aside for a new link or, with a negative number, take them back."""
@@ -50,19 +40,16 @@ class Pool:
             raise OSError("this rank has too many shared-memory links")
         self._unpromised -= slots
 
-    def put(self, payload: memoryview) -> int:
-        """Return a slot that holds `payload` until `drop` is called for it."""
-        if self._last_payload is None or self._last_payload() is not payload:
-            slot = self._last_slot = self._free.pop()
-            self._last_payload = weakref.ref(payload)
-            start = FIRST_SLOT + slot * MAX_PAYLOAD
-            self._memory[start : start + len(payload)] = payload
-        self._readers[self._last_slot] += 1
-        return self._last_slot
-
-    def drop(self, slot: int) -> None:
-        self._readers[slot] -= 1
-        if not self._readers[slot]:
-            self._free.append(slot)
-            if slot == self._last_slot:
-                self._last_payload = None
+    def allocate(self, nbytes: int) -> Array | None:
+        """Zeroed bytes that peers can read where they lie, or None if there is no room for them."""
+        if self._arena is None and (size := arena_size()):
+            offset = len(self._memory) + -len(self._memory) % mmap.PAGESIZE
+            try:
+                os.ftruncate(self.descriptor, offset + size)
+                self._arena = Arena(self.descriptor, offset)
+            except OSError:
+                os.ftruncate(self.descriptor, len(self._memory))
+                return None
+            struct.pack_into("=Q", self._memory, 0, offset + size)
+            self.slots.set_arena(self._arena.memory, offset)
+        return None if self._arena is None else self._arena.allocate(nbytes)

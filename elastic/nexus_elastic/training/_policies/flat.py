@@ -6,16 +6,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from nexus_collectives import all_reduce
-from nexus_trio import Communicator
+from nexus_trio import Communicator, shared_zeros
 from nexus_trio.lowlevel import Array, named_dtype
 
 
 class Flat:
-    """Zeros in the shapes of `arrays`. It is float32, unless one of them is wider."""
+    """Zeros in the shapes of `arrays`. It is float32, unless one of them is wider.
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
+    With a `comm`, the buffer is in memory that its ranks on this host can read where it lies.
+    """
+
+    def __init__(self, arrays: Mapping[str, Array], comm: Communicator | None = None) -> None:
         wide = any(each.itemsize > 4 for each in arrays.values())
-        self.array = np.zeros(sum(each.size for each in arrays.values()), "f8" if wide else "f4")
+        layout = sum(each.size for each in arrays.values()), "f8" if wide else "f4"
+        self.array = np.zeros(*layout) if comm is None else shared_zeros(comm, *layout)
         self.parts: dict[str, Array] = {}
         start = 0
         for name, each in arrays.items():

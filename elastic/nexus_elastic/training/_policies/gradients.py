@@ -26,6 +26,7 @@ class GradientAverager:
         self._scale = 1.0
         self._total = Flat({})
         self._is_first = False
+        self._was_alone = False
 
     def absorb(self, weight: float) -> None:
         gradients = self._replica.take_gradients()
@@ -45,8 +46,9 @@ class GradientAverager:
         # A parameter that no rank has used gets no gradient, as it would not in one process.
         numbers = sorted({number for each in reports for number in each.gradients})
         names = [self._replica.params[number] for number in numbers]
-        if names != list(self._total.parts):
-            self._total = Flat({name: self._replica.read(name) for name in names})
+        if names != list(self._total.parts) or (self._was_alone and comm.size > 1):
+            self._total = Flat({name: self._replica.read(name) for name in names}, comm)
+        self._was_alone = comm.size == 1  # With no peer, it has no shared memory either.
         whole = sum(each.weight for each in reports)
         with np.errstate(over="ignore", invalid="ignore"):
             for name, part in self._total.parts.items():

@@ -1,0 +1,42 @@
+"""`shared_zeros`: arrays that the other ranks of a host can read where they lie."""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ._arrays.dtypes import check_dtype
+from ._arrays.host import Array
+from ._communicator import Communicator
+from ._engine.worlds.group import Group
+
+_allocations = WeakValueDictionary[int, Array]()  # By their ids.
+
+
+def shared_zeros(comm: Communicator, shape: int | Sequence[int], dtype: DTypeLike = float) -> Array:
+    """As `numpy.zeros`, in memory that this rank's peers on `shm` can read where it lies.
+
+    Collectives on such an array, or on a contiguous view or a tensor of it, save a copy of all
+    that they send within the host. Peers only read it, and only during such a call. It sends
+    nothing, and each rank may choose for itself. Without a peer on `shm` it is a plain array.
+
+    Raises:
+        TypeError: If `dtype` is neither a number nor bool.
+    """
+    like = np.broadcast_to(np.zeros((), dtype), shape)  # Checks both, and takes no memory.
+    check_dtype(like.dtype)
+    if isinstance(comm, Group) and like.nbytes:
+        comm.check_open()
+        for peer in comm.others:
+            if (memory := peer.driver.allocate_shared(like.nbytes)) is not None:
+                _allocations[id(memory)] = memory
+                return memory.view(like.dtype).reshape(like.shape)
+    elif not hasattr(comm, "open_call"):
+        raise TypeError(f"comm must be a communicator, not {type(comm).__name__}")
+    return np.zeros(like.shape, like.dtype)
+
+
+def is_shared(array: Array) -> bool:
+    """Whether a numpy array is one from `shared_zeros`, or a view of one."""
+    return id(array.base) in _allocations

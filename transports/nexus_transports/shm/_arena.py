@@ -1,0 +1,76 @@
+"""The memory of a rank's shared arrays: one large, sparse mapping that is handed out in pages."""
+
+import bisect
+import mmap
+import os
+import resource
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from nexus_trio._internal import on_fork
+from nexus_trio.lowlevel import Array
+
+from ._memory import make_private, map_memory
+
+_LARGEST = 64 * 2**30  # Every peer maps all of it, and a host may have a thousand.
+
+
+def arena_size() -> int:
+    """0 where address space is rationed, since the peers' mappings would use it up."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return 0
+    return min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, _LARGEST)
+
+
+class Arena:
+    """The part of a file from `offset` on. It lasts for as long as any of its arrays does."""
+
+    def __init__(self, descriptor: int, offset: int) -> None:
+        self.memory = map_memory(descriptor, writable=True, offset=offset)
+        self._descriptor, self._offset = os.dup(descriptor), offset
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._is_forked = False
+        on_fork(self, Arena._leave_to_parent)
+        self._free = [(0, len(self.memory))]  # The start and the stop of each gap, in order.
+        # A finalizer may run in any thread, and in the middle of `allocate`. So it only adds here.
+        self._freed: deque[tuple[int, int]] = deque()
+        self._lock = threading.Lock()
+
+    def allocate(self, nbytes: int) -> Array | None:
+        """Zeros, whose memory goes back to the kernel when they and all their views are freed."""
+        size = nbytes + -nbytes % mmap.PAGESIZE
+        with self._lock:
+            while self._freed:
+                self._merge(*self._freed.popleft())
+            for index, (start, stop) in enumerate(self._free):
+                if size <= stop - start:
+                    self._free[index] = (start + size, stop)
+                    break
+            else:
+                return None
+        array = np.frombuffer(self.memory, np.uint8, nbytes, start)
+        weakref.finalize(array, self._give_back, start, size).atexit = False
+        return array
+
+    def _give_back(self, start: int, size: int) -> None:
+        if not self._is_forked:
+            self.memory.madvise(mmap.MADV_REMOVE, start, size)
+            self._freed.append((start, start + size))
+
+    def _leave_to_parent(self) -> None:
+        """A forked child must neither write to its parent's arrays, nor free them."""
+        self._is_forked = True
+        make_private(self.memory, self._descriptor, self._offset)
+
+    def _merge(self, start: int, stop: int) -> None:
+        first = last = bisect.bisect(self._free, (start, stop))
+        while first and self._free[first - 1][1] == start:
+            first -= 1
+            start = self._free[first][0]
+        while last < len(self._free) and self._free[last][0] == stop:
+            stop = self._free[last][1]
+            last += 1
+        self._free[first:last] = [(start, stop)]

@@ -1,1 +1,0 @@
-from ._rings import Rings as Rings

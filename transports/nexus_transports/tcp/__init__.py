@@ -1,0 +1,5 @@
+"""The ``tcp`` transport."""
+
+from ._transport import TcpTransport
+
+__all__ = ["TcpTransport"]
