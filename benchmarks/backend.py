@@ -18,11 +18,10 @@ import torch
 import torch.distributed as dist
 import trio
 from compare import SIZES
-from peer_rank import awaitable
+from peer_rank import prepare_torch
 from torch import nn
 
-from nexus_collectives._bench.loop import Run, format_size, time_collective
-from nexus_trio.lowlevel import Array
+from nexus_collectives._bench.loop import format_size, time_collective
 
 RANKS = 2
 BACKENDS = ("nexus", "gloo")
@@ -31,9 +30,7 @@ BATCH = 64
 
 
 def time_all_reduce(group: dist.ProcessGroup, nbytes: int, seconds: float) -> float:
-    def prepare(collective: str, x: Array, out: Array) -> Run:
-        return awaitable(partial(dist.all_reduce, torch.from_numpy(x), group=group))
-
+    prepare = partial(prepare_torch, group)
     dtype = np.dtype(np.float32)
     return trio.run(
         time_collective, prepare, "all_reduce", group.rank(), RANKS, nbytes, dtype, seconds

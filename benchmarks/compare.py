@@ -1,117 +1,163 @@
-"""Times collectives on nexus-trio, Gloo and Open MPI, and prints medians and ratios.
+"""Times nexus-trio beside Gloo, Open MPI and Intel MPI, and prints medians and ratios in Markdown.
 
 Each round starts every library afresh, one after another and each time in another order, so that
 whatever else the machine does falls on all alike. Run it with nothing else running: make bench
+
+\b
+The tables:
+  one-host   Each --collective at each of --sizes, on each number of --ranks.
+  two-hosts  The same on 2 hosts of 2 ranks, in network namespaces. It needs root.
+  latency    A barrier, and a broadcast and a round trip of 8 bytes, on 2 ranks.
+  step       An elastic step around an all-reduce of 1 MiB, on each number of --ranks.
 """
 
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import click
+import libraries
+from jobs import Job, run_job
+from libraries import Place, Work
+from namespaces import open_hosts, why_unavailable
+from tables import MPIS, Rows, print_table
 
-from nexus_collectives._bench.loop import COLLECTIVES, format_size
-
-Names = tuple[str, ...]
+from nexus_collectives._bench.command import DTYPES, parse_sizes
+from nexus_collectives._bench.loop import COLLECTIVES, cases, format_size
 
 SIZES = (8, 64 * 2**10, 2**20, 16 * 2**20, 128 * 2**20)
-LIBRARIES = ("nexus-trio shm", "nexus-trio tcp", "Gloo", "Open MPI shm", "Open MPI tcp")
-RATIOS = (
-    ("nexus-trio shm", "Gloo"),
-    ("nexus-trio shm", "Open MPI shm"),
-    ("nexus-trio tcp", "Gloo"),
-    ("nexus-trio tcp", "Open MPI tcp"),
+TABLES = ("one-host", "two-hosts", "latency", "step")
+
+ON_ONE_HOST = (
+    "nexus-trio shm",
+    "nexus-trio shared_zeros",
+    "nexus-trio tcp",
+    "nexus-trio encrypted tcp",
+    "Gloo",
+    *MPIS,
+    "Open MPI tcp",
 )
+# These choose their transports: shared memory within a host, if they have it, and TCP between.
+ON_TWO_HOSTS = ("nexus-trio", "Gloo", "Open MPI")
+FOR_LATENCY = ("nexus-trio shm", *MPIS)
+LIBRARIES = tuple(dict.fromkeys(ON_ONE_HOST + ON_TWO_HOSTS))
 
 
-def command(
-    library: str, collectives: Names, ranks: int, dtype: str, seconds: float, folder: str
-) -> list[str]:
-    sizes = ",".join(map(str, SIZES))
-    nexus = [sys.executable, "-m", "nexus_trio"]
-    peer = str(Path(__file__).with_name("peer_rank.py"))
-    options = [f"{folder}/store", ",".join(collectives), sizes, dtype, str(seconds)]
-    if library == "Gloo":
-        return [*nexus, "run", "--no-prefix", f"-n{ranks}", peer, "gloo", *options]
-    transport = library.split()[-1]
-    if library.startswith("nexus-trio"):
-        settings = [f"--transports={transport}", f"--sizes={sizes}", f"--seconds={seconds}"]
-        settings += [f"--dtype={dtype}", *(f"--collective={name}" for name in collectives)]
-        return [*nexus, "bench", "--json", f"-n{ranks}", *settings]
-    mca = {"pml": "ob1", "btl": "self,sm" if transport == "shm" else "self,tcp"}
-    mca["btl_tcp_if_include"] = "lo"
-    if ranks > len(os.sched_getaffinity(0)):
-        mca["mpi_yield_when_idle"] = "1"  # Spinning on a shared core would be unfair to it.
-    mpiexec = [str(Path(sys.executable).with_name("mpiexec")), "-n", str(ranks)]
-    mpiexec += ["--oversubscribe", "--allow-run-as-root"]
-    mpiexec += [word for setting in mca.items() for word in ("--mca", *setting)]
-    return [*mpiexec, sys.executable, peer, "mpi", *options]
+def note(text: str) -> None:
+    click.echo(text, err=True)  # So that the standard output holds only the tables.
 
 
-def measure(library: str, collectives: Names, ranks: int, dtype: str, seconds: float) -> list[Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        job = subprocess.run(
-            command(library, collectives, ranks, dtype, seconds, folder),
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            capture_output=True,
-            text=True,
-            timeout=600,
+def in_rounds(
+    title: str, names: Sequence[str], rounds: int, measure: Callable[[str], list[float]]
+) -> Rows:
+    """For each name, the median of each figure that `measure` gives."""
+    samples: dict[str, list[list[float]]] = {name: [] for name in names}
+    for index in range(rounds):
+        note(f"{title}: round {index + 1} of {rounds}")
+        first = index % len(names)
+        for name in [*names[first:], *names[:first]]:
+            samples[name].append(measure(name))
+    return {name: [*map(statistics.median, zip(*samples[name], strict=True))] for name in names}
+
+
+def time_libraries(title: str, names: Sequence[str], rounds: int, work: Work, place: Place) -> Rows:
+    """The columns are the `cases` of the work."""
+
+    def measure(library: str) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            output = run_job(library, libraries.job(library, work, place, Path(folder)))
+        results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        return [each["seconds"] for each in results]
+
+    return in_rounds(title, names, rounds, measure)
+
+
+def show_sizes(title: str, names: Sequence[str], rounds: int, work: Work, place: Place) -> None:
+    rows = time_libraries(title, names, rounds, work, place)
+    columns = list(cases(work.collectives, work.sizes))
+    for collective in work.collectives:
+        own = [index for index, (name, _) in enumerate(columns) if name == collective]
+        print_table(
+            f"{collective}, {work.dtype}, {title}",
+            [format_size(columns[index][1]) for index in own],
+            {name: [times[index] for index in own] for name, times in rows.items()},
         )
-    if job.returncode:
-        raise click.ClickException(f"{library} failed:\n{job.stdout}{job.stderr}")
-    return list(map(json.loads, job.stdout.splitlines()))
 
 
-def print_row(*cells: str) -> None:
-    print(f"| {cells[0]:<30} | {' | '.join(f'{cell:>9}' for cell in cells[1:])} |")
+def show_latency(names: Sequence[str], rounds: int, work: Work) -> None:
+    work = work._replace(collectives=("barrier", "broadcast", "round_trip"), sizes=(8,))
+    rows = time_libraries("small calls", names, rounds, work, Place(2, []))
+    print_table("Small calls, 2 ranks", ["barrier", "broadcast, 8 B", "round trip, 8 B"], rows)
 
 
-def print_table(title: str, libraries: Names, samples: dict[tuple[str, int], list[float]]) -> None:
-    median = {key: statistics.median(values) for key, values in samples.items()}
-    print_row(title, *map(format_size, SIZES))
-    print_row("---", *["---:"] * len(SIZES))
-    for library in libraries:
-        micros = [median[library, nbytes] * 1e6 for nbytes in SIZES]
-        print_row(library, *(f"{each:,.{1 if each < 10 else 0}f}" for each in micros))
-    for ours, theirs in RATIOS:
-        if ours in libraries and theirs in libraries:
-            ratios = [median[ours, nbytes] / median[theirs, nbytes] for nbytes in SIZES]
-            print_row(f"{ours} ÷ {theirs}", *(f"{ratio:.2f}" for ratio in ratios))
-    print(flush=True)
+def show_step(ranks: Sequence[int], rounds: int) -> None:
+    script = str(Path(__file__).with_name("step_rank.py"))
+    places = {f"{count} ranks": Place(count, []) for count in ranks}
+
+    def measure(name: str) -> list[float]:
+        job = Job(places[name].launch(script), {"NEXUS_TRIO_TRANSPORTS": "shm"})
+        return [*map(float, run_job("the elastic step", job).split())]
+
+    bare, stepped = zip(*in_rounds("steps", [*places], rounds, measure).values(), strict=True)
+    print_table("All-reduce of 1 MiB", [*places], {"bare": [*bare], "in a step": [*stepped]})
 
 
-@click.command(help=__doc__)
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--table", "tables", type=click.Choice(TABLES), multiple=True, default=TABLES)
+@click.option(
+    "--library",
+    "chosen",
+    type=click.Choice(LIBRARIES),
+    multiple=True,
+    help="A row's name. Tables that have no such row are left out.  [default: all]",
+)
 @click.option("--collective", type=click.Choice(COLLECTIVES), multiple=True, default=["all_reduce"])
-@click.option("--library", type=click.Choice(LIBRARIES), multiple=True, default=LIBRARIES)
 @click.option("--ranks", type=click.IntRange(min=2), multiple=True, default=(2, 4))
-@click.option("--dtype", default="float32", show_default=True, help="Open MPI has no half floats.")
-@click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
-@click.option("--seconds", default=0.2, show_default=True, help="For each size in each round.")
+@click.option("--sizes", default=",".join(map(format_size, SIZES)), callback=parse_sizes)
+@click.option("--dtype", type=click.Choice(DTYPES), default="float32")
+@click.option("--rounds", type=click.IntRange(min=1), default=7)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0, min_open=True),
+    default=0.1,
+    help="For each size in each round.",
+)
 def main(
-    collective: Names,
-    library: Names,
+    tables: tuple[str, ...],
+    chosen: tuple[str, ...],
+    collective: tuple[str, ...],
     ranks: tuple[int, ...],
+    sizes: list[int],
     dtype: str,
     rounds: int,
     seconds: float,
 ) -> None:
-    for count in ranks:
-        samples: dict[str, dict[tuple[str, int], list[float]]]
-        samples = {name: defaultdict(list) for name in collective}
-        for index in range(rounds):
-            print(f"{count} ranks, round {index + 1} of {rounds}", file=sys.stderr)
-            first = index % len(library)
-            for each in library[first:] + library[:first]:
-                for row in measure(each, collective, count, dtype, seconds):
-                    samples[row["collective"]][each, row["bytes"]].append(row["seconds"])
-        for name in collective:
-            print_table(f"{name}, {dtype}, {count} ranks, µs", library, samples[name])
+    work = Work(tuple(dict.fromkeys(collective)), tuple(sizes), dtype, seconds)
+    usable = set()
+    for library in chosen or LIBRARIES:
+        if reason := libraries.why_left_out(library, dtype):
+            note(f"{library} is left out: {reason}.")
+        else:
+            usable.add(library)
+
+    def rows_of(table: str, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in usable and table in tables]
+
+    if names := rows_of("one-host", ON_ONE_HOST):
+        for count in ranks:
+            show_sizes(f"{count} ranks", names, rounds, work, Place(count, []))
+    if names := rows_of("two-hosts", ON_TWO_HOSTS):
+        if reason := why_unavailable():
+            note(f"The table for two hosts is left out: {reason}.")
+        else:
+            with open_hosts(2) as hosts:
+                show_sizes("2 hosts of 2 ranks", names, rounds, work, Place(4, hosts))
+    if names := rows_of("latency", FOR_LATENCY):
+        show_latency(names, rounds, work)
+    if rows_of("step", ["nexus-trio shm"]):
+        show_step(ranks, rounds)
 
 
 if __name__ == "__main__":

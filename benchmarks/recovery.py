@@ -1,14 +1,12 @@
-"""Times what a failure costs an elastic world, and what the means to survive one cost without it.
+"""Times what a failure costs an elastic world.
 
-Recovery: four ranks all-reduce in a loop, and one gets SIGKILL, each rank in turn. The time runs
+Four ranks all-reduce in a loop, and one gets SIGKILL, each rank in turn. The time runs
 until the last survivor has committed a step without it. Under torchrun it runs until the last of
 the four new workers has finished its first all-reduce, on Gloo. The two take turns.
 
 With --hosts, which needs root, the ranks are also spread over two network namespaces with a
 launcher in each. With one rank in each, rank 0 is killed, so that the survivor needs the launcher's
 proof.
-
-Overhead: `step` around an all-reduce of 1 MiB, and the bare call, in interleaved rounds.
 
 Run it with nothing else running. NEXUS_TRIO_TRANSPORTS is passed on to the ranks.
 """
@@ -23,13 +21,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TextIO
 
 import click
+from namespaces import launchers, open_hosts
 
 RANKS = 4
 RANK = str(Path(__file__).with_name("recovery_rank.py"))
@@ -61,12 +59,12 @@ def open_job(*commands: list[str]) -> Iterator[Job]:
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     env["NEXUS_TRIO_KEY"] = secrets.token_hex(16)
     reading, writing = os.pipe()
-    with tempfile.TemporaryFile("w+") as log, open(reading) as output, ExitStack() as launchers:
+    with tempfile.TemporaryFile("w+") as log, open(reading) as output, ExitStack() as stack:
         with open(writing, "w") as pipe:
             for command in commands:
                 launcher = subprocess.Popen(command, env=env, stdout=pipe, stderr=log)
-                launchers.enter_context(launcher)
-                launchers.callback(launcher.terminate)
+                stack.enter_context(launcher)
+                stack.callback(launcher.terminate)
         try:
             yield Job(output)
         except EOFError:
@@ -80,24 +78,8 @@ def recover_in_place(victim: int) -> float:
 
 
 def recover_between_hosts(per_host: int, victim: int) -> float:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from support.hosts import PORT, Hosts
-
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Hosts(SimpleNamespace(folder=Path(folder)))) as hosts,
-    ):
-        places = hosts.add(2)
-        options = [
-            f"-n{per_host}",
-            "--min=1",
-            "--hosts=2",
-            f"--rendezvous={places[0].address}:{PORT}",
-        ]
-        commands = [
-            [*host.under, *NEXUS, *options, f"--host-rank={number}", RANK, "nexus-trio"]
-            for number, host in enumerate(places)
-        ]
+    with open_hosts(2) as hosts:
+        commands = launchers(hosts, [*NEXUS, f"-n{per_host}", "--min=1"], [RANK, "nexus-trio"])
         with open_job(*commands) as job:
             return job.time_recovery(victim, 2 * per_host - 1, 2 * per_host)
 
@@ -132,17 +114,6 @@ def show_recovery(rounds: int, torchrun: bool, hosts: bool) -> None:
     print_row("---", *["---:"] * 3)
     for name, each in times.items():
         print_row(name, *(f"{pick(each):,.1f}" for pick in (statistics.median, min, max)))
-    print()
-
-
-def show_overhead() -> None:
-    print_row("All-reduce of 1 MiB, median µs", "bare", "in a step", "ratio")
-    print_row("---", *["---:"] * 3)
-    for ranks in (2, RANKS):
-        command = [*NEXUS, f"-n{ranks}", RANK, "overhead"]
-        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        bare, stepped = (float(seconds) * 1e6 for seconds in output.split())
-        print_row(f"{ranks} ranks", f"{bare:,.0f}", f"{stepped:,.0f}", f"{stepped / bare:.2f}")
 
 
 @click.command(help=__doc__)
@@ -153,7 +124,6 @@ def show_overhead() -> None:
 @click.option("--hosts", is_flag=True, help="Also between network namespaces.")
 def main(rounds: int, torchrun: bool, hosts: bool) -> None:
     show_recovery(rounds, torchrun, hosts)
-    show_overhead()
 
 
 if __name__ == "__main__":

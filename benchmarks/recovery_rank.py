@@ -1,17 +1,13 @@
 """One rank of a job that recovery.py starts."""
 
 import os
-import statistics
 import sys
 import time
 
-import numpy as np
 import trio
 
-from nexus_collectives import all_reduce, barrier
+from nexus_collectives import all_reduce
 from nexus_elastic import open_elastic_world
-
-ROUNDS, CALLS = 41, 50
 
 
 def report(rank: int) -> None:
@@ -42,32 +38,9 @@ def loop_on_gloo(folder: str) -> None:
         dist.all_reduce(torch.ones(1))
 
 
-async def time_overhead() -> None:
-    x, out = np.ones((2, 2**18), np.float32)
-
-    async def add(comm) -> None:
-        await all_reduce(comm, x, out=out)  # A step may run again, so it keeps its input.
-
-    async with open_elastic_world() as world:
-        comm = world.comm
-        times: dict[object, list[float]] = {lambda: add(comm): [], lambda: world.step(add): []}
-        for way in [*times] * ROUNDS:
-            out[:] = 0
-            await barrier(comm)
-            began = time.perf_counter()
-            for _ in range(CALLS):
-                await way()
-            times[way].append(await all_reduce(comm, time.perf_counter() - began, "max") / CALLS)
-            assert (out == comm.size).all()
-    if comm.rank == 0:
-        print(*map(statistics.median, times.values()))
-
-
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["nexus-trio"]:
             trio.run(loop_on_nexus_trio)
         case ["gloo", folder]:
             loop_on_gloo(folder)
-        case ["overhead"]:
-            trio.run(time_overhead)

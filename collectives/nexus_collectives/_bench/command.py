@@ -12,14 +12,16 @@ import trio
 from nexus_trio import Config
 from nexus_trio.lowlevel import named_dtype
 
-from .._plans import ALGORITHMS
+from .._algorithms.table import ALGORITHMS
 from . import rank
 from .loop import COLLECTIVES
+
+DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30}
 
 
-def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
+def parse_sizes(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
     sizes = []
     for word in text.split(","):
         match = re.fullmatch(r"0*([1-9][0-9]*) *(?:([kmg])(?:ib)?|b)?", word.strip().lower())
@@ -44,25 +46,21 @@ def _sizes(context: click.Context, parameter: click.Parameter, text: str) -> lis
     multiple=True,
     default=COLLECTIVES[:1],
     show_default=True,
-    help="May be given several times.",
+    help="May be given several times. A round trip sends a message round all the ranks.",
 )
 @click.option(
     "--sizes",
     metavar="LIST",
     default="8,1KiB,64KiB,1MiB,16MiB,128MiB",
     show_default=True,
-    callback=_sizes,
+    callback=parse_sizes,
     help="Array sizes, in bytes or in powers of 1024.",
 )
-@click.option(
-    "--dtype",
-    type=click.Choice(["float16", "bfloat16", "float32", "float64", "int32", "int64"]),
-    default="float32",
-    show_default=True,
-)
+@click.option("--dtype", type=click.Choice(DTYPES), default="float32", show_default=True)
 @click.option(
     "--algorithm", type=click.Choice(["auto", *ALGORITHMS]), default="auto", show_default=True
 )
+@click.option("--shared", is_flag=True, help="Use arrays from `shared_zeros`.")
 @click.option(
     "--seconds",
     type=click.FloatRange(min=0, max=3600, min_open=True),
@@ -78,6 +76,7 @@ def bench(
     sizes: list[int],
     dtype: str,
     algorithm: str,
+    shared: bool,
     seconds: float,
     as_json: bool,
 ) -> None:
@@ -91,7 +90,7 @@ def bench(
         raise click.BadParameter("nan is not a time", param_hint="--seconds")
     if transports is not None:
         os.environ["NEXUS_TRIO_TRANSPORTS"] = transports
-    arguments = (collectives, sizes, dtype, algorithm, seconds, as_json)
+    arguments = (collectives, sizes, dtype, algorithm, shared, seconds, as_json)
     if ranks is None and Config().rendezvous is not None:
         trio.run(rank.run, *arguments)
         return

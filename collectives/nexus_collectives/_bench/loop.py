@@ -1,23 +1,52 @@
-"""The timing loop. It knows no library, so that every library can be timed by the same code."""
+"""The timing loop. It knows no library, so that every library can be timed by the same code.
 
+A small call takes about a microsecond, and a wrapper around it would add a tenth of that. So a
+library does not hand over one call. It hands over a `Repeat`: the bare ``for`` loop around the call
+that its user would write.
+"""
+
+import math
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nexus_trio.lowlevel import Array
 
-COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
+from .check import fill_input, is_right
 
-Run = Callable[[], Awaitable[object]]
+# In a round trip, a message goes from rank 0 through each other rank in turn, and back to rank 0.
+COLLECTIVES = (
+    "all_reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "barrier",
+    "round_trip",
+)
 
-# Given a collective's name, its input and its output, returns the call that runs it. Reductions are
-# sums and the root is 0. For all_reduce and broadcast, the input is the output.
-Prepare = Callable[[str, Array, Array], Run]
+# Makes one call for each element of the range.
+Repeat = Callable[[range], Awaitable[None]]
+
+# Takes a collective's name, its input and its output. Reductions are sums and the root is 0. For
+# all_reduce and broadcast, the input is the output.
+Prepare = Callable[[str, Array, Array], Repeat]
+
+# Takes a shape and a dtype.
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 _BATCHES = 5
+_FEWEST_BATCHES = 3  # Where single calls are so long that five would overrun the time.
+
+
+def cases(collectives: Iterable[str], sizes: Sequence[int]) -> Iterator[tuple[str, int]]:
+    """Each collective with each size, except that a barrier has only the size 0."""
+    for name in collectives:
+        for nbytes in [0] if name == "barrier" else sizes:
+            yield name, nbytes
 
 
 async def time_collective(
@@ -28,6 +57,7 @@ async def time_collective(
     nbytes: int,
     dtype: np.dtype[Any],
     seconds: float,
+    allocate: Allocate = np.empty,
 ) -> float:
     """Seconds per call: the median over batches of back-to-back calls, as the slowest rank saw it.
 
@@ -36,69 +66,62 @@ async def time_collective(
     """
     whole = max(1, nbytes // dtype.itemsize)
     part = max(1, whole // size)
-    if collective in ("all_reduce", "broadcast"):
-        x = out = np.empty(whole, dtype)
+    if collective in ("all_reduce", "broadcast", "barrier"):
+        x = out = allocate((whole,), dtype)
+    elif collective == "round_trip":
+        x, out = allocate((whole,), dtype), allocate((whole,), dtype)
     else:
-        x = np.empty(part if collective == "all_gather" else (size, part), dtype)
-        out = np.empty((1 if collective == "reduce_scatter" else size, part), dtype)
-    run = prepare(collective, x, out)
+        x = allocate((part,) if collective == "all_gather" else (size, part), dtype)
+        out = allocate((1 if collective == "reduce_scatter" else size, part), dtype)
+    repeat = prepare(collective, x, out)
     times = np.zeros(size)
     share_times = prepare("all_reduce", times, times)
-    inputs = [_input(each, x.shape) for each in range(size)]
-    expected = _expected(collective, inputs, rank)
 
     async def check() -> None:
-        out[...] = -1
-        x[...] = inputs[rank]
-        await run()
-        if not np.array_equal(out, expected.reshape(out.shape)):
+        if out is not x:
+            out[...] = -1
+        fill_input(x, rank)
+        await repeat(range(1))
+        if collective != "barrier" and not is_right(collective, out, rank, size):
             raise AssertionError(f"{collective} of {nbytes} bytes is wrong on rank {rank}")
 
     async def time_batch(calls: int) -> float:
         times[:] = 0
-        await share_times()  # So that all start together.
+        await share_times(range(1))  # So that all start together.
         start = time.perf_counter()
-        for _ in range(calls):
-            await run()
+        await repeat(range(calls))
         times[rank] = (time.perf_counter() - start) / calls
-        await share_times()
+        await share_times(range(1))
         return float(times.max())
 
     await check()
     x[...] = 0  # Any other value would overflow as it is summed over and over.
-    calls = 1
-    while (estimate := await time_batch(calls)) * calls < seconds / _BATCHES / 4:
-        calls *= 4
-    calls = max(1, round(seconds / _BATCHES / estimate))
-    result = statistics.median([await time_batch(calls) for _ in range(_BATCHES)])
+    batches: list[float] = []
+    calls, fastest, aim = 1, math.inf, seconds / _BATCHES
+    while len(batches) < (_FEWEST_BATCHES if fastest > aim else _BATCHES):
+        batches.append(latest := await time_batch(calls))
+        # A short batch times mostly how far apart the ranks began. If an earlier one with no more
+        # calls was long enough, that was only because something held it up.
+        if latest * calls < aim / 4:
+            batches.clear()
+        fastest = min(fastest, latest)
+        calls = max(1, min(16 * calls, round(aim / fastest)))
     await check()
-    return result
-
-
-def _input(rank: int, shape: tuple[int, ...]) -> Array:
-    """Small whole numbers, which add up exactly in any order, with a period that fits no chunk."""
-    period = np.random.default_rng(rank).integers(0, 3, 65_521, np.int8)
-    return np.resize(period, shape)
-
-
-def _expected(collective: str, inputs: list[Array], rank: int) -> Array:
-    if collective == "broadcast":
-        return inputs[0]
-    if collective in ("reduce_scatter", "all_to_all"):
-        inputs = [each[rank] for each in inputs]
-    if collective in ("all_gather", "all_to_all"):
-        return np.stack(inputs)
-    return sum(inputs[1:], inputs[0].astype(np.int16))
+    return statistics.median(batches)
 
 
 def bus_bandwidth(collective: str, nbytes: int, size: int, latency: float) -> float:
-    """By the least that a rank has to move, so that figures compare across rank counts."""
+    """By the least that a rank has to move, so that figures compare across rank counts.
+
+    The hops of a round trip come one after another, so there it is the bandwidth of one hop.
+    """
     share = (size - 1) / size
-    return nbytes * {"all_reduce": 2 * share, "broadcast": 1}.get(collective, share) / latency
+    factors = {"all_reduce": 2 * share, "broadcast": 1, "round_trip": size}
+    return nbytes * factors.get(collective, share) / latency
 
 
 def format_size(nbytes: int) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes % (1 << shift) == 0:
+        if nbytes and nbytes % (1 << shift) == 0:
             return f"{nbytes >> shift} {unit}"
     return f"{nbytes} B"

@@ -4,13 +4,52 @@ import json
 import sys
 from functools import partial
 
+import numpy as np
 import trio
 
-import nexus_collectives
-from nexus_trio import open_world
+from nexus_collectives import all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter
+from nexus_trio import Communicator, open_world, shared_zeros
 from nexus_trio.lowlevel import Array, named_dtype
 
-from .loop import Run, bus_bandwidth, format_size, time_collective
+from .loop import Allocate, Repeat, bus_bandwidth, cases, format_size, time_collective
+
+
+def prepare(comm: Communicator, algorithm: str, collective: str, x: Array, out: Array) -> Repeat:
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+    async def repeat(calls: range) -> None:
+        match collective:
+            case "all_reduce" if algorithm == "auto":
+                for _ in calls:
+                    await all_reduce(comm, x)
+            case "all_reduce":
+                for _ in calls:
+                    await all_reduce(comm, x, algorithm=algorithm)
+            case "broadcast":
+                for _ in calls:
+                    await broadcast(comm, x)
+            case "all_gather":
+                for _ in calls:
+                    await all_gather(comm, x, out=out)
+            case "reduce_scatter":
+                for _ in calls:
+                    await reduce_scatter(comm, x, out=out)
+            case "all_to_all":
+                for _ in calls:
+                    await all_to_all(comm, x, out=out)
+            case "barrier":
+                for _ in calls:
+                    await barrier(comm)
+            case "round_trip" if comm.rank == 0:
+                for _ in calls:
+                    await comm.send(x, right)
+                    await comm.recv_into(out, left)
+            case "round_trip":
+                for _ in calls:
+                    await comm.recv_into(out, left)
+                    await comm.send(out, right)
+
+    return repeat
 
 
 async def run(
@@ -18,37 +57,35 @@ async def run(
     sizes: list[int],
     dtype: str,
     algorithm: str,
+    shared: bool,
     seconds: float,
     as_json: bool,
 ) -> None:
     async with open_world() as comm:
 
-        def prepare(collective: str, x: Array, out: Array) -> Run:
-            call = partial(getattr(nexus_collectives, collective), comm, x)
-            if collective == "all_reduce":
-                return partial(call, algorithm=algorithm)
-            return call if out is x else partial(call, out=out)
-
         def show(line: str) -> None:
             if comm.rank == 0:
                 print(line, flush=True)
 
+        ours = partial(prepare, comm, algorithm)
+        allocate: Allocate = partial(shared_zeros, comm) if shared else np.empty
+        arrays = f"shared {dtype}" if shared else dtype
         transports = ", ".join(sorted({peer.transport for peer in comm.stats().values()}))
         for name in collectives:
             if not as_json:
-                show(f"{name} of {dtype} on {comm.size} ranks over {transports or 'no transport'}")
+                show(f"{name} of {arrays} on {comm.size} ranks over {transports or 'no transport'}")
                 show(f"{'size':>10} {'latency, µs':>14} {'bus bandwidth, GB/s':>21}  result")
-            for nbytes in sizes:
+            for _, nbytes in cases([name], sizes):
                 latency = await time_collective(
-                    prepare, name, comm.rank, comm.size, nbytes, named_dtype(dtype), seconds
+                    ours, name, comm.rank, comm.size, nbytes, named_dtype(dtype), seconds, allocate
                 )
                 bandwidth = bus_bandwidth(name, nbytes, comm.size, latency)
                 if as_json:
                     row = {"collective": name, "bytes": nbytes, "seconds": latency}
                     show(json.dumps(row | {"bus_bandwidth": bandwidth}))
                 else:
-                    size = format_size(nbytes)
-                    show(f"{size:>10} {latency * 1e6:14,.1f} {bandwidth / 1e9:21.3f}  correct")
+                    size, result = format_size(nbytes), "none" if name == "barrier" else "correct"
+                    show(f"{size:>10} {latency * 1e6:14,.1f} {bandwidth / 1e9:21.3f}  {result}")
 
 
 if __name__ == "__main__":
