@@ -24,8 +24,9 @@ test-gpu: .venv/has-test
 # the stamps, so that even after a failure the next target builds the modules without them.
 BUILD := $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -g
-TESTS_OF_C := tests/core/schedule tests/core/engine/test_persistent.py tests/collectives/test_shared.py \
-	tests/core/startup/test_encryption.py tests/transports/shm tests/transports/tcp
+TESTS_OF_C := tests/core/schedule tests/core/engine/test_persistent.py tests/core/engine/test_requests.py \
+	tests/collectives/test_shared.py tests/core/startup/test_encryption.py tests/transports/shm \
+	tests/transports/tcp tests/collectives/test_crossing.py::test_the_executor_gives_what_numpy_does
 test-sanitized: .venv/has-test
 	rm .venv/has-*
 	CFLAGS="$(SANITIZE)" $(BUILD)

@@ -7,7 +7,6 @@ from ._engine.causes import Cause, cause_of, clip
 from ._engine.collectives.persistent import persist
 from ._engine.links.streams import StreamLink
 from ._engine.persistent import repeat
-from ._fork import on_fork
 from ._member import name_member
 from ._node import Epoch, Node, open_node
 from ._schedule.interpreter import run_schedule
@@ -46,7 +45,6 @@ __all__ = [
     "leaves_of",
     "name_member",
     "new_token",
-    "on_fork",
     "open_node",
     "persist",
     "recall_result",

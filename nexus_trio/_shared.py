@@ -23,20 +23,21 @@ def shared_zeros(comm: Communicator, shape: int | Sequence[int], dtype: DTypeLik
 
     Raises:
         TypeError: If `dtype` is neither a number nor bool.
+        trio.ClosedResourceError: If `comm` is closed.
     """
-    like = np.broadcast_to(np.zeros((), dtype), shape)  # Checks both, and takes no memory.
-    check_dtype(like.dtype)
-    if isinstance(comm, Group) and like.nbytes:
+    if not hasattr(comm, "open_call"):
+        raise TypeError(f"the first argument must be a communicator, not {type(comm).__name__}")
+    plain = np.zeros(shape, dtype)  # It checks both, and takes no memory until it is used.
+    check_dtype(plain.dtype)
+    if isinstance(comm, Group):
         comm.check_open()
-        for peer in comm.others:
-            if (memory := peer.driver.allocate_shared(like.nbytes)) is not None:
+        for peer in comm.others if plain.nbytes else ():
+            if (memory := peer.driver.allocate_shared(plain.nbytes)) is not None:
                 _allocations[id(memory)] = memory
-                return memory.view(like.dtype).reshape(like.shape)
-    elif not hasattr(comm, "open_call"):
-        raise TypeError(f"comm must be a communicator, not {type(comm).__name__}")
-    return np.zeros(like.shape, like.dtype)
+                return memory.view(plain.dtype).reshape(plain.shape)
+    return plain
 
 
 def is_shared(array: Array) -> bool:
-    """Whether a numpy array is one from `shared_zeros`, or a view of one."""
-    return id(array.base) in _allocations
+    """Whether a numpy array lies in one from `shared_zeros`."""
+    return any(np.may_share_memory(array, each) for each in list(_allocations.values()))

@@ -60,6 +60,8 @@ def test_the_readmes_example_runs_when_installed(tmp_path, monkeypatch, origin, 
     )
     assert sorted(job.stdout.splitlines()) == sorted(expected), job.stderr
     assert job.stderr.count("without a C compiler") == (0 if is_built else len(expected))
+    doctor = run(home / "bin" / program, "doctor", "--transports=shm", cwd=home)
+    assert ("C modules are not built" in doctor) != is_built
     for package in PACKAGES:
         code = f"import {package}; print({package}.__path__[0])"
         assert run(home / "bin/python", "-c", code, cwd=home).strip() == str(site / package)

@@ -44,6 +44,7 @@ async def all_reduce(
         algorithm: ``auto``, ``recursive_doubling``, ``halving_doubling``, ``ring``, ``direct`` or
             ``ordered``. The bits of ``ordered`` depend on neither array size nor transport.
     """
+    # If `persist` below has seen this call before, C makes it again without the rest.
     if repeated := repeat(comm, x, out, tag, "all_reduce", op, algorithm):
         await repeated
         return x if out is None else out
@@ -71,7 +72,7 @@ async def all_reduce(
 
 async def follow(call: Call, plan: Plan, source: Array, result: Array) -> None:
     """Carry out a plan in a call that has begun."""
-    if plan.alternative is not None:
+    if plan.alternative is not None:  # The best algorithm depends on where the ranks' arrays are.
         prefers_it = isinstance(source, GpuArray) or (source.nbytes > _CACHE and is_shared(source))
         plan = plan.alternative if await vote_within(call, prefers_it) else plan
     await run_schedule(call, all_reduce_schedule(plan, call.rank), source, result)

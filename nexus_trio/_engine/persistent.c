@@ -67,6 +67,10 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     return (PyObject *)self;
 }
 
+static PyObject *get_is_stale(Request *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->kind == COLLECTIVE && is_tag_forgotten(self));
+}
+
 static int traverse(Request *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->arguments);
@@ -97,9 +101,23 @@ PyObject *finish(const Call *call) {
     return PyObject_CallMethodObjArgs(request->waiting, name_let_others_run, NULL);
 }
 
+/* A signal that has come while this polled would be handled at Python's next instruction. If its
+ * handler raised there, nobody would own the call. So it is handled here, and the call raises. */
+static PyObject *run_signal_handlers(void) {
+    if (PyErr_CheckSignals() == 0) return Py_NewRef(Py_None);
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback != NULL) PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
 PyObject *resume(const Call *call, size_t step, bool has_polled) {
-    return PyObject_CallFunction(call->request->resume, "OOOnO", call->comm, call->array, call->out,
-                                 (Py_ssize_t)step, has_polled ? Py_True : Py_False);
+    return PyObject_CallFunction(call->request->resume, "OOOnON", call->comm, call->array,
+                                 call->out, (Py_ssize_t)step, has_polled ? Py_True : Py_False,
+                                 run_signal_handlers());
 }
 
 /* Finding a request. Where these fail they may leave an exception, which `repeat` clears. */
@@ -245,8 +263,10 @@ int add_persistent_requests(PyObject *module) {
         {"set_up_requests", set_up_requests, METH_VARARGS},
         {0},
     };
+    static PyGetSetDef properties[] = {{"is_stale", (getter)get_is_stale}, {0}};
     static PyType_Slot parts[] = {
         {Py_tp_new, create},
+        {Py_tp_getset, properties},
         {Py_tp_traverse, traverse},
         {Py_tp_dealloc, destroy},
         {0},

@@ -53,6 +53,9 @@ PyObject *repeat_message(Call *call);
 PyObject *finish(const Call *call);
 PyObject *resume(const Call *call, size_t step, bool has_polled);
 
+/* If the tag is used again, the engine may count its calls in another object. */
+bool is_tag_forgotten(const Request *request);
+
 /* Copy the request's head, with this number in it. */
 void make_head(const Request *request, char *head, long long number);
 

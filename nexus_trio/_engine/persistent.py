@@ -13,8 +13,8 @@ task has its turn and is not cancelled, and the request's conditions are met. Th
 as far as the executor can. If that is not the end, awaiting its result does the rest in the usual
 way. If it is the end, and that of the task's turn too, awaiting it lets other tasks run.
 
-Between the two lines a collective may have sent chunks that no call owns yet. So the function that
-has them must be protected from `KeyboardInterrupt`.
+Between the two lines a collective may have a number and chunks that no call owns yet. So the
+function that has them must be protected from `KeyboardInterrupt`.
 """
 
 import enum
@@ -34,9 +34,9 @@ _MOST_REQUESTS = 256  # For each communicator. Past it, all are dropped.
 # It is met while that attribute of the object is false. It must be in the class's ``__slots__``.
 Condition: TypeAlias = tuple[object, str]
 
-# It is given the communicator, the array, `out`, the number of the next step, and whether the
-# executor has polled for that in vain.
-Resume: TypeAlias = Callable[[Any, Any, Any, int, bool], Awaitable[None]]
+# It is given the communicator, the array, `out`, the number of the next step, whether the executor
+# has polled for that in vain, and what a signal's handler has raised meanwhile, if anything.
+Resume: TypeAlias = Callable[[Any, Any, Any, int, bool, BaseException | None], Awaitable[None]]
 
 
 class RequestKind(enum.IntEnum):
@@ -45,7 +45,7 @@ class RequestKind(enum.IntEnum):
     RECEIVE = 2
 
 
-class Requests(dict[int, object]):
+class Requests(dict[int, Any]):
     """Those of one communicator, by a hash of their call. None stands for a call's first time."""
 
     __slots__ = ("_activity", "_comm_id", "_waiting")
@@ -62,7 +62,7 @@ class Requests(dict[int, object]):
         if key is None or not (array is None or array.dtype.isnative):
             return False
         if key in self:
-            return self[key] is None
+            return self[key] is None or self[key].is_stale
         if len(self) >= _MOST_REQUESTS:
             self.clear()
         self[key] = None

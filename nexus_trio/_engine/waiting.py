@@ -103,7 +103,7 @@ class Waiting:
 
     def is_long_overdue(self) -> bool:
         """Whether even a call that is making progress must let other tasks run."""
-        return _clock() > self.yield_at + MAX_POLLING_TIME
+        return self._gives_turns and _clock() > self.yield_at + MAX_POLLING_TIME
 
     def poll(
         self, ready: Callable[[], object], peers: Sequence[Peer], tries: int, reading: bool = True

@@ -8,12 +8,14 @@ import signal
 import numpy as np
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 import nexus_collectives as nc
 from nexus_collectives import all_reduce
 from nexus_trio import CollectiveAborted, open_world, run_local, shared_zeros
 from nexus_trio._engine.collectives.call import CollectiveCall
-from nexus_trio._internal import is_shared
+from nexus_trio._engine.collectives.calls import WINDOW_STEP
+from nexus_trio._internal import Region, Schedule, Send, is_shared, run_schedule
 from support import MiB, until
 from support.transports import config_for
 
@@ -33,7 +35,7 @@ async def test_it_is_an_ordinary_array_on_every_transport(config, transport, c_m
         x = shared_zeros(comm, (3, 100_000), "f4")
         assert type(x) is np.ndarray and (x.shape, x.dtype, x.any()) == ((3, 100_000), "f4", False)
         assert x.flags.writeable and x.flags.c_contiguous
-        assert is_shared(x) == is_shared(x[1, 5:]) == (transport == "shm")
+        assert is_shared(x) == is_shared(np.from_dlpack(x[1, 5:])) == (transport == "shm")
         x += comm.rank
         assert (await all_reduce(comm, x) == 3).all()
         assert shared_zeros(comm, ()).shape == () and shared_zeros(comm, 0).dtype == float
@@ -170,29 +172,67 @@ async def test_its_memory_goes_back_with_its_last_view_and_is_zeros_again(rings)
     assert all((each == 9).all() for each in survivors)  # They outlive their world.
 
 
-def test_a_forked_child_can_neither_change_nor_free_it(processes, rings):
+def test_a_forked_child_has_its_own_copy_as_of_the_fork(processes, rings):
     async def main():
-
         async with open_world() as comm:
-            (x := shared_zeros(comm, 100_000))[...] = 1
+            kept, changed, freed = (shared_zeros(comm, 100_000) for _ in range(3))
+            kept[...] = changed[50_000:] = freed[...] = 1
+            reader, writer = os.pipe()
             if (pid := os.fork()) == 0:
-                x += 1
-                is_own = (x == 2).all()
-                del x
-                os._exit(int(not is_own))
+                os.read(reader, 1)
+                kept += 1
+                sums = [each.sum() for each in (kept, changed, freed)]
+                del kept, changed
+                os._exit(int(sums != [200_000, 50_000, 100_000]))
+            changed[...] = 7
+            del freed
+            shared_zeros(comm, 100_000)[...] = 42
+            os.write(writer, b"!")
             assert os.waitpid(pid, 0)[1] == 0
-            assert (await all_reduce(comm, x) == 2).all()
+            assert (await all_reduce(comm, kept) == 2).all() and (changed == 7).all()
 
     processes.check(2, main)
 
 
-def test_where_address_space_is_rationed_it_is_a_plain_array(processes, rings):
+def test_a_rank_whose_address_space_is_rationed_neither_lends_nor_borrows(processes, rings):
     async def main():
         import resource
 
-        resource.setrlimit(resource.RLIMIT_AS, (2**46, 2**46))
+        import psutil
+
+        if os.environ["NEXUS_TRIO_RANK"] == "1" and "LD_PRELOAD" not in os.environ:
+            resource.setrlimit(
+                resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2
+            )
+        elif os.environ["NEXUS_TRIO_RANK"] == "1":  # The address sanitizer reserves terabytes.
+            resource.setrlimit(resource.RLIMIT_AS, (2**46, 2**46))
         async with open_world() as comm:
-            x = shared_zeros(comm, 100_000)
-            assert x.flags.owndata and not (await all_reduce(comm, x)).any()
+            (x := shared_zeros(comm, 100_000))[...] = 1
+            assert x.flags.owndata == (comm.rank == 1)
+            assert (await all_reduce(comm, x, algorithm="direct") == 2).all()
 
     processes.check(2, main)
+
+
+async def test_a_loan_whose_window_is_granted_holds_up_its_own_call_and_no_other(rings):
+    """The chunks fill one step of the window exactly, which is granted before the last is back."""
+    nbytes, drivers = WINDOW_STEP - 8 * 256, {}
+
+    async def main(comm):
+        x, drivers[comm.rank] = shared_zeros(comm, nbytes, "u1"), comm.others[0].driver
+        region = Region(0, 0, nbytes, x.dtype)
+        await nc.barrier(comm)
+        async with comm.open_call(0) as call:
+            await call.begin("lend()")
+            if comm.rank == 0:
+                await run_schedule(call, Schedule(Send(c, (1,), True) for c in region.chunks()), x)
+                x[...] = 66
+                return
+            for chunk in region.chunks():
+                lent = await call.recv(0, x[: chunk.length])
+            await wait_all_tasks_blocked()
+            assert drivers[0].backlog and not drivers[0].holds(b"another call's head")
+            assert not lent.any()
+
+    with trio.fail_after(30):
+        await run_local(2, main)

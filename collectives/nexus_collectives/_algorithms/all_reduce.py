@@ -1,6 +1,8 @@
 """The all-reduce algorithms. `result` may be the same memory as `source`.
 
-Each gives every rank the same bytes. In most, one rank computes each element for all.
+Each gives every rank the same bytes. In most, one rank computes each element for all. The steps are
+explained in `nexus_trio/_schedule/steps.py`. Among a `Reduce`'s operands, an int stands for the
+next chunk from that rank.
 """
 
 from collections.abc import Callable

@@ -10,6 +10,7 @@ import attrs
 import click
 import trio
 
+from ..._compiled import native
 from ..._config.installed import (
     DEFAULT_TRANSPORTS,
     installed_transports,
@@ -39,6 +40,11 @@ def doctor(transports: str | None, seconds: float) -> None:
         raise click.BadParameter("nan is not a time", param_hint="--seconds")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("nexus-trio", "trio", "numpy"))
     click.echo(f"{libraries}, Python {platform.python_version()}, {platform.platform()}")
+    if native is None:
+        click.echo(
+            "Warning: the C modules are not built, so calls are several times slower. Install a C "
+            "compiler, and then nexus-trio."
+        )
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -32,6 +32,7 @@ _TRIES = 400
 # With so many tasks asleep on a peer, polling only keeps this rank's next call waiting.
 _CROWD = 16
 _BYTES_PER_CHECKPOINT = 32 * 2**20  # Some milliseconds of work.
+_BYTES_BEFORE_CLOCK = 2**18  # Strided or converted bytes take far longer, so the clock counts too.
 _CHUNK_COST = 256  # What a chunk takes of the window, on top of its bytes.
 _MAX_SIGNATURE = 1024
 _CHUNK = int(Kind.CHUNK)
@@ -47,10 +48,10 @@ class CollectiveCall:
     """`execute` is the C executor's way into it, and the rest is the interpreter's."""
 
     __slots__ = (
+        "_borrowed_from",
         "_has_polled",
         "_is_unsettled",
         "_leads",
-        "_lenders",
         "_moved",
         "_overdue",
         "_queued",
@@ -63,16 +64,20 @@ class CollectiveCall:
         "state",
     )
 
-    def __init__(self, group: CallGroup, tag: int, *, queued: bool) -> None:
+    def __init__(
+        self, group: CallGroup, tag: int, *, queued: bool, is_counted: bool = False
+    ) -> None:
         self.rank = group.rank
         self.size = group.size
         self.group = group
-        self._salt = group.engine.calls.tag_salt
-        self.state = group.engine.calls.open((group.context, tag ^ self._salt), group.others)
-        self._leads = self.state.tag.leads
+        self._salt = group.engine.calls.tag_salt  # 0, except after an elastic step has failed.
+        self.state = group.engine.calls.open(
+            (group.context, tag ^ self._salt), group.others, is_counted
+        )
+        self._leads = self.state.tag.leads  # The peers that count calls otherwise: see `tags`.
         self._queued = queued
         self.head = b""
-        self._lenders: list[Peer] = []
+        self._borrowed_from: list[Peer] = []  # The links whose first frame the caller is reading.
         self._windows = new_windows(group.size)
         self._has_polled = False  # The executor has, in vain, for what the next step needs.
         self._is_unsettled = False  # The executor may have left a backlog, and loans in it.
@@ -121,7 +126,7 @@ class CollectiveCall:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if self._lenders:
+            if self._borrowed_from:
                 self._give_back()
             if error is None and self.state.revoked_by:
                 await self._await_failure()
@@ -150,14 +155,13 @@ class CollectiveCall:
         if group.is_discarded:
             group.engine.calls.tags.release(state.tag, group.others)
 
-    @trio.lowlevel.enable_ki_protection
-    async def take_over(
+    def take_over(
         self, signature: str, schedule: Schedule, windows: memoryview, *, has_polled: bool
     ) -> None:
-        """In place of `begin`, for a call of which a persistent request has taken some steps."""
+        """Comes before `begin`, if a persistent request has taken the call's first steps."""
+        self.head = self.state.head(_CHUNK) + signature.encode()
         self._windows, self._has_polled = windows, has_polled
         self._settle(schedule)
-        await self.begin(signature)
 
     @trio.lowlevel.enable_ki_protection
     async def begin(self, signature: str) -> None:
@@ -184,17 +188,20 @@ class CollectiveCall:
     async def execute(self, schedule: Schedule, arrays: tuple[Array, ...], index: int) -> int:
         """Take steps in C from `index` on. Return that of the first which is the interpreter's."""
         group, state, waiting = self.group, self.state, self.group.engine.waiting
-        if self._lenders:
+        if self._borrowed_from:
             self._give_back()
         while index < len(schedule.steps) and self._suits_executor():
             if state.granted:
                 self._count_grants()
             tries = _TRIES if len(waiting.asleep) < _CROWD else 0
-            index, outcome, is_unsettled = native.execute(
-                program_for(schedule), arrays, index, group.ports, self.head, self._windows, tries
-            )
-            if is_unsettled:
-                self._settle(schedule)
+            program, is_unsettled = program_for(schedule), True
+            try:
+                index, outcome, is_unsettled = native.execute(
+                    program, arrays, index, group.ports, self.head, self._windows, tries
+                )
+            finally:  # A signal's handler may raise as soon as that returns.
+                if is_unsettled:
+                    self._settle(schedule)
             self._has_polled = outcome == native.BLOCKED
             if outcome != native.PAUSED and not waiting.is_long_overdue():
                 break
@@ -215,6 +222,7 @@ class CollectiveCall:
         return not (clogged and any(driver.holds_up_executor for driver in clogged))
 
     def _settle(self, schedule: Schedule) -> None:
+        """The executor has used the links without their drivers, which may now have work."""
         for rank in schedule.peers:
             if (driver := self.group.peers[rank].driver).port.is_unsettled:
                 self._is_unsettled = True
@@ -234,12 +242,12 @@ class CollectiveCall:
         size = payload.nbytes
         if size > MAX_PAYLOAD or chunk.ndim != 1:
             raise ValueError(f"a chunk is a flat array of at most {MAX_PAYLOAD} bytes")
-        if self._lenders:
+        if self._borrowed_from:
             self._give_back()
         if self.state.revoked_by:
             await self._await_failure()
         self._moved += size
-        if self._moved > _BYTES_PER_CHECKPOINT:
+        if self._moved > _BYTES_BEFORE_CLOCK and self._is_due():
             await self._checkpoint()
         for dest in dests:
             peer = self.group.peers[dest]
@@ -267,9 +275,9 @@ class CollectiveCall:
     @trio.lowlevel.enable_ki_protection
     async def recv(self, source: int, like: Array) -> Array:
         peer = self.group.peers[source]
-        if self._lenders:
+        if self._borrowed_from:
             self._give_back()
-        if self._moved > _BYTES_PER_CHECKPOINT:
+        if self._moved > _BYTES_BEFORE_CLOCK and self._is_due():
             await self._checkpoint()
         while not self._has_chunk(peer):  # It may go with its link before this task wakes.
             await self._wait_for_chunk(peer)
@@ -281,9 +289,9 @@ class CollectiveCall:
     async def recv_each(self, sources: Sequence[int], likes: Sequence[Array]) -> list[Array]:
         peers = [self.group.peers[source] for source in sources]
         self._give_back()
-        if self._moved > _BYTES_PER_CHECKPOINT:
+        if self._moved > _BYTES_BEFORE_CLOCK and self._is_due():
             await self._checkpoint()
-        # Nothing is borrowed until all is here: a loan holds up its link, so it must not sleep.
+        # Nothing is borrowed until all is here: that holds up a link, so it must not sleep.
         # During a wait, a chunk that was found earlier may go with its link. So look again.
         while (late := next(filterfalse(self._has_chunk, peers), None)) is not None:
             await self._wait_for_chunk(late)
@@ -329,7 +337,7 @@ class CollectiveCall:
             payload = self.state.unqueue(peer)
         else:
             payload = peer.driver.borrow()
-            self._lenders.append(peer)
+            self._borrowed_from.append(peer)
         size = len(payload)
         if size != like.nbytes:
             raise ValueError(f"{peer.name} sent a chunk of {size} bytes, not {like.nbytes}")
@@ -355,11 +363,14 @@ class CollectiveCall:
             peer.driver.wanted.pop(self.head, None)
 
     def _give_back(self) -> None:
-        for peer in self._lenders:
+        for peer in self._borrowed_from:
             peer.driver.give_back()
-        self._lenders.clear()
+        self._borrowed_from.clear()
 
     # Waiting
+
+    def _is_due(self) -> bool:
+        return self._moved > _BYTES_PER_CHECKPOINT or self.group.engine.waiting.is_long_overdue()
 
     async def _checkpoint(self) -> None:
         self._moved = 0
@@ -370,9 +381,9 @@ class CollectiveCall:
     async def _flush(self) -> None:
         """The others must not have to wait for this rank's next visit to the event loop."""
         for rank, peer in enumerate(self.group.peers):
-            if self._windows[2 * rank] and peer.driver.backlog:
-                # On lanes a later call's frames may leave first, so there the calls form no line.
-                line = None if peer.driver.has_lanes else peer.driver.flushed_line
+            # A window that is even says nothing of a loan: that is granted before it is back.
+            if (self._windows[2 * rank] or self._is_unsettled) and peer.driver.backlog:
+                line = peer.driver.flushed_line if peer.driver.flushes_in_order else None
                 await self._wait(peer, partial(self._has_left, peer), line, reading=False)
 
     def _has_left(self, peer: Peer) -> bool:

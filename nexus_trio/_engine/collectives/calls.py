@@ -47,14 +47,16 @@ class Calls:
 
     # This rank's calls
 
-    def open(self, key: tuple[int, int], others: Sequence[Peer]) -> CallState:
+    def open(self, key: tuple[int, int], others: Sequence[Peer], is_counted: bool) -> CallState:
+        """A persistent request has counted its call already, so that is the tag's latest."""
         tag = self.tags.get(key)
         if tag is None or tag.count == tag.base:
             tag = self.tags.take_up(key, others)
-        state = tag.states.get(tag.count)
+        number = tag.count - is_counted
+        state = tag.states.get(number)
         if state is None:
-            state = tag.states[tag.count] = CallState(tag, tag.count)
-        tag.count += 1
+            state = tag.states[number] = CallState(tag, number)
+        tag.count = number + 1
         tag.queue[state] = None
         self._open[state] = others
         return state

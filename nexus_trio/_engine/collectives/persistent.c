@@ -20,6 +20,11 @@ bool load_collective(Request *request, PyObject *details) {
            bind_slot(&own->count, tag, "count") && bind_slot(&own->base, tag, "base");
 }
 
+bool is_tag_forgotten(const Request *request) {
+    const CollectiveDetails *own = &request->collective;
+    return PyLong_AsLongLong(*own->count) == PyLong_AsLongLong(*own->base);
+}
+
 static bool meets(const Py_buffer *view, const Program *program, size_t buffer) {
     if (buffer >= program->buffer_count) return true;
     Need need = program->needs[buffer];
@@ -42,8 +47,8 @@ PyObject *repeat_collective(Call *call) {
     bool fits = program->buffer_count <= MOST_BUFFERS && program->most_operands <= MOST_OPERANDS &&
                 meets(&scratch, program, 0) && meets(source, program, 1) &&
                 meets(result, program, 2) && !overlap_in_part(source, result);
-    bool is_tag_forgotten = count == base;
-    if (!fits || is_tag_forgotten) return Py_NewRef(Py_None);
+    if (!fits || is_tag_forgotten(request)) return Py_NewRef(Py_None);
+    if (!set_count(own->count, count + 1)) return NULL; /* Whatever follows, the number is used. */
 
     char head[MAX_HEAD], *buffers[] = {scratch.buf, source->buf, result->buf};
     const char *operands[MOST_OPERANDS];
@@ -62,5 +67,5 @@ PyObject *repeat_collective(Call *call) {
     Outcome outcome = execute(&run);
     if (outcome != DONE || any_is_unsettled(&run))
         return resume(call, run.step, outcome == BLOCKED);
-    return set_count(own->count, count + 1) ? finish(call) : NULL;
+    return finish(call);
 }

@@ -66,10 +66,13 @@ async def _resume(
     out: Any,
     step: int,
     has_polled: bool,
+    interruption: BaseException | None,
 ) -> None:
-    """`repeat` has not counted the call, so it gets the number that its chunks have had."""
-    async with CollectiveCall(group, tag, queued=False) as call:
-        await call.take_over(signature, schedule, windows, has_polled=has_polled)
+    async with CollectiveCall(group, tag, queued=False, is_counted=True) as call:
+        call.take_over(signature, schedule, windows, has_polled=has_polled)
+        if interruption is not None:
+            raise interruption
+        await call.begin(signature)
         arrays: tuple[Array, ...] = () if array is None else (array, array if out is None else out)
         arrays = (*arrays, np.frombuffer(scratch, schedule.scratch.dtype))
         await resume_schedule(call, schedule, arrays, step)

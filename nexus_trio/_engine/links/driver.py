@@ -88,9 +88,10 @@ class LinkDriver:
         self._lender: Any = link if self.is_native and hasattr(link, "revoke") else None
         # A `LaneLink` keeps what it has no room for by itself, and knows its backlog by topic.
         lanes = link if isinstance(link, LaneLink) else None
-        self.has_lanes = lanes is not None
+        # With lanes or loans, one call's frames may have gone while an earlier call's have not.
+        self.flushes_in_order = lanes is None and self._lender is None
         self._queue: Callable[[Frame], None] = lanes._queue if lanes else self._outbox.append
-        self.holds: Callable[[bytes], bool] = lanes._holds if lanes else lambda head: True
+        self._lanes = lanes
 
     def relink(self, transport: str, link: Link, first: Sequence[Frame], *, pollable: bool) -> None:
         """Go over from relays to a link, before the reader and the writer have started."""
@@ -152,6 +153,12 @@ class LinkDriver:
     def backlog(self) -> bool:
         """Whether frames are stuck in this process, and would stay so if it began to compute."""
         return self._writing and (bool(self._outbox) or self._link.backlog)
+
+    def holds(self, head: bytes) -> bool:
+        """Whether the backlog may have a frame of the call whose chunks have this head."""
+        if self._lanes is not None:
+            return self._lanes._holds(head)
+        return self._lender is None or bool(self._outbox) or self._lender.has_lent(head)
 
     def is_flushed(self) -> bool:
         return not self.backlog

@@ -55,9 +55,12 @@ async def _resume(
     out: None,
     step: int,
     has_polled: bool,
+    interruption: BaseException | None,
 ) -> None:
     """A message has one step. If that has been taken, only the link's driver has work left."""
     peer.driver.settle()
+    if interruption is not None:
+        raise interruption
     if not step:
         await Exchange(group, tag, None, (peer,)).run(None, array)
     elif is_send and peer.driver.backlog:

@@ -269,3 +269,48 @@ def test_ctrl_c_that_comes_inside_a_call_is_raised_by_the_next(processes):
                 print("raised")
 
     assert processes.check(1, main).stdout.count("raised") == 1
+
+
+@pytest.mark.parametrize("calls_before", [0, 50], ids=["a first call", "a repeated call"])
+def test_an_exception_from_a_signals_handler_fails_one_call_alone(processes, calls_before):
+    """The root lends its array, and is signalled while the executor waits for the other rank."""
+
+    async def main(calls_before):
+        import contextlib
+
+        from nexus_trio import shared_zeros
+
+        def ring(number, frame):
+            has_called_c = frame.f_code.co_name in ("broadcast", "execute")
+            if has_called_c and comm.stats()[1].bytes_sent > sent:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise TimeoutError
+
+        async with open_world() as comm:
+            x, raised = shared_zeros(comm, 100_000), 0
+            signal.signal(signal.SIGALRM, ring)
+            for turn in range(10):
+                for _ in range(calls_before):
+                    await broadcast(comm, x, tag=turn)
+                await barrier(comm, tag=-1)
+                x[...], sent = 1, comm.stats()[1 - comm.rank].bytes_sent
+                if comm.rank == 0:
+                    await comm.engine.waiting.checkpoint()
+                    signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+                    try:
+                        with trio.move_on_after(0.01):
+                            await broadcast(comm, x, tag=turn)
+                    except TimeoutError:
+                        raised += 1
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    x[...] = 666
+                    os.mkdir(f"overwritten {turn}")
+                else:
+                    while not os.path.exists(f"overwritten {turn}"):
+                        time.sleep(0.001)
+                    with contextlib.suppress(CollectiveAborted):
+                        assert (await broadcast(comm, x, tag=turn) == 1).all()
+                assert await all_reduce(comm, turn, tag=turn) == 2 * turn
+            assert raised or comm.rank
+
+    processes.check(2, main, calls_before)

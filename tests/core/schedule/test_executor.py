@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import socket
 from array import array
 
 import ml_dtypes
@@ -11,11 +12,13 @@ import trio
 
 import nexus_collectives as nc
 from nexus_collectives import all_reduce
+from nexus_collectives._operators import resolve_reduction
 from nexus_trio import open_world, run_local, shared_zeros
 from nexus_trio._engine.collectives import call
+from nexus_trio._engine.frames import HEAD, Kind
 from nexus_trio._schedule import program
-from nexus_trio._schedule.steps import Schedule
-from nexus_trio.lowlevel import MAX_PAYLOAD
+from nexus_trio._schedule.steps import Recv, Reduce, Region, Schedule, Send
+from nexus_trio.lowlevel import MAX_PAYLOAD, Framer
 from support.transports import config_for
 
 ALGORITHMS = ["recursive_doubling", "halving_doubling", "ring", "direct", "ordered"]
@@ -152,3 +155,56 @@ def test_a_damaged_program_is_refused_or_keeps_within_its_buffers(native):
             refused += 1
         assert (memory[:, ::2] == 0xAB).all()
     assert refused > 1000 and stopped.count(4) > 900  # A port without a link stops it at the send.
+
+
+def test_damaged_frames_stop_the_executor_before_it_writes(native, c_module):
+    frames, dice = c_module("nexus_transports.tcp._frames"), random.Random(0)
+    region = Region(0, 0, 8, np.dtype("f4"))
+    reduction = resolve_reduction("sum", region.dtype, 2)
+    loaded = program.program_for(Schedule([Reduce(region, (region, 1))], reduction))
+    sound = HEAD.pack(Kind.CHUNK, 0, 0, 7) + b"signature", np.ones(8, "f4").tobytes()
+    taken = 0
+    for _ in range(2000):
+        head, payload = map(bytearray, sound)
+        for _ in range(dice.randrange(3)):
+            part = dice.choice([head, head, payload])
+            at = dice.randrange(len(part) + 1)
+            nasty = dice.choice([b"", b"", bytes([Kind.WINDOW]), b"\xff", bytes(4)])
+            part[at : at + dice.choice([0, 1, 4, 9, 100])] = nasty
+        near, far = socket.socketpair()
+        with near, far:
+            near.setblocking(False)
+            far.sendall(Framer.prefix(bytes(head), payload) + payload)
+            (port := native.Port()).attach(frames.Socket(near.fileno()).capsule())
+            x, windows = np.zeros(24, "f4"), array("q", [0] * 4)
+            arguments = (x[8:16], x[:0]), 0, (native.Port(), port), sound[0], windows, 0
+            step = native.execute(loaded, *arguments)[0]
+        assert step == (head == sound[0] and len(payload) == 32)
+        assert not x[:8].any() and not x[16:].any() and (step or not x.any())
+        taken += step
+    assert 500 < taken < 1500
+
+
+@pytest.mark.parametrize("is_revoked", [False, True])
+async def test_the_executor_takes_a_loan_only_if_it_has_not_been_revoked(native, is_revoked):
+    region, head = Region(0, 0, 10_000, np.dtype("f8")), HEAD.pack(Kind.CHUNK, 0, 0, 0)
+    comms, over = {}, trio.Event()
+
+    def execute(comm, step, x):
+        loaded, windows = program.program_for(Schedule([step])), array("q", [0] * 4)
+        return native.execute(loaded, (x, x[:0]), 0, comm.ports, head, windows, 0)[0]
+
+    async def main(comm):
+        comms[comm.rank] = comm
+        if len(comms) == 1:
+            return await over.wait()
+        x = shared_zeros(comms[0], 10_000)
+        assert execute(comms[0], Send(region, (1,), may_lend=True), x) == 1
+        x[...] = 7  # It has not been copied.
+        if is_revoked:
+            comms[0].others[0].driver.revoke(head)
+        assert execute(comms[1], Recv(region, 0), y := np.zeros(10_000)) == (not is_revoked)
+        assert (y == 7).all()
+        return over.set()
+
+    await run_local(2, main, config=config_for("shm"))

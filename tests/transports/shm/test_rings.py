@@ -16,7 +16,7 @@ from nexus_trio.lowlevel import MAX_HEAD, MAX_PAYLOAD
 
 SIZES = [0, 1, 20, 21, 64, 4000, 16 * 1024, 16 * 1024 + 1, 100_000, MAX_PAYLOAD]
 NOISE = memoryview(random.Random(0).randbytes(2 * MAX_PAYLOAD))
-RECORDS = 512  # Where those of the first ring begin.
+RECORDS = 640  # Where those of the first ring begin.
 
 
 @pytest.fixture
@@ -144,11 +144,11 @@ def test_the_layout_is_that_of_wire_version_3(rings):
         for head, payload in [(b"a", NOISE[:3]), (b"b", large), (b"c", large), (b"d", large)]:
             assert pair.ends[0].send(head, payload)
         memory = pair.memory
-        assert (len(memory), struct.unpack_from("<Q", memory)) == (2_360_320, (256,))
-        records = [struct.unpack_from("<IIic", memory, start) for start in (512, 576, 704)]
+        assert (len(memory), struct.unpack_from("<Q", memory)) == (2_360_576, (256,))
+        records = [struct.unpack_from("<IIic", memory, start) for start in (640, 704, 832)]
         assert records == [(1, 3, -1, b"a"), (1, 20_000, -5, b"b"), (1, 20_000, 0, b"d")]
-        assert memory[544:547] == NOISE[:3]
-        assert (memory.find(large), pair.pools[0].find(large)) == (263_168, 2048)
+        assert memory[672:675] == NOISE[:3]
+        assert (memory.find(large), pair.pools[0].find(large)) == (263_424, 2048)
 
 
 def test_a_shuttle_passes_to_its_reader_once_however_often_it_is_released(rings):

@@ -10,16 +10,15 @@ from collections import deque
 
 import numpy as np
 
-from nexus_trio._internal import on_fork
 from nexus_trio.lowlevel import Array
 
-from ._memory import make_private, map_memory
+from ._memory import Snapshot, map_memory
 
-_LARGEST = 64 * 2**30  # Every peer maps all of it, and a host may have a thousand.
+_LARGEST = 64 * 2**30  # Its addresses are reserved all at once.
 
 
 def arena_size() -> int:
-    """0 where address space is rationed, since the peers' mappings would use it up."""
+    """0 where address space is rationed, since the arena would use it up."""
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         return 0
     return min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, _LARGEST)
@@ -32,12 +31,11 @@ class Arena:
         self.memory = map_memory(descriptor, writable=True, offset=offset)
         self._descriptor, self._offset = os.dup(descriptor), offset
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._is_forked = False
-        on_fork(self, Arena._leave_to_parent)
         self._free = [(0, len(self.memory))]  # The start and the stop of each gap, in order.
         # A finalizer may run in any thread, and in the middle of `allocate`. So it only adds here.
         self._freed: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
+        _arenas.add(self)
 
     def allocate(self, nbytes: int) -> Array | None:
         """Zeros, whose memory goes back to the kernel when they and all their views are freed."""
@@ -55,15 +53,13 @@ class Arena:
         weakref.finalize(array, self._give_back, start, size).atexit = False
         return array
 
+    def take_snapshot(self) -> Snapshot:
+        return Snapshot(self.memory, self._descriptor, self._offset)
+
     def _give_back(self, start: int, size: int) -> None:
-        if not self._is_forked:
+        if self in _arenas:  # In a forked child it is no longer the file's memory.
             self.memory.madvise(mmap.MADV_REMOVE, start, size)
             self._freed.append((start, start + size))
-
-    def _leave_to_parent(self) -> None:
-        """A forked child must neither write to its parent's arrays, nor free them."""
-        self._is_forked = True
-        make_private(self.memory, self._descriptor, self._offset)
 
     def _merge(self, start: int, stop: int) -> None:
         first = last = bisect.bisect(self._free, (start, stop))
@@ -74,3 +70,31 @@ class Arena:
             stop = self._free[last][1]
             last += 1
         self._free[first:last] = [(start, stop)]
+
+
+# A forked child must see an array as it was at the fork, and keep its own writes, as with any other
+# array. The kernel does not copy shared memory, so the parent copies it just before each fork.
+
+_arenas = weakref.WeakSet[Arena]()
+_snapshots: dict[int, list[tuple[Arena, Snapshot]]] = {}  # By the thread that forks.
+
+
+def _before_fork() -> None:
+    arenas = list(_arenas)
+    _snapshots[threading.get_ident()] = [(arena, arena.take_snapshot()) for arena in arenas]
+
+
+def _after_fork_in_parent() -> None:
+    for _, snapshot in _snapshots.pop(threading.get_ident(), ()):
+        snapshot.discard()
+
+
+def _after_fork_in_child() -> None:
+    _arenas.clear()
+    for _, snapshot in _snapshots.pop(threading.get_ident(), ()):
+        snapshot.replace_original()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

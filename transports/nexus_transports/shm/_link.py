@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from ._arena import arena_size
 from ._bell import Bell
 from ._pool import Pool
 from ._rings import SLOTS_PER_LINK, Rings
@@ -25,13 +26,16 @@ class ShmLink:
         self._bell = Bell(sock)
         self.send, self.writable, self.peek = rings.send, rings.writable, rings.peek
         self.release: Any = rings.release
-        self.revoke, self.allocate_shared = rings.revoke, pool.allocate
+        self.has_lent, self.revoke = rings.has_lent, rings.revoke
+        self.allocate_shared = pool.allocate
 
     @property
     def backlog(self) -> bool:
         return self._rings.backlog
 
     def native_capsule(self) -> object:
+        if arena_size():  # Or else there may be no room to map the peer's.
+            self._rings.take_loans()
         return self._rings.capsule()
 
     def close(self) -> None:

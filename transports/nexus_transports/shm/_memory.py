@@ -4,17 +4,22 @@ import ctypes
 import mmap
 import os
 import platform
+from contextlib import suppress
 
 import numpy as np
 
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x40 if platform.machine() == "ppc64le" else 0x4000
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def create_memory(size: int) -> int:
@@ -45,20 +50,38 @@ def map_memory(descriptor: int, *, writable: bool, offset: int = 0) -> mmap.mmap
     size = os.fstat(descriptor).st_size - offset
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
-    _map_over(memory, protection, mmap.MAP_SHARED, descriptor, offset)
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    _checked(_libc.mmap(_address_of(memory), size, protection, flags, descriptor, offset))
+    memory.madvise(mmap.MADV_DONTDUMP)  # A core dump would fill every hole of a sparse file.
     return memory
 
 
-def make_private(memory: mmap.mmap, descriptor: int, offset: int) -> None:
-    """From now on, what this process writes to a mapping of that file is its own."""
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    _map_over(memory, protection, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, offset)
+class Snapshot:
+    """A private copy of a mapping of a file from `offset` on. The file's holes take no memory."""
+
+    def __init__(self, memory: mmap.mmap, descriptor: int, offset: int) -> None:
+        self._original, self._size = _address_of(memory), len(memory)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        self._copy = _checked(_libc.mmap(None, self._size, protection, flags, -1, 0))
+        stop = offset
+        with suppress(OSError):  # There is no more data.
+            while True:
+                start = os.lseek(descriptor, stop, os.SEEK_DATA)
+                stop = os.lseek(descriptor, start, os.SEEK_HOLE)
+                at = start - offset
+                ctypes.memmove(self._copy + at, self._original + at, stop - start)
+
+    def replace_original(self) -> None:
+        flags = _MREMAP_MAYMOVE | _MREMAP_FIXED
+        _checked(_libc.mremap(self._copy, self._size, self._size, flags, self._original))
+
+    def discard(self) -> None:
+        _libc.munmap(self._copy, self._size)
 
 
-def _map_over(memory: mmap.mmap, protection: int, flags: int, descriptor: int, offset: int) -> None:
-    address = np.frombuffer(memory, np.uint8).ctypes.data
-    _checked(_libc.mmap(address, len(memory), protection, flags | _MAP_FIXED, descriptor, offset))
-    memory.madvise(mmap.MADV_DONTDUMP)  # A core dump would fill every hole of a sparse file.
+def _address_of(memory: mmap.mmap) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
 
 
 def _checked(result: int) -> int:

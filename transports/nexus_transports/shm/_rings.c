@@ -39,6 +39,7 @@ enum {
     /* Each link has a fixed allowance, so a peer that stops reading takes nothing from others. */
     SLOTS_PER_LINK = 3,
     LOANS_PER_LINK = 8,
+    MOST_MAPPINGS = 32,
     SHUTTLES = 4, /* So that each end can have two chunks under way. */
     /* Each link that uses its shuttles takes up to 2 MiB, so with many links the pool does better.
      */
@@ -60,6 +61,7 @@ typedef struct {
 
 typedef struct {
     Word written, read, reader_asleep, writer_asleep;
+    Word reader_takes_loans; /* It can map the writer's arrays, and heeds a revocation. */
     char records[CAPACITY];
 } Ring;
 
@@ -91,10 +93,16 @@ typedef struct {
 } OpenLoan;
 
 typedef struct {
+    char *start;
+    size_t size;
+} Mapping;
+
+typedef struct {
     PythonLink base;
     Py_buffer memory, their_pool;
-    char *their_arena; /* A mapping of all of the file of `their_pool`, made for the first loan. */
-    size_t their_arena_size;
+    /* Ever longer mappings of the file of `their_pool`, for loans. Python may have views of all. */
+    Mapping mappings[MOST_MAPPINGS];
+    size_t mapping_count;
     Slots *pool;
     int bell;
     Segment *segment;
@@ -105,6 +113,7 @@ typedef struct {
     OpenLoan loans[LOANS_PER_LINK];
     int32_t shuttles[SHUTTLES];
     size_t slot_count, loan_count, shuttle_count;
+    bool is_lending;
 
     uint64_t read, next; /* `next` is what `read` becomes on release. */
     int32_t place;       /* Of the payload that `peek` has found. */
@@ -151,14 +160,17 @@ static void catch_up(Link *link) {
     Rings *self = (Rings *)link;
     uint64_t read = atomic_load(&self->out->read.value);
     self->limit = read + CAPACITY;
+    self->is_lending = atomic_load(&self->out->reader_takes_loans.value);
     reclaim(self, read);
 }
 
 static int32_t choose_place(const Rings *self, const Frame *frame) {
     const Slots *pool = self->pool;
     if (frame->payload_size <= MAX_INLINE) return INLINE;
-    if (frame->may_lend && self->loan_count < LOANS_PER_LINK && offset_in_file(pool, frame))
+    if (frame->may_lend && self->is_lending && self->loan_count < LOANS_PER_LINK &&
+        offset_in_file(pool, frame)) {
         return LOAN;
+    }
     bool is_for_one =
         frame->payload_id ? pool->links == 1 : pool->links <= MOST_LINKS_WITH_SHUTTLES;
     if (self->shuttle_count && is_for_one) return self->shuttles[self->shuttle_count - 1];
@@ -221,12 +233,16 @@ static void write_record(Link *link, const Frame *frame) {
     publish(self, &self->out->written, self->written, &self->out->reader_asleep);
 }
 
+static bool has_head(OpenLoan open, const char *head, size_t size) {
+    return open.head_size == size && !memcmp(open.head, head, size);
+}
+
 /* Those of frames with this head, or all if it is NULL. */
 static void revoke_loans(Rings *self, const char *head, size_t head_size) {
     size_t kept = 0;
     for (size_t i = 0; i < self->loan_count; i++) {
         OpenLoan open = self->loans[i];
-        if (head == NULL || (open.head_size == head_size && !memcmp(open.head, head, head_size))) {
+        if (head == NULL || has_head(open, head, head_size)) {
             atomic_store(&open.loan->is_revoked, true);
         } else {
             self->loans[kept++] = open;
@@ -251,14 +267,20 @@ static bool fail(Rings *self, int error) {
     return false;
 }
 
-/* The descriptor is long closed, but the kernel can make a longer copy of a shared mapping. */
-static bool map_their_arena(Rings *self) {
-    uint64_t size = atomic_load((_Atomic uint64_t *)self->their_pool.buf);
-    if (size < (uint64_t)self->their_pool.len) return fail(self, LINK_CORRUPT);
-    void *mapping = mremap(self->their_pool.buf, 0, size, MREMAP_MAYMOVE);
-    if (mapping == MAP_FAILED) return fail(self, errno);
-    self->their_arena = mapping;
-    self->their_arena_size = size;
+/* Find a payload in the file of the peer's pool. Its descriptor is long closed, but the kernel can
+ * make a longer copy of a shared mapping. */
+static bool find_loan(Rings *self, uint64_t offset, size_t size) {
+    uint64_t file_size = atomic_load((_Atomic uint64_t *)self->their_pool.buf);
+    if (offset > file_size || size > file_size - offset) return fail(self, LINK_CORRUPT);
+    Mapping longest = self->mapping_count ? self->mappings[self->mapping_count - 1] : (Mapping){0};
+    if (longest.start == NULL || offset + size > longest.size) {
+        if (self->mapping_count == MOST_MAPPINGS) return fail(self, LINK_CORRUPT);
+        longest.size = offset + size > file_size / 2 ? file_size : 2 * (offset + size) + 1;
+        longest.start = mremap(self->their_pool.buf, 0, longest.size, MREMAP_MAYMOVE);
+        if (longest.start == MAP_FAILED) return fail(self, errno);
+        self->mappings[self->mapping_count++] = longest;
+    }
+    self->base.link.frame.payload = longest.start + offset;
     return true;
 }
 
@@ -268,12 +290,8 @@ static bool find_payload(Rings *self, Sizes sizes, char *body) {
     if (sizes.place == INLINE) {
         *payload = body;
     } else if (sizes.place == LOAN) {
-        if (self->their_arena == NULL && !map_their_arena(self)) return false;
         self->loan = (Loan *)body;
-        uint64_t offset = atomic_load(&self->loan->offset);
-        if (offset > self->their_arena_size || sizes.payload > self->their_arena_size - offset)
-            return fail(self, LINK_CORRUPT);
-        *payload = self->their_arena + offset;
+        return find_loan(self, atomic_load(&self->loan->offset), sizes.payload);
     } else if (sizes.place >= 0) {
         if (sizes.place >= (self->their_pool.len - FIRST_SLOT) / MAX_PAYLOAD)
             return fail(self, LINK_CORRUPT);
@@ -337,8 +355,10 @@ static uint64_t identify(Link *link, PyObject *payload, const Frame *frame) {
 
 static void free_memory(Link *link) {
     Rings *self = (Rings *)link;
-    if (self->their_arena != NULL) munmap(self->their_arena, self->their_arena_size);
-    self->their_arena = NULL;
+    while (self->mapping_count) {
+        Mapping mapping = self->mappings[--self->mapping_count];
+        munmap(mapping.start, mapping.size);
+    }
     PyBuffer_Release(&self->memory);
     PyBuffer_Release(&self->their_pool);
     Py_CLEAR(self->pool);
@@ -390,6 +410,22 @@ static PyObject *ask_for_data(Rings *self, PyObject *Py_UNUSED(none)) {
     return PyBool_FromLong(atomic_load(&self->in->written.value) != self->read);
 }
 
+static PyObject *take_loans(Rings *self, PyObject *Py_UNUSED(none)) {
+    if (!check_open(&self->base.link)) return NULL;
+    atomic_store(&self->in->reader_takes_loans.value, 1);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *has_lent(Rings *self, PyObject *head) {
+    char *bytes;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(head, &bytes, &size) < 0) return NULL;
+    bool found = false;
+    for (size_t i = 0; i < self->loan_count; i++)
+        found |= has_head(self->loans[i], bytes, (size_t)size);
+    return PyBool_FromLong(found);
+}
+
 static PyObject *revoke_by_head(Rings *self, PyObject *head) {
     char *bytes;
     Py_ssize_t size;
@@ -411,6 +447,8 @@ static PyMethodDef methods[] = {
     {"writable", (PyCFunction)writable, METH_NOARGS},
     {"ask_for_room", (PyCFunction)ask_for_room, METH_NOARGS},
     {"ask_for_data", (PyCFunction)ask_for_data, METH_NOARGS},
+    {"take_loans", (PyCFunction)take_loans, METH_NOARGS},
+    {"has_lent", (PyCFunction)has_lent, METH_O},
     {"revoke", (PyCFunction)revoke_by_head, METH_O},
     {"close", (PyCFunction)close_rings, METH_O},
     {0},

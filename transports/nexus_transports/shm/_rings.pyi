@@ -20,6 +20,9 @@ class Rings:
     def release(self) -> bool:
         """Return whether the payload was a loan that its sender has revoked."""
     def capsule(self) -> object: ...
+    def take_loans(self) -> None:
+        """Let the peer lend its shared arrays from now on."""
+    def has_lent(self, head: bytes, /) -> bool: ...
     def revoke(self, head: bytes, /) -> None:
         """Take back the loans of the frames with this head."""
     def ask_for_room(self) -> bool:
