@@ -16,10 +16,13 @@ class Network:
     Attributes:
         hosts: A number for each rank, which is equal for ranks on one host.
         neighbours: For each rank, those that it reaches without a relay. None if that is all.
+        shares_memory: Whether all are on one host and offer `shm`, where to send a small chunk
+            costs far less than to wait for one.
     """
 
     hosts: tuple[int, ...]
     neighbours: Graph | None = None
+    shares_memory: bool = False
 
 
 def canonical_topology(text: str) -> str:

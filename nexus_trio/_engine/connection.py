@@ -18,6 +18,7 @@ class Profile:
     machine: str  # Equal for ranks that can share memory and local sockets.
     max_unread: int
     stall_timeout: float
+    offers_shm: bool = False
 
 
 @attrs.frozen

@@ -48,6 +48,7 @@ class Peer:
     ) -> None:
         self.member = profile.member
         self.machine = profile.machine
+        self.offers_shm = profile.offers_shm
         self.name = name_member(profile.member)
         self.cause: Cause | None = None  # Set once it has left or failed.
         self.parting = trio.Event()  # It is time to send the close notice, and to close.

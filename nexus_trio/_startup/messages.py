@@ -104,7 +104,9 @@ class RankInfo(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     @property
     def profile(self) -> Profile:
         member = Member(self.id, printable(self.host), self.pid)
-        return Profile(member, self.machine, self.max_unread, self.stall_timeout)
+        return Profile(
+            member, self.machine, self.max_unread, self.stall_timeout, "shm" in self.addresses
+        )
 
     def disagreement(self, other: "RankInfo") -> str | None:
         """Why this rank cannot be in a world with `other`."""

@@ -104,7 +104,7 @@ def assert_combines(result, ranks, *, start=0, in_order=False, divided=True):
 
 
 def networks(size):
-    yield Network((0,) * size)
+    yield Network((0,) * size, shares_memory=True)
     yield Network(tuple(rank % 3 if rank < 7 else 0 for rank in range(size)))
     yield Network(tuple(rank // 2 for rank in range(size)))
     for topology in ("hypercube", "k_regular:3"):

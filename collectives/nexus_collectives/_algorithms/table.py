@@ -91,8 +91,8 @@ def _choose(nbytes: int, network: Network, reduction: Reduction, *, widened: boo
         return all_reduce.ring if has_ring and nbytes >= size * 64 * KiB else all_reduce.tree
     # The fewest steps come at a price: each rank does all the arithmetic, and converting is slow.
     if nbytes <= _FEW or not widened:
-        is_tiny_on_one_host = nbytes * size <= 2 * _FEW and len(set(network.hosts)) == 1
-        if reduction.reproducible and (size == 2 or (size <= FEW_RANKS and is_tiny_on_one_host)):
+        sends_are_cheap = network.shares_memory and nbytes * size <= 2 * _FEW
+        if reduction.reproducible and (size == 2 or (size <= FEW_RANKS and sends_are_cheap)):
             return all_reduce.one_shot
         if nbytes <= 64 * KiB:
             return _doubling(reduction)

@@ -183,7 +183,8 @@ class Group:
     def network(self) -> Network:
         machines: dict[str, int] = {}
         hosts = tuple(machines.setdefault(peer.machine, len(machines)) for peer in self.peers)
-        return _shared_network(hosts, self._graph)
+        shares_memory = len(machines) == 1 and all(peer.offers_shm for peer in self.peers)
+        return _shared_network(hosts, self._graph, shares_memory)
 
     def twin(self, context: int) -> "Group":
         """The same ranks in a context that the engine reserves."""

@@ -308,7 +308,7 @@ static bool peek(Link *link) {
     uint64_t read = self->read, written = atomic_load(&self->in->written.value);
     if (written == read) return false;
     char *start = self->in->records + read % CAPACITY;
-    __builtin_prefetch(start + LINE); /* Most heads go on there. Both lines then come at once. */
+    if (written - read > LINE) __builtin_prefetch(start + LINE); /* So that both come at once. */
     Sizes sizes = *(const volatile Sizes *)start;
     if (sizes.head == WRAP) {
         read += CAPACITY - read % CAPACITY;
