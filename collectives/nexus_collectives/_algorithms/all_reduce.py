@@ -21,6 +21,10 @@ Algorithm: TypeAlias = Callable[[Team, Region, Region], Steps]
 _CHUNK = MAX_PAYLOAD // 2
 _LEAST_CHUNK = 32 * 1024
 
+# On one host, an array that is larger than the cache goes a tenth faster in stripes that are not.
+# With its head, a segment of this size still fits two packets on loopback.
+_LARGE_ARRAY, _SMALL_SEGMENT = 4 * 2**20, 124 * 1024
+
 
 def one_shot(team: Team, source: Region, result: Region) -> Steps:
     """Send everything to every rank, and all combine it in rank order. Best on two ranks.
@@ -107,7 +111,7 @@ def ring(team: Team, source: Region, result: Region) -> Steps:
     """
     index, size = team.index, team.size
     left, right = team.at_distance(-1), (team.at_distance(1),)
-    stripes = list(zip(_stripes(source, size), _stripes(result, size), strict=True))
+    stripes = list(zip(_stripes(source, team), _stripes(result, team), strict=True))
     for first in range(0, len(stripes), 2):
         together = stripes[first : first + 2]
         for mine, _ in together:
@@ -164,13 +168,13 @@ def two_levels(
 def _scatter_and_gather(team: Team, source: Region, result: Region, place: int) -> Steps:
     """`place` is where this rank's own segment comes among the operands."""
     others = tuple(team.ranks[each] for each in team.others)
-    stripes = _stripes(source, team.size)
+    stripes = _stripes(source, team)
 
     def scatter(stripe: list[Region]) -> Steps:
         return (Send(stripe[each], (team.ranks[each],), may_lend=True) for each in team.others)
 
     yield from scatter(stripes[0])
-    for index, totals in enumerate(_stripes(result, team.size)):
+    for index, totals in enumerate(_stripes(result, team)):
         operands = insert(stripes[index][team.index], place, others)
         yield Reduce(totals[team.index], operands, finish=True)
         yield Send(totals[team.index], others, may_lend=True)  # While it is still in the cache.
@@ -180,10 +184,12 @@ def _scatter_and_gather(team: Team, source: Region, result: Region, place: int) 
             yield Recv(totals[each], team.ranks[each])
 
 
-def _stripes(region: Region, size: int) -> list[list[Region]]:
+def _stripes(region: Region, team: Team) -> list[list[Region]]:
     """Cut a region into stripes of one segment for each rank. A segment fits a chunk."""
+    is_large_on_one_host = region.nbytes > _LARGE_ARRAY and len(set(team.network.hosts)) == 1
+    nbytes, size = _SMALL_SEGMENT if is_large_on_one_host else _CHUNK, team.size
     stripes = []
-    for stripe in region.split(size * (_CHUNK // region.dtype.itemsize)):
+    for stripe in region.split(size * max(nbytes // region.dtype.itemsize, 1)):
         length = -(-stripe.length // size)
         stripes.append([stripe.part(index * length, length) for index in range(size)])
     return stripes

@@ -40,9 +40,9 @@ class Team:
         return self.ranks[(self.index + distance) % self.size]
 
     def among(self, indices: Sequence[int]) -> "Team":
-        """Some members, this rank among them, who are all on one host or all on different ones."""
-        ranks = [self.ranks[each] for each in indices]
-        return Team(ranks, indices.index(self.index), _flat_network(len(indices)))
+        """Some members, this rank among them, who all have links to each other."""
+        network = _network_of(tuple(self.network.hosts[each] for each in indices))
+        return Team([self.ranks[each] for each in indices], indices.index(self.index), network)
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,5 +56,6 @@ def ranks_by_host(network: Network) -> list[list[int]] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _flat_network(size: int) -> Network:
-    return Network((0,) * size)
+def _network_of(hosts: tuple[int, ...]) -> Network:
+    """Trees are cached by the identity of their network, so equal ones are one object."""
+    return Network(hosts)
