@@ -26,7 +26,7 @@ def print_table(title: str, columns: Sequence[str], rows: Rows) -> None:
     for name, times in rows.items():
         _print_row(name, *map(_microseconds, times))
     for name, ratios in _ratios(rows):
-        _print_row(name, *(f"{each:.2f}" for each in ratios))
+        _print_row(name, *(f"{each:.{2 if each >= 0.01 else 3}f}" for each in ratios))
     print(flush=True)
 
 

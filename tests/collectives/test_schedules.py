@@ -20,7 +20,8 @@ from support.marks import exhaustive
 
 FULL, HALF = np.dtype(f"V{MAX_PAYLOAD // 4}"), np.dtype(f"V{MAX_PAYLOAD // 8}")
 DIVIDED = "divided"
-SIZES = [p if p <= 9 or p in (16, 33, 64) else exhaustive(p) for p in range(1, 65)]
+SAMPLES = (16, 33, 64)  # Of the larger sizes, which take time by their cube.
+SIZES = [p if p <= 9 or p in SAMPLES else exhaustive(p) for p in range(1, 65)]
 
 
 class Rank:
@@ -117,7 +118,9 @@ def operator(size, *, commutes=True):
 
 
 def lengths(size):
-    return [0, 1, 7, 4 * size + 1] if size > 9 else [0, 1, 2, 7, 4 * size + 1, 12 * size + 3]
+    if size <= 9:
+        return [0, 1, 2, 7, 4 * size + 1, 12 * size + 3]
+    return [1, 7, 2 * size + 1] if size in SAMPLES else [size + 1]
 
 
 @pytest.mark.parametrize("size", SIZES)
