@@ -15,7 +15,7 @@ from nexus_collectives import all_reduce
 from nexus_trio import CollectiveAborted, open_world, run_local, shared_zeros
 from nexus_trio._engine.collectives.call import CollectiveCall
 from nexus_trio._engine.collectives.calls import WINDOW_STEP
-from nexus_trio._internal import Region, Schedule, Send, is_shared, run_schedule
+from nexus_trio._internal import NOTHING, Recv, Region, Schedule, Send, is_shared, run_schedule
 from support import MiB, until
 from support.transports import config_for
 
@@ -216,23 +216,42 @@ def test_a_rank_whose_address_space_is_rationed_neither_lends_nor_borrows(proces
 
 async def test_a_loan_whose_window_is_granted_holds_up_its_own_call_and_no_other(rings):
     """The chunks fill one step of the window exactly, which is granted before the last is back."""
-    nbytes, drivers = WINDOW_STEP - 8 * 256, {}
+    nbytes, drivers, is_borrowed, root_has_ended = WINDOW_STEP - 8 * 256, {}, trio.Event(), []
+    *firsts, last = Region(0, 0, nbytes, np.dtype("u1")).chunks()
+    asks_for_last, others_are_done = trio.Event(), trio.Event()
+
+    async def lend(call, x):
+        await run_schedule(call, Schedule(Send(chunk, (1,)) for chunk in firsts), x)
+        await asks_for_last.wait()
+        await wait_all_tasks_blocked()  # Or the peer's reader might copy it before it is wanted.
+        # While it waits for the third rank, the grant comes.
+        await run_schedule(call, Schedule([Send(last, (1,), True), *[Recv(NOTHING, 2)] * 2]), x)
+        root_has_ended.append(True)
+
+    async def borrow(call, x):
+        for chunk in firsts:
+            await call.recv(0, x[: chunk.length])
+        asks_for_last.set()
+        await call.recv(0, x[: last.length])
+        is_borrowed.set()
+        await others_are_done.wait()
+        await wait_all_tasks_blocked()
+        assert not root_has_ended
+        assert drivers[0].backlog and not drivers[0].holds(b"another call's head")
+
+    async def delay(call, x):
+        await is_borrowed.wait()
+        for _ in range(2):
+            await wait_all_tasks_blocked()
+            await call.send(x[:0], 0)
+        others_are_done.set()
 
     async def main(comm):
         x, drivers[comm.rank] = shared_zeros(comm, nbytes, "u1"), comm.others[0].driver
-        region = Region(0, 0, nbytes, x.dtype)
         await nc.barrier(comm)
         async with comm.open_call(0) as call:
             await call.begin("lend()")
-            if comm.rank == 0:
-                await run_schedule(call, Schedule(Send(c, (1,), True) for c in region.chunks()), x)
-                x[...] = 66
-                return
-            for chunk in region.chunks():
-                lent = await call.recv(0, x[: chunk.length])
-            await wait_all_tasks_blocked()
-            assert drivers[0].backlog and not drivers[0].holds(b"another call's head")
-            assert not lent.any()
+            await [lend, borrow, delay][comm.rank](call, x)
+        await nc.barrier(comm)
 
-    with trio.fail_after(30):
-        await run_local(2, main)
+    await run_local(3, main)
