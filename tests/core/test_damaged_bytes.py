@@ -225,7 +225,7 @@ def test_an_encrypted_link():
             except (EOFError, ProtocolError):
                 refused += 1
             assert frames == FRAMES[: len(frames)]
-    assert refused > 1000
+    assert refused > 800  # The others are cut short, or damaged only in their padding.
 
 
 # Whole jobs, in which one thing that a rank sends is damaged

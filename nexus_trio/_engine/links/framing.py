@@ -1,6 +1,6 @@
 """Frames on a byte stream, without I/O.
 
-A frame is the sizes of its head and payload, the head, padding up to a multiple of 16 bytes, and
+A frame is the sizes of its head and payload, the head, padding up to a multiple of 64 bytes, and
 the payload.
 """
 
@@ -12,7 +12,7 @@ from ..._errors import ProtocolError
 from ..._transport import MAX_HEAD, MAX_PAYLOAD
 
 _SIZES = struct.Struct("<II")
-_ALIGNMENT = 16
+_ALIGNMENT = 64  # A cache line. The `tcp` transport's _frames.c says why.
 
 # Reading past the end of a frame saves system calls, but what is read must later be moved.
 _READ_AHEAD = 16 * 1024

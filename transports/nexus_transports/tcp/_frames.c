@@ -17,8 +17,10 @@
 
 enum {
     SIZES = 8, /* Those of the head and the payload come first. */
-    ALIGNMENT = 16,
-    MAX_PREFIX = SIZES + MAX_HEAD + ALIGNMENT,
+    /* On an AMD EPYC, the kernel takes half as long again to copy what has come from another core
+     * unless both copies begin alike in a cache line. So frames and the buffer are aligned to one. */
+    ALIGNMENT = 64,
+    MAX_PREFIX = MAX_HEAD + ALIGNMENT,
     MAX_FRAME = MAX_PREFIX + MAX_PAYLOAD,
     /* Reading past the end of a frame saves system calls, but what is read must later be moved. */
     READ_AHEAD = 16 * 1024,
@@ -173,7 +175,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     self->base.link.operations = &operations;
     self->descriptor = descriptor;
     self->unsent = malloc(MAX_FRAME); /* They cost no memory until they are used. */
-    self->received = malloc(MAX_FRAME + READ_AHEAD);
+    self->received = aligned_alloc(ALIGNMENT, MAX_FRAME + READ_AHEAD);
     if (self->unsent != NULL && self->received != NULL) return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
