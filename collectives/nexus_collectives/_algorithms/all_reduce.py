@@ -20,6 +20,7 @@ Algorithm: TypeAlias = Callable[[Team, Region, Region], Steps]
 # Smaller ones cost more system calls over TCP, and larger ones fall out of the processor's cache.
 _CHUNK = MAX_PAYLOAD // 2
 _LEAST_CHUNK = 32 * 1024
+_FOUR_PACKETS = 252 * 1024  # With its head, on loopback. `_CHUNK` would take a fifth.
 
 # On one host, an array that is larger than the cache goes a tenth faster in stripes that are not.
 # With its head, a segment of this size still fits two packets on loopback.
@@ -33,7 +34,8 @@ def one_shot(team: Team, source: Region, result: Region) -> Steps:
     `reproducible`. No partial result travels.
     """
     others = tuple(team.ranks[each] for each in team.others)
-    nbytes = min(max(-(-source.length // 2) * source.dtype.itemsize, _LEAST_CHUNK), _CHUNK)
+    most = _CHUNK if team.network.shares_memory else _FOUR_PACKETS
+    nbytes = min(max(-(-source.length // 2) * source.dtype.itemsize, _LEAST_CHUNK), most)
     length = -(-nbytes // source.dtype.itemsize)
     chunks = source.split(length)
     yield Send(chunks[0], others)

@@ -91,10 +91,12 @@ def _choose(nbytes: int, network: Network, reduction: Reduction, *, widened: boo
         return all_reduce.ring if has_ring and nbytes >= size * 64 * KiB else all_reduce.tree
     # The fewest steps come at a price: each rank does all the arithmetic, and converting is slow.
     if nbytes <= _FEW or not widened:
-        sends_are_cheap = network.shares_memory and nbytes * size <= 2 * _FEW
-        if reduction.reproducible and (size == 2 or (size <= FEW_RANKS and sends_are_cheap)):
+        sends_are_cheap = network.shares_memory and size <= FEW_RANKS
+        if reduction.reproducible and (
+            size == 2 or (sends_are_cheap and nbytes * size <= 2 * _FEW)
+        ):
             return all_reduce.one_shot
-        if nbytes <= 64 * KiB:
+        if nbytes <= (32 if sends_are_cheap else 64) * KiB:
             return _doubling(reduction)
     if size <= FEW_RANKS:
         return all_reduce.direct
