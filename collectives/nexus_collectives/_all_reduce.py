@@ -6,7 +6,7 @@ import numpy as np
 import trio
 
 from nexus_trio import Communicator
-from nexus_trio._internal import is_shared, persist, repeat, run_schedule
+from nexus_trio._internal import Schedule, is_shared, persist, repeat, run_schedule
 from nexus_trio.lowlevel import Array, Call, GpuArray, footprint
 
 from ._algorithms.table import Plan, all_reduce_schedule, make_plan
@@ -62,20 +62,22 @@ async def all_reduce(
         result = source if out is None else _result_array(source, out)
         plan = make_plan(source.dtype, source.shape, op, algorithm, call.network)
         await call.begin(plan.signature)
-        await follow(call, plan, source, result)
+        schedule = await follow(call, plan, source, result)
         if source is x and plan.alternative is None:
-            persist(call, all_reduce_schedule(plan, call.rank), x, "all_reduce", op, algorithm)
+            persist(call, schedule, x, "all_reduce", op, algorithm)
     if out is not None:
         return out
     return Form.of(x).restore(result) if isinstance(x, SCALARS) else x
 
 
-async def follow(call: Call, plan: Plan, source: Array, result: Array) -> None:
-    """Carry out a plan in a call that has begun."""
+async def follow(call: Call, plan: Plan, source: Array, result: Array) -> Schedule:
+    """Carry out a plan in a call that has begun. Returns the schedule that it has taken."""
     if plan.alternative is not None:  # The best algorithm depends on where the ranks' arrays are.
         prefers_it = isinstance(source, GpuArray) or (source.nbytes > _CACHE and is_shared(source))
         plan = plan.alternative if await vote_within(call, prefers_it) else plan
-    await run_schedule(call, all_reduce_schedule(plan, call.rank), source, result)
+    schedule = all_reduce_schedule(plan, call.rank)
+    await run_schedule(call, schedule, source, result)
+    return schedule
 
 
 def _result_array(source: Array, out: Any) -> Array:

@@ -36,10 +36,9 @@ async def vote(comm: Communicator, signature: str, ballot: bool) -> bool:
         return bool(result)
     async with comm.open_call(0) as call:
         await call.begin(signature)
-        schedule = vote_schedule(call.size, call.rank)
-        await run_schedule(call, schedule, result)
-        persist(call, schedule, result, "vote", signature)
-    return bool(result)
+        outcome = await vote_within(call, ballot)
+        persist(call, vote_schedule(call.size, call.rank), result, "vote", signature)
+    return outcome
 
 
 async def vote_within(call: Call, ballot: bool) -> bool:

@@ -9,8 +9,7 @@
 
 #include "attributes.h"
 
-enum { CROWD = 16 }; /* As in call.py. */
-
+static Py_ssize_t crowd;
 static PyTypeObject *request_type;
 static PyObject *ndarray_type, *get_journals, *done;
 static PyObject *name_requests, *name_dtype, *name_running, *name_let_others_run;
@@ -41,10 +40,10 @@ static bool load_conditions(Request *self, PyObject *conditions) {
 static bool load(Request *self) {
     PyObject *comm, *conditions, *activity, *head, *details;
     int kind;
-    if (!PyArg_ParseTuple(self->arguments, "O!O!OO!O!OOOSOiO!", &PyLong_Type, &comm, &PyTuple_Type,
+    if (!PyArg_ParseTuple(self->arguments, "O!O!OO!O!OOOSiOiO!", &PyLong_Type, &comm, &PyTuple_Type,
                           &self->options, &self->dtype, &PyTuple_Type, &self->shape, &PyTuple_Type,
                           &conditions, &self->waiting, &activity, &self->description, &head,
-                          &self->resume, &kind, &PyTuple_Type, &details)) {
+                          &self->tries, &self->resume, &kind, &PyTuple_Type, &details)) {
         return false;
     }
     self->comm = PyLong_AsVoidPtr(comm);
@@ -223,7 +222,7 @@ static PyObject *repeat(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     Call call = {NULL, args[0], args[1], args[2]};
     PyObject *rest;
     if ((call.request = find_request(&call, args + 3, count - 3)) && may_use(&call)) {
-        call.may_poll = PyDict_Size(*call.request->asleep) < CROWD;
+        call.tries = PyDict_Size(*call.request->asleep) < crowd ? call.request->tries : 0;
         rest = (call.request->kind == COLLECTIVE ? repeat_collective : repeat_message)(&call);
     } else {
         PyErr_Clear();
@@ -249,7 +248,7 @@ static PyObject *request_key(PyObject *Py_UNUSED(module), PyObject *const *args,
 }
 
 static PyObject *set_up_requests(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "OO", &ndarray_type, &get_journals)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOn", &ndarray_type, &get_journals, &crowd)) return NULL;
     Py_INCREF(args); /* It keeps the two. */
     return Py_NewRef(Py_None);
 }

@@ -33,6 +33,7 @@ typedef struct {
     PyObject *waiting, *description, *resume;
     char *head;
     Py_ssize_t head_size;
+    int tries;
 
     enum { COLLECTIVE, SEND_MESSAGE, RECEIVE_MESSAGE } kind;
     CollectiveDetails collective;
@@ -44,7 +45,7 @@ typedef struct {
     const Request *request;
     PyObject *comm, *array, *out;
     Py_buffer source, result; /* Of `array` and of `out`, where they are not None. */
-    bool may_poll;
+    int tries;
 } Call;
 
 /* Each returns what `repeat` does. */

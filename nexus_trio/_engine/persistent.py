@@ -27,7 +27,7 @@ from .._arrays.host import Array
 from .._arrays.journal import JOURNALS
 from .._compiled import native
 from .activity import Activity
-from .waiting import Waiting
+from .waiting import CROWD, Waiting
 
 _MOST_REQUESTS = 256  # For each communicator. Past it, all are dropped.
 
@@ -77,6 +77,7 @@ class Requests(dict[int, Any]):
         conditions: Sequence[Condition],
         description: object,
         head: bytes,
+        tries: int,
         resume: Resume,
         details: tuple[object, ...],
     ) -> None:
@@ -85,12 +86,13 @@ class Requests(dict[int, Any]):
         Args:
             description: The call's `Activity.last_call`.
             head: Of the call's frames, but for their number.
+            tries: How often it polls in vain before it resumes in Python.
             details: What the C file of its kind needs.
         """
         layout = (None, ()) if array is None else (array.dtype, array.shape)
         call = (self._comm_id, options, *layout)
         engine = (tuple(conditions), self._waiting, self._activity)
-        request = native.Request(*call, *engine, description, head, resume, kind, details)
+        request = native.Request(*call, *engine, description, head, tries, resume, kind, details)
         self[native.request_key(array, *options)] = request
 
 
@@ -100,5 +102,5 @@ def _never(*arguments: Any) -> None:
 
 repeat: Callable[..., Awaitable[None] | None] = _never
 if native is not None:
-    native.set_up_requests(np.ndarray, JOURNALS.get)
+    native.set_up_requests(np.ndarray, JOURNALS.get, CROWD)
     repeat = native.repeat

@@ -27,6 +27,7 @@ from .links.driver import LinkDriver
 from .peer import Peer
 
 MAX_POLLING_TIME = 0.005  # The longest that a poll keeps the event loop from other tasks.
+CROWD = 16  # With so many tasks asleep, polling only keeps this rank's next call waiting.
 _TURN = 200e-6  # How long calls that need not wait may go on before they let other tasks run.
 _REST = 0.005  # How long after the last poll of its link a reader goes back to work.
 

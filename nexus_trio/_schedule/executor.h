@@ -105,7 +105,6 @@ extern PyTypeObject *port_type, *program_type;
 
 /* These return -1 with an exception set. */
 int check_ports(const Program *program, PyObject *ports, Py_ssize_t windows_size);
-int view_buffer(const Program *program, size_t index, PyObject *array, Py_buffer *view);
 int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
 int add_adapter(PyObject *module);
 int add_program(PyObject *module);

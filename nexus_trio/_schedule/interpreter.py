@@ -21,7 +21,7 @@ _NO_SCRATCH = np.empty(0, NOTHING.dtype)
 
 def run_schedule(call: Call, schedule: Schedule, *arrays: Array) -> Awaitable[None]:
     """Take all its steps, in a call that has begun. The result must be awaited."""
-    return resume_schedule(call, schedule, (*arrays, scratch_for(schedule, arrays)), 0)
+    return resume_schedule(call, schedule, (*arrays, _scratch_for(schedule, arrays)), 0)
 
 
 async def resume_schedule(
@@ -29,7 +29,7 @@ async def resume_schedule(
 ) -> None:
     """Take the steps from number `index` on. The last of `arrays` is the scratch buffer."""
     # By the type, since a wrapper that passes attributes on must still see every chunk.
-    execute = getattr(type(call), "execute", None) if suits_executor(arrays) else None
+    execute = getattr(type(call), "execute", None) if _suits_executor(arrays) else None
     steps, buffers = schedule.steps, None
     while True:
         if execute is not None:
@@ -41,14 +41,14 @@ async def resume_schedule(
         index += 1
 
 
-def suits_executor(arrays: Sequence[Array]) -> bool:
+def _suits_executor(arrays: Sequence[Array]) -> bool:
     for each in arrays:  # noqa: SIM110 (A generator would take twice as long.)
         if type(each) is not np.ndarray or not is_plain(each):
             return False
     return True
 
 
-def scratch_for(schedule: Schedule, arrays: Sequence[Array]) -> Array:
+def _scratch_for(schedule: Schedule, arrays: Sequence[Array]) -> Array:
     if not schedule.scratch.length:
         return _NO_SCRATCH
     return np.empty(schedule.scratch.length, schedule.scratch.dtype, like=arrays[0])

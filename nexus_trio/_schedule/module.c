@@ -130,6 +130,16 @@ static PyObject *python_combine(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static int view_buffer(const Program *program, size_t index, PyObject *array, Py_buffer *view) {
+    Need need = index < program->buffer_count ? program->needs[index] : (Need){0};
+    if (PyObject_GetBuffer(array, view, need.is_written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0)
+        return -1;
+    if ((size_t)view->len >= need.size) return 0;
+    PyBuffer_Release(view);
+    PyErr_Format(PyExc_ValueError, "buffer %zu is too short for its schedule", index);
+    return -1;
+}
+
 /* The scratch buffer is the last of `arrays`, and the first of the program's. */
 static int view_arrays(Views *views, const Program *program, PyObject *arrays) {
     size_t count = program->buffer_count, given = (size_t)PyTuple_Size(arrays);

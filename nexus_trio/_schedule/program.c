@@ -139,13 +139,3 @@ int check_ports(const Program *program, PyObject *ports, Py_ssize_t windows_size
     }
     return 0;
 }
-
-int view_buffer(const Program *program, size_t index, PyObject *array, Py_buffer *view) {
-    Need need = index < program->buffer_count ? program->needs[index] : (Need){0};
-    if (PyObject_GetBuffer(array, view, need.is_written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0)
-        return -1;
-    if ((size_t)view->len >= need.size) return 0;
-    PyBuffer_Release(view);
-    PyErr_Format(PyExc_ValueError, "buffer %zu is too short for its schedule", index);
-    return -1;
-}

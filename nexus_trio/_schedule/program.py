@@ -33,7 +33,7 @@ def program_for(schedule: Schedule) -> Any:
                     if (kernel := schedule.reduction.kernel(target.dtype)) is None:
                         _add(words, _INTERPRET, target, [])
                     else:
-                        divisor = (finish and schedule.reduction.divisor) or 1
+                        divisor = schedule.reduction.divisor_for(finish=finish)
                         _add(words, _REDUCE, target, operands, kernel, divisor)
         schedule.program = native.Program(words)
     return schedule.program

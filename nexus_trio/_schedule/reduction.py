@@ -55,9 +55,13 @@ class Reduction:
             self._kernels[dtype] = native and native.find_kernel(operator, name)
         return self._kernels[dtype]
 
+    def divisor_for(self, *, finish: bool) -> int:
+        """What a step divides by. Only the one that finishes a mean does."""
+        return (finish and self.divisor) or 1
+
     def combine(self, operands: list[Array], result: Array, *, finish: bool = True) -> None:
         """All are flat and contiguous, and have one dtype. `result` may be any operand."""
-        divisor = (finish and self.divisor) or 1
+        divisor = self.divisor_for(finish=finish)
         if type(result) is np.ndarray and (kernel := self.kernel(result.dtype)) is not None:
             native.combine(kernel, divisor, operands, result)
         elif self.commutes:

@@ -23,14 +23,13 @@ from ..causes import Cause, clip
 from ..frames import HEAD, Kind
 from ..gpu.channel import bring
 from ..peer import Peer
+from ..waiting import CROWD
 from .calls import WINDOW, WINDOW_STEP
 from .protocols import CallGroup
 from .tags import KEPT_TAGS
 from .timeouts import time_out
 
-_TRIES = 400
-# With so many tasks asleep on a peer, polling only keeps this rank's next call waiting.
-_CROWD = 16
+TRIES = 400  # How often a call polls in vain before it sleeps.
 _BYTES_PER_CHECKPOINT = 32 * 2**20  # Some milliseconds of work.
 _BYTES_BEFORE_CLOCK = 2**18  # Strided or converted bytes take far longer, so the clock counts too.
 _CHUNK_COST = 256  # What a chunk takes of the window, on top of its bytes.
@@ -114,8 +113,8 @@ class CollectiveCall:
                         f"{self.tag}: give concurrent calls different tags, or use start"
                     )
                 tag.unqueued_call = state
-            if len(tag.queue) > 1 and not self._has_turn():
-                await self.group.engine.waiting.sleep(self._has_turn, (), None, lines=(state,))
+            if len(tag.queue) > 1 and not self._is_first():
+                await self.group.engine.waiting.sleep(self._is_first, (), None, lines=(state,))
         except BaseException as error:
             self._close(error)
             raise
@@ -142,7 +141,7 @@ class CollectiveCall:
             if error is not None and IN_USE.get():
                 await abandon_work()
 
-    def _has_turn(self) -> bool:
+    def _is_first(self) -> bool:
         return next(iter(self.state.tag.queue)) is self.state
 
     def _close(self, error: BaseException | None) -> None:
@@ -155,16 +154,28 @@ class CollectiveCall:
         if group.is_discarded:
             group.engine.calls.tags.release(state.tag, group.others)
 
-    def take_over(
-        self, signature: str, schedule: Schedule, windows: memoryview, *, has_polled: bool
-    ) -> None:
-        """Comes before `begin`, if a persistent request has taken the call's first steps."""
-        self.head = self.state.head(_CHUNK) + signature.encode()
-        self._windows, self._has_polled = windows, has_polled
-        self._settle(schedule)
-
     @trio.lowlevel.enable_ki_protection
     async def begin(self, signature: str) -> None:
+        self._sign(signature)
+        await self._checkpoint()
+
+    async def take_over(
+        self,
+        signature: str,
+        schedule: Schedule,
+        windows: memoryview,
+        has_polled: bool,
+        interruption: BaseException | None,
+    ) -> None:
+        """In place of `begin`, if a persistent request has taken the call's first steps."""
+        self._sign(signature)
+        self._windows, self._has_polled = windows, has_polled
+        self._settle(schedule)
+        if interruption is not None:
+            raise interruption
+        await self._checkpoint()
+
+    def _sign(self, signature: str) -> None:
         engine, state = self.group.engine, self.state
         encoded = signature.encode()
         if len(encoded) > _MAX_SIGNATURE:
@@ -178,9 +189,6 @@ class CollectiveCall:
             for peer in sorted(self.group.peers, key=lambda peer: not peer.failed):
                 if peer.cause is not None:
                     engine.calls.fail(state, peer.cause)
-        await engine.waiting.checkpoint()
-        if state.cause is not None:
-            self._raise(state.cause)
 
     # The executor
 
@@ -193,7 +201,7 @@ class CollectiveCall:
         while index < len(schedule.steps) and self._suits_executor():
             if state.granted:
                 self._count_grants()
-            tries = _TRIES if len(waiting.asleep) < _CROWD else 0
+            tries = TRIES if len(waiting.asleep) < CROWD else 0
             program, is_unsettled = program_for(schedule), True
             try:
                 index, outcome, is_unsettled = native.execute(
@@ -408,7 +416,7 @@ class CollectiveCall:
         and polling leaves the peer's chunks in the link.
         """
         state, waiting = self.state, self.group.engine.waiting
-        tries = 0 if self._has_polled or peer.driver.sleepers >= _CROWD else _TRIES
+        tries = 0 if self._has_polled or peer.driver.sleepers >= CROWD else TRIES
         if state.cause is None and not waiting.poll(ready, (peer,), tries, reading=reading):
             sent = 2 * self.group.ranks[peer]
             if not (self._windows[sent] or self._windows[sent + 1]):  # Nothing has passed yet.

@@ -3,7 +3,6 @@
 #include "../persistent.h"
 
 enum {
-    TRIES = 400,      /* As in call.py. */
     MOST_BUFFERS = 3, /* The scratch buffer, the array, and the result. */
     MOST_OPERANDS = 64,
 };
@@ -61,7 +60,7 @@ PyObject *repeat_collective(Call *call) {
         .windows = (Window *)PyByteArray_AsString(own->windows),
         .head = head,
         .head_size = (size_t)request->head_size,
-        .poller.tries = call->may_poll ? TRIES : 0,
+        .poller.tries = call->tries,
     };
     for (size_t i = 0; i < program->peer_count; i++) run.windows[program->peers[i]] = (Window){0};
     Outcome outcome = execute(&run);

@@ -12,7 +12,7 @@ from ..._schedule.interpreter import resume_schedule
 from ..._schedule.program import program_for
 from ..._schedule.steps import Schedule
 from ..persistent import RequestKind
-from .call import CollectiveCall, new_windows
+from .call import TRIES, CollectiveCall, new_windows
 from .protocols import CallGroup
 
 # A request keeps its schedule and its scratch buffer, and a call that is larger gains nothing.
@@ -49,6 +49,7 @@ def persist(call: Call, schedule: Schedule, array: Array | None, *options: objec
         ],
         description=signature,
         head=call.head,
+        tries=TRIES,
         resume=partial(_resume, call.tag, signature, schedule, windows, scratch),
         details=(tag, program_for(schedule), group.ports, windows.obj, scratch),
     )
@@ -69,10 +70,7 @@ async def _resume(
     interruption: BaseException | None,
 ) -> None:
     async with CollectiveCall(group, tag, queued=False, is_counted=True) as call:
-        call.take_over(signature, schedule, windows, has_polled=has_polled)
-        if interruption is not None:
-            raise interruption
-        await call.begin(signature)
+        await call.take_over(signature, schedule, windows, has_polled, interruption)
         arrays: tuple[Array, ...] = () if array is None else (array, array if out is None else out)
         arrays = (*arrays, np.frombuffer(scratch, schedule.scratch.dtype))
         await resume_schedule(call, schedule, arrays, step)

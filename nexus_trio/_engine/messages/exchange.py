@@ -21,7 +21,7 @@ from .outbound import Send
 from .protocols import MessageGroup
 
 # Another task of this process may be the one that the peer waits for, so polling is kept brief.
-_TRIES = 50
+TRIES = 50
 _POLLS_PER_CHECKPOINT = 8
 
 # How long a send on credit waits for a full link before it copies the rest and returns.
@@ -178,7 +178,7 @@ class Exchange:
             await self._move(send, piece)
             return
         crowded = self._peers[0].driver.sleepers > 2
-        if waiting.poll(self._ready, self._peers, 0 if crowded else _TRIES):
+        if waiting.poll(self._ready, self._peers, 0 if crowded else TRIES):
             self._polls += 1
             if self._polls % _POLLS_PER_CHECKPOINT == 0:
                 await waiting.checkpoint()

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-enum { TRIES = 50 /* As in exchange.py. */, MOST_BODY = 33 * 1024 };
+enum { MOST_BODY = 33 * 1024 };
 
 bool load_message(Request *request, PyObject *details) {
     PyObject *account;
@@ -66,7 +66,7 @@ static PyObject *receive_message(Call *call, Link *link, size_t size) {
         unread > own->most_unread) {
         return Py_NewRef(Py_None);
     }
-    if (!poll_for_frame(own->port, call->may_poll ? TRIES : 0) ||
+    if (!poll_for_frame(own->port, call->tries) ||
         !is_expected(call->request, &link->frame, size)) {
         return resume(call, 0, true);
     }

@@ -11,7 +11,7 @@ from .. import frames
 from ..frames import Kind
 from ..peer import Peer
 from ..persistent import Condition, RequestKind
-from .exchange import Exchange
+from .exchange import TRIES, Exchange
 from .inbox import cost
 from .protocols import MessageGroup
 
@@ -40,6 +40,7 @@ def persist_message(
         description=(tag, peer, ()) if is_send else (tag, None, (peer,)),
         head=frames.head(Kind.MESSAGE, group.context, tag)
         + frames.OUTLINE.pack(*sizes, packed.fit),
+        tries=TRIES,
         resume=partial(_resume, tag, is_send, peer),
         details=(peer.driver.port, peer.account, packed.envelope, engine.outbound.ids, *limits),
     )
