@@ -1,5 +1,6 @@
 """What the packages beside the core need, and users do not. Any release may change it."""
 
+from ._arrays.containers import CONTAINERS, Builder, take_apart
 from ._arrays.journal import JOURNALS
 from ._arrays.subclasses import check_scalar, is_instance
 from ._awake import sleep_awake
@@ -7,21 +8,25 @@ from ._engine.causes import Cause, cause_of, clip
 from ._engine.collectives.persistent import persist
 from ._engine.links.streams import StreamLink
 from ._engine.persistent import repeat
+from ._fork import on_fork
 from ._member import name_member
 from ._node import Epoch, Node, open_node
 from ._schedule.interpreter import run_schedule
 from ._schedule.reduction import Reduction, unify_nans
 from ._schedule.steps import NOTHING, SCRATCH, Copy, Recv, Reduce, Region, Schedule, Send, Step
 from ._shared import is_shared
-from ._site import new_token
+from ._site import has_crashed, new_token
 from ._startup.results import keep_result, keeps_results, recall_result
 from ._ungrouped import leaves_of
 from ._unix import UnixSockets
+from ._witness import ask_for_time_to_save
 
 __all__ = [
+    "CONTAINERS",
     "JOURNALS",
     "NOTHING",
     "SCRATCH",
+    "Builder",
     "Cause",
     "Copy",
     "Epoch",
@@ -35,9 +40,11 @@ __all__ = [
     "Step",
     "StreamLink",
     "UnixSockets",
+    "ask_for_time_to_save",
     "cause_of",
     "check_scalar",
     "clip",
+    "has_crashed",
     "is_instance",
     "is_shared",
     "keep_result",
@@ -45,11 +52,13 @@ __all__ = [
     "leaves_of",
     "name_member",
     "new_token",
+    "on_fork",
     "open_node",
     "persist",
     "recall_result",
     "repeat",
     "run_schedule",
     "sleep_awake",
+    "take_apart",
     "unify_nans",
 ]

@@ -33,6 +33,7 @@ class Site:
     """All that the core asks of its surroundings, apart from transports and trio's clock."""
 
     is_simulated = False
+    ended = False
 
     @property
     def host(self) -> str:
@@ -79,6 +80,11 @@ SITE = ContextVar("nexus_trio_site", default=Site())  # noqa: B039 (It has no st
 def is_simulated() -> bool:
     """Whether this task is part of a simulated rank, which should start no thread."""
     return SITE.get().is_simulated
+
+
+def has_crashed() -> bool:
+    """Whether this task is unwinding from a simulated crash, after which it must leave no trace."""
+    return SITE.get().ended
 
 
 def new_token() -> bytes:

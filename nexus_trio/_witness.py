@@ -11,6 +11,7 @@ had given up, since for those the exit proves nothing. `nexus_elastic._protocol`
                         <-      Exited, for every member on any host
 
 `Keep` and `Recall` each take a connection of their own. `_startup/results.py` explains them.
+So does `Saves`.
 """
 
 import os
@@ -58,6 +59,10 @@ class Recall(msgspec.Struct, frozen=True, tag=True):
     name: str
 
 
+class Saves(msgspec.Struct, frozen=True, tag=True):
+    """This process saves its work when it is told to end, and needs time for that."""
+
+
 class Witness(Protocol):
     def tell(self, message: Enter | Notice | VotedOut) -> None:
         """Once this has returned, the message arrives even if the process is killed."""
@@ -91,6 +96,11 @@ def call_launcher() -> Witness | None:
     with suppress(OSError):  # The variable may have been passed on to another host or container.
         return _Launcher(connect_to_launcher())
     return None
+
+
+def ask_for_time_to_save() -> None:
+    with suppress(OSError), connect_to_launcher() as launcher:
+        launcher.send(msgspec.msgpack.encode(Saves()), socket.MSG_NOSIGNAL)
 
 
 def connect_to_launcher() -> socket.socket:

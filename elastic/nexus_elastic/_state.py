@@ -77,6 +77,12 @@ def restore(state: Any, saved: Saved) -> None:
         _Filler(saved).fill(state, saved.data, ())
 
 
+def refill(state: Any, data: Any) -> None:
+    """Fill `state` from the `to_plain_data` of one like it."""
+    (taker := _Taker()).take(state, (), is_noted=True)
+    restore(state, taker.saved._replace(data=data, aliases={}))
+
+
 def is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 

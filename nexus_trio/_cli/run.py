@@ -41,9 +41,8 @@ _RESTARTS = 10
 @click.option(
     "--grace",
     type=Time(zero=True),
-    default=3.0,
-    show_default=True,
-    help="How long ranks get to end, after a signal or a failure, before they are killed.",
+    help="How long ranks get to end, after a signal or a failure, before they are killed.  "
+    "[default: 3 s, and 5 minutes more for training that has a save_path]",
 )
 @click.option("--no-prefix", is_flag=True, help="Do not put the rank before each line of output.")
 @click.option("-m", "module", is_flag=True, help="Run a module, as python -m does.")
@@ -58,7 +57,7 @@ def run(
     respawn: bool,
     max_restarts: int | None,
     transports: str | None,
-    grace: float,
+    grace: float | None,
     no_prefix: bool,
     module: bool,
     script: str,

@@ -105,7 +105,13 @@ class ExitLog:
             self._empty.difference_update(slots)
 
     def close(self) -> None:
-        """No exit is to come. Those out of touch may be dead, so they alone make no success."""
+        """No exit is to come. Those out of touch may be dead, so they alone make no success.
+
+        Nor has a job succeeded whose last process was cut short, though that has only left.
+        """
+        if (last := self._last) and last.fate == "left" and last.code and not self._anyone_finished:
+            self._empty.add(last.rank)
+            self.has_failed = True
         if self._is_out_of_touch and not self._anyone_finished and self._last is not None:
             if self._last.fate == "behind":
                 self._empty.add(self._last.rank)

@@ -25,7 +25,11 @@ from .witness import WitnessStand
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
+_GRACE = 3.0  # Seconds.
+_TIME_TO_SAVE = 300.0
+_PREEMPTED = (128 + signal.SIGTERM, 128 + signal.SIGHUP)  # Exit codes, after a save.
 _SEQUELS = {
+    "left": "It was told to end, and has saved its work.",
     "failed": "{remaining} go on.",
     "replaced": "Starting a replacement.",
     "too late": "The job had ended before it could join.",
@@ -41,6 +45,7 @@ class _Rank:
     stderr: Relay
     stopped_by_us: bool = False
     voted_out: bool = False  # And that is why it was killed.
+    killed_after: float | None = None  # Seconds since the job began to end.
 
 
 @attrs.frozen
@@ -59,6 +64,7 @@ class Job:
     Args:
         restarts: How many of this host's dead ranks may be replaced.
         on_loopback: Whether the rendezvous picks its own port, in place of `config.rendezvous`.
+        grace: With None it is the default, which is longer for a rank that saves its work.
     """
 
     def __init__(
@@ -70,7 +76,7 @@ class Job:
         minimum: int,
         restarts: int = 0,
         on_loopback: bool = True,
-        grace: float,
+        grace: float | None,
         prefix: bool,
     ) -> None:
         assert config.size is not None
@@ -82,7 +88,11 @@ class Job:
         self._exit_log = ExitLog(config.size * per_host, minimum, restarts)
         self._tolerant = restarts > 0 or minimum < config.size * per_host
         self._on_loopback = on_loopback
-        self._grace = grace
+        self._grace = _GRACE if grace is None else grace
+        self._saving = trio.CancelScope()  # Around the wait for ranks that save.
+        self._time_to_save = _TIME_TO_SAVE if grace is None else 0
+        self._savers: set[int] = set()
+        self._has_killed = False
         self._prefix = prefix
         self.failure: Failure | None = None
         self.signal: int | None = None  # The one that ended the job.
@@ -120,7 +130,7 @@ class Job:
             self._config, key, len(self._numbers), self._options, on_loopback=self._on_loopback
         ) as hosts:
             async with trio.open_nursery() as witnessing:
-                stand = WitnessStand(hosts, self._end_voted_out, self._grace)
+                stand = WitnessStand(hosts, self._end_voted_out, self._grace, self._savers)
                 hosts.on_rejoin = self._exit_log.lose_touch
                 await witnessing.start(stand.serve)
                 if hosts.has_rejoined:
@@ -213,6 +223,12 @@ class Job:
             code = await rank.process.wait()
             self._update_group()
             how = describe_exit(code)
+            if rank.killed_after is not None and code == -signal.SIGKILL:
+                await self._say(
+                    f"{rank.name} had not ended after {rank.killed_after:.0f} s, and has been "
+                    "killed. What it had not saved is lost: see --grace."
+                )
+            is_preempted = code in _PREEMPTED and rank.process.pid in self._savers
             if code != 0 and rank.stopped_by_us:
                 how, code = "did not end by itself", 1
             elif code != 0 and rank.voted_out:
@@ -228,6 +244,8 @@ class Job:
             fate = self._exit_log.judge(
                 code, standing, outsider=outsider, ending=ending, between_runs=between
             )
+            if is_preempted and not ending:
+                fate = "left"
             exit = Exit(
                 number, rank.name, how, code, fate, outsider, rank.process.pid, socket.gethostname()
             )
@@ -284,8 +302,12 @@ class Job:
                 self.signal = number
                 self._ending.set()
                 self._following.cancel()
-                wait = self._grace + 1 if self._ranks else 0
-                self._patience.deadline = trio.current_time() + wait
+                if not self._ranks:
+                    self._patience.cancel()
+                elif self._has_killed:
+                    self._patience.relative_deadline = 1
+            elif number == signal.SIGINT:
+                self._saving.cancel()
 
     def _end_voted_out(self, pid: int) -> None:
         for rank in self._ranks:
@@ -296,14 +318,33 @@ class Job:
     async def _end_stragglers(self) -> None:
         """Ranks first get time to end by themselves, and so to say what they saw."""
         await self._ending.wait()
+        began = trio.current_time()
         await trio.sleep(self._grace / 2)
         for rank in self._ranks:
             rank.stopped_by_us = rank.process.returncode is None
         if self.signal is None:
             self._send(signal.SIGTERM)
         await trio.sleep(self._grace / 2)
+        await self._wait_for_savers()
+        for rank in self._ranks:
+            rank.killed_after = trio.current_time() - began
         self._group.kill()
         self._send(signal.SIGKILL)  # A rank may have moved to another group.
+        self._has_killed = True
+        if self.signal is not None:
+            self._patience.relative_deadline = 1
+
+    async def _wait_for_savers(self) -> None:
+        processes = [rank.process for rank in self._ranks if rank.process.pid in self._savers]
+        self._saving.relative_deadline = self._time_to_save
+        with self._saving:
+            if self._time_to_save and any(each.returncode is None for each in processes):
+                await self._say(
+                    f"waiting up to {self._time_to_save:.0f} s for the ranks to save their work. "
+                    "Ctrl-C ends them now."
+                )
+                for process in processes:
+                    await process.wait()
 
     def _send(self, number: int) -> None:
         for rank in self._ranks:

@@ -48,7 +48,7 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         search_path = [os.path.abspath(entry) for entry in sys.path]
         encode_value([search_path, function, settings, args]).tofile(Path(folder, "request"))
         command = [sys.executable, "-P", "-m", f"{__package__}.launched", folder]
-        job = Job(command, config, per_host=n, minimum=n, grace=3.0, prefix=True)
+        job = Job(command, config, per_host=n, minimum=n, grace=None, prefix=True)
         _run_in_thread(job)
         if (failure := job.failure) is not None:
             message = f"launch of {function} failed, first on {failure.text}"

@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from .._startup.counter import TaskCounter
-from .._witness import MAX_MESSAGE, Enter, Exited, Keep, Notice, Recall, VotedOut
+from .._witness import MAX_MESSAGE, Enter, Exited, Keep, Notice, Recall, Saves, VotedOut
 from .hosts import Hosts
 from .shelf import Shelf
 
@@ -24,19 +24,25 @@ _MAX_NOTICES = MAX_MESSAGE // 10  # A member id takes up to 9 bytes.
 _RETRY = 0.1
 _CLOSING_TIME = 1.0
 
-_decode = msgspec.msgpack.Decoder(Enter | Notice | VotedOut | Keep | Recall).decode
+_decode = msgspec.msgpack.Decoder(Enter | Notice | VotedOut | Keep | Recall | Saves).decode
 
 
 class WitnessStand:
-    """It calls `end` with the pid of a member here that has been voted out for `grace` seconds."""
+    """It calls `end` with the pid of a member here that has been voted out for `grace` seconds.
+
+    It adds to `savers` the pid of each process that asks for time to save.
+    """
 
     _nursery: trio.Nursery
 
-    def __init__(self, hosts: Hosts, end: Callable[[int], None], grace: float) -> None:
+    def __init__(
+        self, hosts: Hosts, end: Callable[[int], None], grace: float, savers: set[int]
+    ) -> None:
         self.name = f"nexus-trio-launcher-{secrets.token_hex(16)}"
         self._hosts = hosts
         self._end = end
         self._grace = grace
+        self._savers = savers
         self._shelf = Shelf()
         self._callers = TaskCounter()
         self._tokens: dict[int, bytes] = {}  # Of the member that each process has last been.
@@ -108,6 +114,8 @@ class WitnessStand:
                     given_up.add(member)
                 case VotedOut() as verdict:
                     await self._spread(verdict)
+                case Saves():
+                    self._savers.add(pid)
                 case Keep(name):
                     for descriptor in received[1]:
                         self._shelf.put(name, descriptor)

@@ -41,6 +41,20 @@ def real(allowed: Callable[[float], bool], words: str) -> Validator:
 positive = real(lambda value: value > 0, "above 0")
 
 
+def to_number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be one number, not {value!r}") from None
+
+
+def to_weight(value: Any, default: int) -> float:
+    weight = default if value is None else to_number("weight", value)
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"weight must be finite and at least 0, but is {weight}")
+    return weight
+
+
 def one_of(*classes: type) -> Validator:
     def check(_: Any, field: "attrs.Attribute[Any]", value: Any) -> None:
         if not isinstance(value, classes):

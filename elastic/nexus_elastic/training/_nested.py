@@ -1,10 +1,12 @@
 """Samples, batches and states are arrays inside dicts, lists and tuples. This walks them."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+
+from nexus_trio.lowlevel import as_array, is_tensor, to_tensor
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
@@ -17,6 +19,42 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         return _like(value, (map_leaves(fn, item) for item in value))
     return fn(value)
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each with its path, such as ``['x'][0]``, in the order of `map_leaves`."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{path}[{key!r}]")
+    else:
+        yield path, value
+
+
+def copy_arrays(value: Any) -> Any:
+    """New containers, with a copy of each array. Other leaves are shared."""
+    return map_leaves(_copy_array, value)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of a state that shares nothing with it, and has all its tensors on the host."""
+    return map_leaves(_snapshot, value)
+
+
+def on_host(value: Any) -> Any:
+    """With every tensor dense, on the host and outside autograd. It copies only for that."""
+    return map_leaves(lambda x: x.detach().to_dense().cpu() if is_tensor(x) else x, value)
+
+
+def _copy_array(leaf: Any) -> Any:
+    if is_tensor(leaf):
+        return leaf.clone()
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
+
+
+def _snapshot(leaf: Any) -> Any:
+    if is_tensor(leaf):  # numpy asks for huge pages, which halves the time of a large copy.
+        return to_tensor(as_array(on_host(leaf)).copy())
+    return copy.deepcopy(leaf)
 
 
 def stack(samples: list[Any]) -> Any:

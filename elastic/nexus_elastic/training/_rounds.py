@@ -1,9 +1,9 @@
 """One rank's way through the rounds that `_progress.py` describes."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-import attrs
 import msgspec
 import trio
 
@@ -11,57 +11,62 @@ from nexus_collectives import all_gather_values
 from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator
 
-from ._checkpoints.folder import Checkpoints
-from ._data.ledger import Spans, join, take
-from ._policy import Async, Sync
-from ._progress import RoundReport
-from ._reporting.evaluation import evaluate
+from . import _health as health
+from ._chores.agenda import Chores, Stage
+from ._data.ledger import Spans, count, join
+from ._feed import Feed
+from ._models.protocols import is_sound
+from ._policy import Async, Local
+from ._progress import RoundReport, Wishes
 from ._reporting.reporter import Reporter, timestamp
+from ._reporting.stopwatch import Stopwatch
+from ._requests import Requests
 from ._run import Run
+from ._share import Share, suspects
+from ._skips import Blame
 from ._task import Task
-from ._threads import Key, in_thread
+from ._values import Batch, RankTimes, Update
 
 _decode = msgspec.msgpack.Decoder(RoundReport).decode
 
-Result = tuple[list[RoundReport], float]  # With the divergence.
 
+class Exchange(NamedTuple):
+    """What all ranks hold after the step of a round."""
 
-@attrs.frozen
-class Work:
-    """One batch that has been trained on."""
-
-    spans: Spans
-    weight: float
-    loss: float
-    seconds: float
+    reports: list[RoundReport]
+    measure: float = 0.0  # As `Averager.reduce` gives it.
+    culprit: Blame | None = None  # If that is not sound.
 
 
 class Rounds:
     def __init__(
-        self, world: ElasticWorld, run: Run, checkpoints: Checkpoints | None, nursery: trio.Nursery
+        self,
+        world: ElasticWorld,
+        run: Run,
+        feed: Feed,
+        chores: Chores,
+        reporter: Reporter,
+        nursery: trio.Nursery,
     ) -> None:
-        self.reporter = Reporter(world, run)
+        self.requests = Requests(world, run)
+        self.on_update: Callable[[Update], object] | None = None
+        self.last_update: Update | None = None
         self.is_terminated = False
         self._world = world
-        self._driver = world._calls
         self._run = run
         self._options = run.options
-        self._checkpoints = checkpoints
+        self._feed = feed
+        self._chores = chores
+        self._reporter = reporter
         self._nursery = nursery
-        self._token = trio.lowlevel.current_trio_token()
         self._me = world.comm.members[world.comm.rank].id
-
-        self._queue: Spans = ()  # What this rank is to train on.
-        self._quota = 0
-        self._work: list[Work] = []  # What it has trained on, and no average has applied.
-        self._times: list[tuple[float, float]] = []
+        self._share = Share(run, self._me)
+        self._stopwatch = Stopwatch()
+        self._began = 0.0  # When the batch in flight was asked for.
         self._averaging = 0.0
-        self._flight: Task[Result] | None = None  # An exchange during which training goes on.
-        self._advancing: Task[bool] | None = None
-        self._scope = trio.CancelScope()  # Around `_advancing`.
-        self._reported = -1  # The last round for which this rank has made its report.
-        self._asked = -1  # The last round that it has asked to end early.
-        self._wants_stop = False
+        self._flight: Task[Exchange] | None = None  # An exchange during which training goes on.
+        self._task: Task[bool] | None = None  # An average or a chore, for which the program waits.
+        self._scope = trio.CancelScope()  # Within `_task`.
 
     @property
     def epoch(self) -> int:
@@ -69,87 +74,125 @@ class Rounds:
 
     @property
     def is_over(self) -> bool:
-        return self._run.is_complete or self._run.progress.stopped or self.is_terminated
+        return self._run.is_over or self.is_terminated
 
     @property
     def is_stopping(self) -> bool:
-        return self._wants_stop or self._run.progress.stopping
+        return self.requests.stop or self._run.progress.stopping
 
     @property
     def has_batch(self) -> bool:
-        return bool(self._queue) and not self.is_stopping
+        return bool(self._share.queue) and not self.is_stopping
+
+    @property
+    def has_failed(self) -> bool:
+        return self._task is not None and self._task.error is not None
 
     async def begin(self) -> None:
         if self._run.has_joined:  # The others are waiting for its first report.
             await self.advance()
         else:
-            self._take_seat(())
-            self.reporter.started()
-            if not self._run.progress.ledger.offset:
-                await self._evaluate()  # The last run may have ended in the middle of it.
-
-    # Requests. They may come from any thread, or from a signal handler.
-
-    def request(self, *, stop: bool) -> None:
-        self._wants_stop |= stop
-        self._asked = number = max(self._run.progress.round, self._reported + 1)
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._driver.request_sync, number)
-
-    @property
-    def _is_asked(self) -> bool:
-        number = self._run.progress.round + (self._flight is not None)
-        return max(self._asked, self._driver.highest_sync) >= number
-
-    # Batches
-
-    def upcoming(self, more: int) -> Iterator[Key]:
-        """The next batch, and up to so many `more` that will probably follow it."""
-        progress, queue, policy = self._run.progress, self._queue, self._options.policy
-        for _ in range(more + 1):
-            if not queue and isinstance(policy, Sync) and progress is self._run.progress:
-                progress = progress.foresee(policy)
-                seat = progress.seat(self._me)
-                queue = seat.share if seat and progress.ledger.epoch < self._options.epochs else ()
-            spans, queue = take(queue, self._options.batch_size)
-            if spans:
-                yield progress.ledger.epoch, spans
-
-    def record(self, weight: float, loss: float, seconds: float) -> None:
-        """The next batch has been trained on."""
-        spans, self._queue = take(self._queue, self._options.batch_size)
-        self._work.append(Work(spans, weight, loss, seconds))
-        if self._options.timeline_path:
-            self._times.append(((now := timestamp()) - seconds, now))
-
-    # Averages
-
-    async def advance(self) -> bool:
-        """Do the averaging that is due, and return whether the model has taken any in.
-
-        A task of its own does it, since the others could not finish an exchange that this rank had
-        left halfway. So after a cancellation it goes on, and `settle` must come next.
-        """
-        if self._must_wait or self._is_flight_due:
-            self._advancing = Task(self._nursery, self._advance)
-        return await self.settle()
-
-    async def settle(self) -> bool:
-        """An error is raised again each time: this rank may no longer be in the others' round."""
-        if (task := self._advancing) is None:
-            return False
-        await task.ended.wait()
-        applied, self._advancing = task.result(), None
-        return applied
-
-    @property
-    def has_failed(self) -> bool:
-        return self._advancing is not None and self._advancing.error is not None
+            self._share.take_seat(())
+            self._reporter.started()
 
     def terminate(self) -> None:
         """Wait for the others no longer, and keep the run as it is."""
         self.is_terminated = True
         self._scope.cancel()
+
+    # Batches
+
+    async def load(self) -> Batch | None:
+        """The next batch of the share, or None if there has been nothing to train on."""
+        self._began = self._stopwatch.switch("loading")
+        try:
+            key, batch = await self._feed.get(self._share.upcoming)
+        finally:
+            self._stopwatch.switch(None)
+        if batch is None:
+            self._share.queue = ()  # The group deals it again, once it has heard why.
+            if self._feed.unreadable:
+                self.requests.ask_for_average()
+            return None
+        self._run.buffers.begin_batch()
+        if not batch.indices:  # All its samples are left out.
+            self.record(batch, 0, 0)
+            return None
+        self._stopwatch.switch("computing")
+        self._run.generators.seed("batch", key.epoch, key.spans[0][0])
+        return batch
+
+    def record(self, batch: Batch, weight: float, loss: float) -> None:
+        """The batch in flight has been trained on."""
+        run, is_local = self._run, isinstance(self._options.policy, Local)
+        norm, scale = None, run.optimizer.scale if is_local else 1
+        if weight and not self.is_terminated:
+            run.is_fit_to_save = not is_local  # Until the optimizer has finished its step.
+            norm = run.averager.absorb(weight)
+            run.is_fit_to_save = True
+        else:
+            run.model.clear_gradients()
+        run.buffers.end_batch(is_good=bool(weight) and math.isfinite(loss))
+        seconds = self._stopwatch.switch(None) - self._began
+        self._share.record(batch.indices, weight, loss, seconds, norm)
+        self._reporter.note_batch(seconds)
+        if is_local and batch.indices:
+            indices = () if norm is not None and is_sound(norm) else batch.indices
+            culprit = health.blame(run, self._world.comm, indices)
+            health.note_update(run, norm, loss, scale, culprit, warns=True)
+            if run.skips.is_hopeless(self._options.max_skips, is_end=False, has_learnt=True):
+                self._share.queue = ()  # So that it reports this, before a good batch hides it.
+                self.requests.ask_for_average()
+
+    def abandon_batch(self) -> None:
+        self._run.model.clear_gradients()
+        self._run.buffers.end_batch(is_good=False)
+
+    # Tasks. The others could not finish a step that this rank had left halfway. So a task of its
+    # own takes each, and goes on after a cancellation. Then `settle` must come next.
+
+    async def advance(self) -> bool:
+        """Do the averaging that is due, and return whether the model has taken any in."""
+        if self._must_wait or self._is_flight_due:
+            self._task = Task(self._nursery, self._advance)
+        return await self.settle()
+
+    async def catch_up(self, stage: Stage) -> None:
+        """Do the chores that are due."""
+        if not self.is_terminated and self._chores.is_due(stage):
+            self._task = Task(self._nursery, self._do_chores, stage)
+            await self.settle()
+
+    async def run_out(self) -> None:
+        """Take part in the rounds that are left, without a batch, and in the last chores."""
+        await self.catch_up(Stage.LEAVING)
+        while not self.is_over:
+            await self.advance()
+            await self.catch_up(Stage.LEAVING)
+
+    async def settle(self) -> bool:
+        """An error is raised again each time: this rank may no longer be in the others' round."""
+        if (task := self._task) is None:
+            return False
+        self._stopwatch.switch("waiting")
+        try:
+            await task.ended.wait()
+        finally:
+            self._stopwatch.switch(None)
+        applied, self._task = task.result(), None
+        return applied
+
+    async def _do_chores(self, stage: Stage) -> bool:
+        with trio.CancelScope() as self._scope:
+            if not self.is_terminated:
+                await self._chores.do(stage)
+        return False
+
+    # Averages
+
+    @property
+    def _is_asked(self) -> bool:
+        return self.requests.ends_early(self._run.progress.round + (self._flight is not None))
 
     @property
     def _must_wait(self) -> bool:
@@ -160,24 +203,29 @@ class Rounds:
         """Whether one is to land, or else to begin."""
         if self._flight is not None:
             return self._flight.ended.is_set()
-        return isinstance(self._options.policy, Async) and len(self._work) >= self._quota
+        is_async = isinstance(self._options.policy, Async)
+        return is_async and len(self._share.work) >= self._share.quota
 
     async def _advance(self) -> bool:
         applied, epoch = False, self.epoch
         with trio.CancelScope() as self._scope:
             if self._flight is not None and not self.is_over:
                 applied = await self._land(self._flight)
-            if self.is_over or self.epoch != epoch:
+            if self.is_over or self.epoch != epoch or self._chores.is_due(Stage.LEAVING):
                 return applied
             if self._must_wait:
                 began = trio.current_time()
-                applied |= await self._commit(await self._exchange(self._report(())), began)
+                applied |= self._commit(await self._exchange(self._report(())), began)
             elif self._is_flight_due:
-                self._flight = Task(self._nursery, self._exchange, self._report(self._queue))
+                report = self._report(self._share.queue)
+                self._flight = Task(self._nursery, self._exchange, report)
         return applied
 
     def _report(self, kept: Spans) -> RoundReport:
-        work = self._work
+        run, work, requests, feed = self._run, self._share.work, self.requests, self._feed
+        wants_save, requests.save = requests.save or self._chores.saver.is_time, False
+        buffers, extra = run.buffers.seal()
+        batches, logs = self._reporter.take_notes()
         report = RoundReport(
             member=self._me,
             batch_size=self._options.batch_size,
@@ -186,91 +234,105 @@ class Rounds:
             steps=len(work),
             weight=sum(each.weight for each in work),
             loss=sum(each.loss * each.weight for each in work if each.weight),
+            wishes=Wishes(self._is_asked, requests.stop, requests.for_good, wants_save),
+            gradients=run.averager.seal(),
+            buffers=buffers,
+            extra=extra,
+            rates=run.optimizer.rates(),
+            norms=tuple(each.norm for each in work if each.norm is not None),
+            skips=run.skips,
+            order=feed.order,
+            end=feed.end,
+            unreadable=feed.unreadable,
+            folder=self._chores.saver.folder_name,
+            save_every=self._options.save_every,
             working=sum(each.seconds for each in work),
             averaging=self._averaging,
-            asked=self._is_asked,
-            stop=self._wants_stop,
-            gradients=self._run.averager.seal(),
-            buffers=self._run.buffers.seal(),
-            batches=tuple(self._times),
+            times=self._stopwatch.read(),
+            batches=batches,
             arrived=timestamp(),
+            logs=logs,
         )
-        self._times.clear()
-        self._reported = self._run.progress.round
+        feed.end, feed.unreadable, requests.reported = None, (), run.progress.round
         return report
 
-    async def _exchange(self, report: RoundReport) -> Result:
+    async def _exchange(self, report: RoundReport) -> Exchange:
         run, encoded = self._run, msgspec.msgpack.encode(report)
 
         @trio.lowlevel.enable_ki_protection
-        async def average(comm: Communicator) -> Result:
+        async def average(comm: Communicator) -> Exchange:
             reports = list(map(_decode, await all_gather_values(comm, encoded)))
             if not run.progress.applies(self._options.policy, reports):
-                return reports, 0.0
+                return Exchange(reports)
             await run.buffers.reduce(comm, reports)
-            return reports, await run.averager.reduce(comm, reports)
+            if is_sound(measure := await run.averager.reduce(comm, reports)):
+                return Exchange(reports, measure)
+            own = health.blame(run, comm, suspects(self._share.work[: report.steps]))
+            offer = [own.text, own.indices] if run.averager.is_at_fault() else None
+            blames = [Blame(*each) for each in await all_gather_values(comm, offer) if each]
+            return Exchange(reports, measure, health.join_blames(blames))
 
         return await self._world.step(average)
 
-    async def _land(self, flight: Task[Result]) -> bool:
+    async def _land(self, flight: Task[Exchange]) -> bool:
         began = trio.current_time()
         await flight.ended.wait()
         self._flight = None
-        return await self._commit(flight.result(), began)
+        return self._commit(flight.result(), began)
 
-    async def _commit(self, result: Result, began: float) -> bool:
+    def _commit(self, exchange: Exchange, began: float) -> bool:
         if self.is_terminated:  # The last checkpoint is being written.
             return False
-        run, (reports, divergence) = self._run, result
-        before, own = run.progress, reports[self._world.comm.rank]
-        if applied := run.commit(reports, divergence):
-            del self._work[: own.steps]
-        self._take_seat(self._queue if own.kept else ())
+        run, comm, share, reports = self._run, self._world.comm, self._share, exchange.reports
+        before, own = run.progress, reports[comm.rank]
+        health.check_data(comm, reports)
+        update = None
+        if before.applies(self._options.policy, reports):
+            self._stopwatch.forget(own.times)
+            self._stopwatch.switch("computing")
+            update = self.last_update = self._apply(exchange)
+            self._stopwatch.switch("waiting")
+            del share.work[: own.steps]
+        else:
+            run.commit(reports, 0)
+        if self.epoch != before.ledger.epoch:
+            share.work.clear()  # Only `drop_last` leaves any.
+        share.take_seat(share.queue if own.kept and self.epoch == before.ledger.epoch else ())
         self._averaging = trio.current_time() - began
-        self.reporter.averaged(before.ledger.epoch, reports, applied=applied)
+        self._chores.note_round(before, reports)
+        self._reporter.averaged(reports, update)
+        health.check_learning(run, reports)
+        if update is not None and self.on_update is not None:
+            with run.averaged_model():
+                self.on_update(update)
+        return update is not None
 
-        every = self._options.save_every
-        is_new_epoch = self.epoch != before.ledger.epoch
-        is_time = run.progress.steps // every > before.steps // every if every else is_new_epoch
-        if self.is_over:
-            await self._save_last()
-        elif is_time and self._world.comm.local_rank == 0:
-            await self.save()
-        if is_new_epoch:
-            await self._evaluate()
-        return applied
-
-    def _take_seat(self, kept: Spans) -> None:
-        seat = self._run.progress.seat(self._me)
-        self._queue, self._quota = ((), 0) if seat is None else (kept + seat.share, seat.quota)
-
-    # What follows an average
-
-    async def save(self) -> None:
-        if self._checkpoints is not None:
-            samples, state = self._run.progress.ledger.samples, self._run.checkpoint()
-            with self.reporter.activity("checkpoint") as fields:
-                fields["path"] = await in_thread(self._checkpoints.save, samples, state)
-
-    async def _save_last(self) -> None:
-        """In a step, so that if a writer dies, another takes over: no later checkpoint would.
-
-        Every rank takes the step, since they may differ in `save_path`.
-        """
-        has_saved = False
-
-        @trio.lowlevel.enable_ki_protection
-        async def save_last_checkpoint(comm: Communicator) -> None:
-            nonlocal has_saved
-            if comm.local_rank == 0 and not has_saved:
-                await self.save()
-                has_saved = True
-
-        await self._world.step(save_last_checkpoint, admit=False)
-
-    async def _evaluate(self) -> None:
-        fn, epoch = self._options.evaluate, self.epoch - 1
-        if fn is not None and epoch >= 0 and epoch not in self._run.evaluations:
-            with self.reporter.activity("evaluate", epoch=epoch) as fields:
-                result = await evaluate(self._world, self._run, fn)
-                self._run.evaluations[epoch] = fields["result"] = result
+    def _apply(self, exchange: Exchange) -> Update:
+        run, comm, (reports, measure, culprit) = self._run, self._world.comm, exchange
+        epoch, is_local = self.epoch, isinstance(self._options.policy, Local)
+        if is_local and culprit is not None:
+            text = f"the parameters have ceased to be finite on {culprit.text}"
+            raise health.ruin(run, text, culprit.indices)
+        rates, scale = health.agree_on_rates(run, comm, reports), run.optimizer.scale
+        norm = run.commit(reports, measure)
+        weight = sum(each.weight for each in reports)
+        loss = sum(each.loss for each in reports) / weight if weight else math.nan
+        if is_local:
+            norms = [norm for each in reports for norm in each.norms]
+        else:
+            norms = [] if norm is None else [norm]
+            if culprit is None:
+                culprit = health.blame(run, comm, () if norms else suspects(self._share.work))
+            health.note_update(run, norm, loss, scale, culprit, warns=comm.rank == 0)
+        sound = list(filter(is_sound, norms))
+        run.skipped += len(norms) - len(sound)
+        return Update(
+            epoch=epoch,
+            step=run.progress.steps,
+            samples=run.progress.ledger.samples,
+            loss=loss,
+            grad_norm=sum(sound) / len(sound) if sound else max(norms, default=math.nan),
+            lr=rates,
+            skipped=not sound,
+            ranks=tuple(RankTimes(count(each.done), *each.times) for each in reports),
+        )

@@ -1,205 +1,319 @@
 """One rank's copy of a training run: all that a joiner gets, and all that a checkpoint holds."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
+import attrs
 import msgspec
+from msgspec.structs import replace
 
-from nexus_trio import Communicator, ConfigError
+from nexus_trio import ConfigError
 from nexus_trio.lowlevel import Array
 
-from ._data.ledger import Ledger
-from ._models.replica import Replica
+from ._checkpoints.weights import check_layout
+from ._data.ledger import UNKNOWN, Ledger
+from ._data.loader import Loader
+from ._history import History
+from ._models.adapt import adapt_model, adapt_optimizer
+from ._models.generators import Generators
 from ._models.schedule import Schedule
+from ._models.user_state import UserState
+from ._nested import snapshot
 from ._options import Options, check_equal
 from ._pacing import Pace
 from ._policies.buffers import BufferAverager
+from ._policies.flat import is_finite
 from ._policies.gradients import GradientAverager
 from ._policies.parameters import ParameterAverager
+from ._policies.protocols import Averager
 from ._policy import Async, Local, Sync
 from ._progress import Progress, RoundReport
-from ._values import TrainedState
-
-_ORDER = ("seed", "dataset size", "augment")  # The settings that say which sample is where.
-
-
-class Averager(Protocol):
-    """A policy's arithmetic."""
-
-    def absorb(self, weight: float) -> None:
-        """Take in the gradients of one batch."""
-
-    def seal(self) -> tuple[int, ...]:
-        """Set this rank's contribution aside, and return `RoundReport.gradients`."""
-
-    async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
-        """Average, and return the divergence. It changes nothing, and so may be run again."""
-
-    def apply(self) -> None:
-        """Bring the result of `reduce` into the model."""
-
-    def committed(self) -> dict[str, Array]:
-        """The group's value of each parameter in which the model may differ from it."""
-
-    def state_dict(self) -> dict[str, Array]: ...
-
-    def load_state_dict(self, state: dict[str, Array], model: dict[str, Array]) -> None: ...
+from ._skips import Skips
+from ._values import TrainedState, ValidationResult
 
 
 class Run:
-    def __init__(self, replica: Replica, dataset_size: int, options: Options) -> None:
+    """Its methods do no I/O.
+
+    Attributes:
+        session: What tells this run from any other that has, or has had, its `save_path`.
+        is_fit_to_save: False before it has begun, in the middle of an update, and once it has
+            ceased to learn.
+    """
+
+    def __init__(self, module: Any, optimizer: Any, dataset: Any, options: Options) -> None:
         policy = options.policy
-        self.replica = replica
         self.options = options
+        self.generators = Generators(options.state)
+        self.model = model = adapt_model(module)
+        self.optimizer = adapt_optimizer(optimizer, model, options)
+        self.schedule = Schedule(self.optimizer, optimizer, options)
+        self.user_state = UserState(options.state)
         self.averager: Averager = (
-            ParameterAverager(replica, policy, bf16=options.bf16_wire)
+            ParameterAverager(model, self.optimizer, policy, bf16=options.bf16_wire)
             if isinstance(policy, Local)
-            else GradientAverager(replica, options)
+            else GradientAverager(model, self.optimizer, bf16=options.bf16_wire)
         )
-        self.buffers = BufferAverager(replica)
-        self.schedule = Schedule(options.scheduler)
-        self.evaluations: dict[int, Any] = {}
-        self.has_joined = False
+        self.buffers = BufferAverager(model, () if isinstance(policy, Local) else model.renormed)
+        self.loader = Loader(dataset, model, self.generators, options, training=True)
         self.progress = Progress(
-            Ledger.open(dataset_size * options.augment),
+            Ledger.open(self.loader.source.size),
             options.batch_size,
             Pace(policy.anchor if isinstance(policy, Local) else 1),
+            options.drop_last,
+            options.max_steps,
         )
-        self._names = [*replica.params, *replica.buffers]
-        self.settings = options.shared(dataset_size) | _describe(self._read_all())
+        self.evaluations: dict[int, Any] = {}
+        self.history = History(options.validation)
+        self.skips = Skips()
+        self.skipped = 0
+        self.session = ""
+        self.batch_sizes: list[int] = []  # The founders', each once.
+        self.has_joined = self.is_fit_to_save = self._is_out_of_patience = False
+        self._finite: list[str] = []  # The parameters that began so. A mask may not.
+
+        self.settings = options.shared() | self.loader.source.settings()
+        self.settings |= {f"shape of {n}": x.shape for n, x in self.committed().items()}
         if isinstance(policy, Local):
-            self.settings["list of trainable parameters"] = replica.trainable()
+            self.settings["list of trainable parameters"] = self.optimizer.trainable()
+
+    # Where it stands
 
     @property
-    def total_steps(self) -> int:
-        return self.options.epochs * self.progress.steps_per_epoch
+    def total_steps(self) -> int | None:
+        epochs, most = self.options.epochs, self.options.max_steps
+        if epochs is None or self.loader.source.size == UNKNOWN:
+            return most
+        return min(epochs * self.progress.steps_per_epoch, UNKNOWN if most is None else most)
 
     @property
-    def is_complete(self) -> bool:
-        return self.progress.ledger.epoch >= self.options.epochs
+    def is_at_end(self) -> bool:
+        epochs, most = self.options.epochs, self.options.max_steps
+        if epochs is not None and self.progress.ledger.epoch >= epochs:
+            return True
+        return most is not None and self.progress.steps >= most
 
-    def commit(self, reports: Sequence[RoundReport], divergence: float) -> bool:
-        """Go over to the next round, and return whether the reported work was applied."""
-        before, policy = self.progress, self.options.policy
+    @property
+    def has_stopped_early(self) -> bool:
+        is_for_good = self.progress.for_good and self.progress.stopped
+        return (self._is_out_of_patience or is_for_good) and not self.is_at_end
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_at_end or self.progress.stopped or self._is_out_of_patience
+
+    # What changes it
+
+    def commit(self, reports: Sequence[RoundReport], divergence: float) -> float | None:
+        """Go over to the next round. If that updates by the group's gradient, return its norm."""
+        before, policy, norm = self.progress, self.options.policy, None
         after = before.advance(policy, reports, divergence)
-        if applied := before.applies(policy, reports):
-            self.averager.apply()
+        self.is_fit_to_save = False
+        if before.applies(policy, reports):
+            self.generators.seed("update", after.ledger.samples)  # An optimizer may add noise.
             self.buffers.apply()
-            self.schedule.advance(before.steps, after.steps)
-        self.progress = after
-        return applied
+            norm = self.averager.apply()
+        elif after.ledger.epoch != before.ledger.epoch:  # `drop_last` has found a stream's end.
+            self.buffers.discard()
+            self.averager.discard()
+        self.progress, self.is_fit_to_save = after, True
+        self.schedule.advance(before.steps, after.steps)
+        return norm
+
+    def add_validation(self, metrics: dict[str, float]) -> None:
+        ledger, steps = self.progress.ledger, self.progress.steps
+        self.history.results.append(
+            ValidationResult(
+                epochs=ledger.epoch, steps=steps, samples=ledger.samples, metrics=metrics
+            )
+        )
+        self._is_out_of_patience = self.history.has_run_out_of_patience()
+        self.schedule.observe(self.history.metrics()[-1])
 
     # The model
 
-    def _read_all(self) -> dict[str, Array]:
-        return {name: self.replica.read(name) for name in self._names}
+    def committed(self) -> dict[str, Array]:
+        """The group's model, as of the last average. It may share this rank's."""
+        self.buffers.look_unless_working()
+        known = self.averager.committed() | self.buffers.committed
+        names = (*self.model.params, *self.model.buffers)
+        return {name: known[name] if name in known else self.model.read(name) for name in names}
+
+    def ruined(self) -> list[str]:
+        """The parameters that have ceased to be finite."""
+        model = self.committed()
+        return [name for name in self._finite if not is_finite(model[name])]
 
     def _write(self, values: dict[str, Array]) -> None:
         for name, value in values.items():
-            self.replica.write(name, value)
+            self.model.write(name, value)
 
-    def _committed(self) -> dict[str, Array]:
-        return self.averager.committed() | self.buffers.committed
+    def mend(self, values: dict[str, Array], extra: dict[str, Any] | None) -> None:
+        """Take another rank's parameters, buffers and extra state for the group's."""
+        self._write(values)
+        self.averager.load_state_dict({}, values)
+        self.buffers.mend(values, extra)
 
     def drop_local_work(self) -> None:
-        self._write(self._committed())
-        self.replica.clear_gradients()
-
-    def result(self) -> TrainedState:
-        replica = self.replica
-        return TrainedState(
-            params={name: replica.export(name) for name in replica.params},
-            buffers={name: replica.export(name) for name in replica.buffers},
-            samples=self.progress.ledger.samples,
-            complete=self.is_complete,
-            evaluations=dict(self.evaluations),
-        )
+        self._write(self.averager.committed())
+        self.buffers.discard()
+        self.model.clear_gradients()
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:
         """After an average, only under `Async` does a rank's model differ from the group's."""
         names = self.averager.committed() if isinstance(self.options.policy, Async) else {}
-        own = {name: self.replica.read(name).copy() for name in names}
+        own = {name: self.model.read(name).copy() for name in names}
         self._write(names)
         try:
             yield
         finally:
             self._write(own)
 
-    # Checkpoints. Their keys are part of the stored format.
+    def result(self) -> TrainedState:
+        return TrainedState(
+            params=self.model.export(self.model.params),
+            buffers=self.model.export(self.model.buffers),
+            samples=self.progress.ledger.samples,
+            complete=self.is_at_end or self.has_stopped_early,
+            stopped_early=self.has_stopped_early,
+            evaluations=dict(self.evaluations),
+            validations=tuple(self.history.results),
+            best=next(reversed(self.history.records()), None),
+            skipped=self.skipped,
+            unreadable=self.progress.left_out,
+        )
+
+    # Checkpoints. Their keys are part of the stored format, which docs/checkpoints.md describes.
 
     def checkpoint(self) -> dict[str, Any]:
-        """The state as of the last average. It shares what only an update changes."""
-        progress, model = self.progress, self._read_all() | self._committed()
-        # After SIGTERM, a forward pass may count up the integer ones while they are written.
-        model |= {name: model[name].copy() for name in self.replica.buffers}
+        """The state as of the last average. It shares memory with the program's objects."""
+        progress, source = self.progress, self.loader.source
         return {
-            "order": {name: self.settings[name] for name in _ORDER},
+            "order": source.settings(),
+            "source": source.state_dict(),
+            "size": progress.ledger.size,
             "epoch": progress.ledger.epoch,
             "remaining": [list(span) for span in progress.ledger.remaining],
+            "samples": progress.ledger.samples,
+            "own order": progress.order,
+            "left out": list(progress.left_out),
             "unit": progress.unit,
-            "model": model,
-            "scheduler": self.schedule.state_dict(),
+            "batching": self._batching(),
+            "stopped for good": progress.for_good and progress.stopped,
+            "skipped": self.skipped,
+            "model": self.committed(),
+            "extra": self.buffers.committed_extra,
+            "trends": self.buffers.state_dict(),
             "outer": self.averager.state_dict(),
+            "entropy": self.generators.entropy,
+            "state": self.user_state.read(),
+            "objects": self.user_state.objects(),
             "evaluations": self.evaluations,
-        } | self.replica.state_dict()
+            "validations": [attrs.asdict(each) for each in self.history.results],
+            "records": [each.samples for each in self.history.records()],
+        } | self.schedule.state_dict()
 
-    def resume(self, saved: dict[str, Any], source: str, founders: Sequence[RoundReport]) -> None:
-        """Begin from a checkpoint, or from the same kind of state of a rank 0 that has none."""
-        ours = {name: self.settings[name] for name in _ORDER}
+    def _batching(self) -> list[Any]:
+        policy = self.options.policy
+        return [self.batch_sizes, policy.global_batch if isinstance(policy, Sync) else None]
+
+    def start(self, state: dict[str, Any], founders: Sequence[RoundReport]) -> None:
+        """From the `checkpoint` of rank 0's script."""
+        check_layout(self.model, state, "on rank 0", "They must be equal.")
+        self._take_position(state, founders)
+        self._load(state)
+        self.user_state.write(state["state"])
+        self.schedule.start(state, self.total_steps, self.progress.unit)
+
+    def resume(self, saved: dict[str, Any], founders: Sequence[RoundReport], path: str) -> None:
         advice = "Use what that run had, or another save_path."
-        check_equal(ours, saved["order"], f"in {source}", advice)
-        check_equal(_describe(self._read_all()), _describe(saved["model"]), f"in {source}", advice)
-        remaining = tuple((start, stop) for start, stop in saved["remaining"])
-        ledger, policy = (
-            Ledger(self.progress.ledger.size, saved["epoch"], remaining),
-            self.options.policy,
-        )
-        unit = saved["unit"] if ledger.samples else sum(each.batch_size for each in founders)
-        if isinstance(policy, Sync) and policy.global_batch:
-            unit = policy.global_batch
-        self.progress = Progress(ledger, unit, self.progress.pace).advance(policy, founders)
+        check_equal(self.loader.source.settings(), saved["order"], f"in {path}", advice)
+        check_layout(self.model, saved, f"in {path}", advice)
+        if UNKNOWN not in (size := self.loader.source.size, saved["size"]):
+            check_equal(
+                {"dataset size": size}, {"dataset size": saved["size"]}, f"in {path}", advice
+            )
+        self._take_position(saved, founders)
+        self._load(saved)
+        total, steps = self.total_steps, self.progress.steps
         try:
-            self._load(saved)
-        except (KeyError, ValueError) as error:
+            self.user_state.resume(saved["state"], saved["objects"], path)
+            self.schedule.resume(
+                saved,
+                total,
+                self.progress.unit,
+                steps=steps if total is None else min(steps, total),
+                metrics=self.history.metrics(),
+            )
+        except (KeyError, ValueError, RuntimeError) as error:
             raise ConfigError(
-                f"the optimizer or the scheduler does not fit {source}: {error!r}"
+                f"the optimizer, the scheduler or the state does not fit {path}: {error!r}. "
+                f"{advice}"
             ) from error
 
+    def _take_position(self, saved: dict[str, Any], founders: Sequence[RoundReport]) -> None:
+        """A step stays as large as it was if only the number of ranks has changed."""
+        sizes, policy = [each.batch_size for each in founders], self.options.policy
+        self.batch_sizes = sorted(set(sizes))
+        if saved["batching"] is None:  # Format 1 has not noted it.
+            is_same = any(saved["unit"] % size == 0 for size in sizes) or len(self.batch_sizes) > 1
+        else:
+            is_same = saved["batching"] == self._batching()
+        unit = saved["unit"] if saved["samples"] and is_same else sum(sizes)
+        if isinstance(policy, Sync) and policy.global_batch:
+            unit = policy.global_batch
+        remaining = tuple((start, stop) for start, stop in saved["remaining"])
+        progress = replace(
+            self.progress,
+            ledger=Ledger(
+                saved["size"], saved["size"], saved["epoch"], remaining, saved["samples"]
+            ),
+            unit=unit,
+            order=saved["own order"],
+            left_out=tuple(saved["left out"]),
+            stopping=saved["stopped for good"],
+            for_good=saved["stopped for good"],
+        )
+        size = min(saved["size"], self.loader.source.size)
+        self.progress = progress.with_size(size).advance(policy, founders)
+        self.skips = Skips(has_learnt=saved["samples"] > 0)
+
     def _load(self, saved: dict[str, Any]) -> None:
+        self.model.write_extra(saved["extra"] or {})
         self._write(saved["model"])
         self.averager.load_state_dict(saved["outer"], saved["model"])
-        self.buffers.reset()
-        self.evaluations = saved["evaluations"]
-        # A new scheduler sets the optimizer's rate to that of step 0, which only a new run wants.
-        if saved["scheduler"] is not None:
-            self.schedule.build(self.total_steps)
-        self.replica.load_state_dict(saved)
-        self.schedule.build(self.total_steps)
-        self.schedule.load_state_dict(saved["scheduler"])
+        self.buffers.load_state_dict(saved["trends"])
+        self.loader.source.load_state_dict(saved["source"])
+        self.generators.entropy |= saved["entropy"]
+        self.evaluations, self.skipped = saved["evaluations"], saved["skipped"]
+        self.history.results = [ValidationResult(**each) for each in saved["validations"]]
+        self._is_out_of_patience = self.history.has_run_out_of_patience()
+        self._finite = [name for name in self.model.params if is_finite(saved["model"][name])]
 
     # Joiners
 
     def state_dict(self) -> dict[str, Any]:
         state = self.checkpoint()
         if isinstance(self.options.policy, Async):  # It goes on training while this is sent.
-            state = copy.deepcopy(state)
+            state = snapshot(state)
+        skips = Skips(has_learnt=True) if isinstance(self.options.policy, Local) else self.skips
         return state | {
             "settings": self.settings,
-            "unsaved": self.replica.read_unsaved(),
-            "progress": msgspec.msgpack.encode(self.progress),
+            "session": self.session,
+            "unsaved": self.model.read_unsaved(),
+            "progress": msgspec.msgpack.encode((self.progress, skips)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_equal(self.settings, state["settings"], "in the running job", "They must be equal.")
-        self.progress = msgspec.msgpack.decode(state["progress"], type=Progress)
+        check_layout(self.model, state, "in the running job", "They must be equal.")
+        kind = tuple[Progress, Skips]
+        self.progress, self.skips = msgspec.msgpack.decode(state["progress"], type=kind)
+        self.session, self.batch_sizes = state["session"], state["batching"][0]
         self._load(state)
-        self.replica.write_unsaved(state["unsaved"])
+        self.user_state.write(state["state"])
+        self.schedule.join(state, self.total_steps, self.progress.unit)
+        self.model.write_unsaved(state["unsaved"])
         self.has_joined = True
-
-
-def _describe(model: dict[str, Array]) -> dict[str, Any]:
-    """Half-precision parameters may be stored as float32, so the dtype is left out."""
-    return {f"shape of {name}": array.shape for name, array in model.items()}

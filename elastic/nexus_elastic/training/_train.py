@@ -7,10 +7,11 @@ from typing import Any
 from nexus_trio import PeerFailed
 
 from ._checks import check_function
+from ._opening import open_worker
 from ._policy import Async
 from ._threads import in_thread
 from ._values import StepOutcome, TrainedState
-from ._worker import Worker, open_worker
+from ._worker import Worker
 
 
 async def train(
@@ -48,7 +49,7 @@ async def train(
         def compute(data: Any) -> tuple[Any, Any]:
             result = loss_fn(model, data)
             loss, weight = result if isinstance(result, tuple) else (result, None)
-            worker._run.replica.backward(loss)
+            worker._run.optimizer.backward(loss)
             return loss, weight
 
         while await worker.next_plan():

@@ -1,118 +1,26 @@
-"""`open_worker`: the cooperative tier, in which the program owns the loop."""
+"""`Worker`: the cooperative tier, in which the program owns the loop."""
 
-import math
-import signal
-import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
-import attrs
 import trio
 
-from nexus_trio import Communicator, Config, QuorumLost
-from nexus_trio.lowlevel import is_simulated, ungrouped
+from nexus_trio import Communicator, Config, NexusError, QuorumLost
 
-from .._world import ElasticWorld, make_limits, open_run
-from ._checkpoints.folder import Checkpoints
-from ._checkpoints.late import catching_up, leave_result
-from ._checkpoints.start import start
-from ._data.batches import Loader
-from ._models.replica import make_replica
-from ._options import Options, PathLike
-from ._policy import Policy, Sync
+from .._world import ElasticWorld
+from ._checks import to_number, to_weight
+from ._chores.agenda import Stage
+from ._chores.saving import Saver
+from ._data.ledger import UNKNOWN, count
+from ._errors import TrainingError
+from ._late import leave_result
+from ._reporting.reporter import Reporter
 from ._rounds import Rounds
 from ._run import Run
-from ._threads import Prefetcher
-from ._values import Batch, EpochPlan, StepOutcome, TrainedState
-
-
-@asynccontextmanager
-async def open_worker(
-    model: Any,
-    optimizer: Any,
-    dataset: Any,
-    *,
-    batch_size: int = 32,
-    epochs: int = 1,
-    seed: int = 0,
-    policy: Policy = Sync(),  # noqa: B008 (It is frozen.)
-    min_size: int = 1,
-    max_size: int | None = None,
-    config: Config | None = None,
-    run: int | None = None,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-    augment: int = 1,
-    transform: Callable[[Any, Any], Any] | None = None,
-    prefetch: int = 2,
-    max_grad_norm: float | None = None,
-    scaler: Any = None,
-    scheduler: Any = None,
-    evaluate: Callable[[Any], Any] | None = None,
-    bf16_wire: bool = False,
-    save_path: PathLike | None = None,
-    save_every: int | None = None,
-    progress: bool | None = None,
-    metrics_path: PathLike | None = None,
-    timeline_path: PathLike | None = None,
-) -> AsyncIterator["Worker"]:
-    """Found a training run, resume it from a checkpoint, or join it if it is under way.
-
-    A rank that leaves the block early leaves the run, and the others take over its samples.
-
-    Args:
-        model: A `torch.nn.Module`, or an object with the dicts ``params`` and ``grads``, and
-            optionally ``buffers``, of numpy arrays.
-        optimizer: It has ``step``, ``state_dict`` and ``load_state_dict``.
-        dataset: It has ``__len__``, and ``__getitem__`` or ``get_batch(indices)``.
-        batch_size: This rank's. It may differ from the others'.
-        seed: Of the samples' order, and of `transform`.
-        min_size, max_size, config, run: As in `open_elastic_world`.
-        collate_fn: Makes a batch of a list of samples.
-        augment: How often each sample appears in an epoch.
-        transform: ``transform(sample, rng)`` returns the sample to train on. The numpy generator
-            is seeded by the sample, its repeat, the epoch and `seed`.
-        prefetch: How many batches a thread loads ahead. With 0 there is no thread.
-        max_grad_norm: Clips the gradient of each update.
-        scaler: A `torch.amp.GradScaler`.
-        scheduler: One that is stepped as the group commits samples, or a function that makes one
-            of `Worker.total_steps`.
-        evaluate: ``evaluate(model)`` runs after each epoch, on one rank and in a thread.
-        bf16_wire: Send gradients or steps as bfloat16.
-        save_path: A folder for checkpoints.
-        save_every: Steps between checkpoints. By default there is one after each epoch.
-        progress: Whether to draw a bar. By default there is one on a terminal.
-        metrics_path: A file to which metrics are added, as JSON Lines.
-        timeline_path: A file to which a timeline of all ranks is added, in Chrome's trace format.
-    """
-    given = locals()
-    options = Options(**{name: given[name] for name in attrs.fields_dict(Options)})
-    replica = make_replica(model, optimizer, options)
-    loader = Loader(dataset, replica, options)
-    state = Run(replica, loader.size, options)
-    checkpoints = None if options.save_path is None else Checkpoints(options.save_path)
-    limits = make_limits(min_size, max_size)
-    opening = open_run(state, limits, "recover", config, run, (model, dataset), is_plain=True)
-    async with AsyncExitStack() as stack:
-        async with catching_up(state, config):
-            world = await stack.enter_async_context(opening)
-        prefetcher = await stack.enter_async_context(aclosing(Prefetcher(loader, options.prefetch)))
-        if not state.has_joined:
-            await start(world, state, checkpoints)
-        replica.clear_gradients()
-        with ungrouped(deeply=False):
-            async with trio.open_nursery() as nursery:
-                rounds = Rounds(world, state, checkpoints, nursery)
-                worker = Worker(world, state, rounds, prefetcher, config)
-                try:
-                    await worker._begin(nursery)
-                    yield worker
-                    if rounds.is_stopping and not (rounds.is_over or rounds.has_failed):
-                        await worker.finish()  # The others have yet to hear.
-                finally:
-                    worker._is_closed = True
-                    rounds.reporter.close()
-                nursery.cancel_scope.cancel()
+from ._signals import Signals
+from ._values import Batch, EpochPlan, StepOutcome, TrainedState, Update, ValidationResult
 
 
 class Worker:
@@ -128,21 +36,25 @@ class Worker:
         world: ElasticWorld,
         run: Run,
         rounds: Rounds,
-        prefetcher: Prefetcher,
+        saver: Saver,
+        reporter: Reporter,
+        signals: Signals,
         config: Config | None,
     ) -> None:
         self._world = world
         self._run = run
         self._rounds = rounds
+        self._saver = saver
+        self._reporter = reporter
+        self._signals = signals
         self._config = config
-        self._prefetcher = prefetcher
         self._epoch: int | None = None  # Of the plan that the program follows.
         self._batch: Batch | None = None  # The one in flight.
-        self._began = 0.0
-        self._is_busy = False
-        self._is_closed = False
-        self._sigterm = trio.CancelScope()
+        self._is_busy = self._is_closed = self._is_finished = False
         self._saved = trio.Event()  # After SIGTERM.
+        signals.on_save = self.request_save
+        if run.options.on_update is not None:
+            rounds.on_update = partial(run.options.on_update, self)
 
     @property
     def comm(self) -> Communicator:
@@ -155,8 +67,11 @@ class Worker:
         return self._world.address
 
     @property
-    def total_steps(self) -> int:
-        """How often the scheduler is stepped in the whole run. It is the same on all ranks."""
+    def total_steps(self) -> int | None:
+        """How often the scheduler is stepped in the whole run. It is the same on all ranks.
+
+        For `Shards` without their lengths it is `max_steps`, which may be None.
+        """
         return self._run.total_steps
 
     @property
@@ -164,17 +79,30 @@ class Worker:
         """How many of `total_steps` the group has committed."""
         return self._run.progress.steps
 
+    @property
+    def last_update(self) -> Update | None:
+        """The latest that this rank has taken in."""
+        return self._rounds.last_update
+
+    @property
+    def validations(self) -> tuple[ValidationResult, ...]:
+        """All so far, those from before a resume too."""
+        return tuple(self._run.history.results)
+
     @trio.lowlevel.enable_ki_protection
     async def next_plan(self) -> EpochPlan | None:
         """Begin what is left of an epoch. None after the last one, or a stop, and ever after."""
+        rounds = self._rounds
         async with self._calling("next_plan"):
-            while self._rounds.is_stopping and not self._rounds.is_over:
-                await self._rounds.advance()
-        if self._rounds.is_over:
+            await (
+                rounds.run_out() if rounds.is_stopping else rounds.catch_up(Stage.BETWEEN_EPOCHS)
+            )
+        if rounds.is_over:
             return None
         ledger = self._run.progress.ledger
         self._epoch = ledger.epoch
-        return EpochPlan(ledger.epoch, ledger.offset, ledger.size - ledger.offset)
+        size = None if ledger.size == UNKNOWN else count(ledger.due)
+        return EpochPlan(ledger.epoch, ledger.offset, size)
 
     @trio.lowlevel.enable_ki_protection
     async def next_batch(self) -> Batch | None:
@@ -186,15 +114,20 @@ class Worker:
         async with self._calling("next_batch"):
             if self._epoch is None and not rounds.is_over:
                 raise RuntimeError("call next_plan before next_batch")
-            while not rounds.is_over and rounds.epoch == self._epoch:
-                if rounds.has_batch:
-                    self._began = trio.current_time()
-                    key, *expected = rounds.upcoming(self._prefetcher.depth)
-                    batch = await self._prefetcher.get(key, expected)
+            while batch is None:
+                await rounds.catch_up(Stage.IN_EPOCH if self._is_in_epoch else Stage.EPOCH_ENDING)
+                if not self._is_in_epoch:
                     break
-                await rounds.advance()
+                if rounds.has_batch:
+                    batch = await rounds.load()
+                if batch is None:
+                    await rounds.advance()
         self._batch = batch
         return batch
+
+    @property
+    def _is_in_epoch(self) -> bool:
+        return self._rounds.epoch == self._epoch and not self._rounds.is_over
 
     @trio.lowlevel.enable_ki_protection
     async def step(self, loss: Any, *, weight: float | None = None) -> StepOutcome:
@@ -207,53 +140,69 @@ class Worker:
             weight: What the loss is a mean over, if not the samples: their tokens, say. Under
                 `Sync` it weighs the gradient. A batch of weight 0 counts, and changes nothing.
         """
-        if self._batch is None:
+        if (batch := self._batch) is None:
             raise RuntimeError("there is no batch in flight: call next_batch before step")
-        loss = _number("loss", loss)
-        weight = len(self._batch.indices) if weight is None else _number("weight", weight)
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"weight must be finite and at least 0, but is {weight}")
+        loss, weight = to_number("loss", loss), to_weight(weight, len(batch.indices))
         rounds = self._rounds
         async with self._calling(None, shielded=True):
             await trio.lowlevel.cancel_shielded_checkpoint()  # By now a request has been read.
-            if weight and not rounds.is_terminated:
-                self._run.averager.absorb(weight)
-            else:
-                self._run.replica.clear_gradients()
+            rounds.record(batch, weight, loss)
             self._batch = None
-            rounds.record(weight, loss, trio.current_time() - self._began)
             averaged = await rounds.advance()
             await trio.lowlevel.checkpoint_if_cancelled()
-        return StepOutcome(averaged=averaged, shutdown=rounds.is_stopping or rounds.is_terminated)
+        return StepOutcome(
+            averaged=averaged,
+            shutdown=rounds.is_stopping or rounds.is_terminated,
+            update=rounds.last_update if averaged else None,
+        )
 
     @trio.lowlevel.enable_ki_protection
     async def finish(self) -> TrainedState:
         """Return the group's model, which the program's then holds too.
 
         If the run has not ended, this stops it on all ranks. A batch in flight is not counted.
+        Raises `TrainingError` if the model is ruined, or if the last checkpoint cannot be written.
         """
         run, rounds = self._run, self._rounds
         async with self._calling(None):
-            self._batch = None
+            if self._batch is not None:
+                self._batch = None
+                rounds.abandon_batch()
             if not rounds.is_over:
-                rounds.request(stop=True)
-                run.replica.clear_gradients()
-            while not rounds.is_over:
-                await rounds.advance()
-        self._sigterm.cancel()
-        rounds.reporter.close()
-        run.drop_local_work()
-        if self.comm.local_rank == 0 and not (self._is_closed or rounds.is_terminated):
-            await leave_result(run, self._config)
+                self.request_stop()
+            await rounds.run_out()
+        self._reporter.close()
+        if not self._is_finished:
+            self._is_finished = True
+            run.drop_local_work()
+            if self.comm.local_rank == 0 and not (self._is_closed or rounds.is_terminated):
+                await leave_result(run, self._config)
         return run.result()
 
-    def request_stop(self) -> None:
-        """End both loops on all ranks, after one more average. Any thread may call this."""
-        self._rounds.request(stop=True)
+    def request_stop(self, *, for_good: bool = False) -> None:
+        """End both loops on all ranks, after one more average. Any thread may call this.
+
+        Args:
+            for_good: The run is then complete, and does not go on when it is resumed.
+        """
+        self._rounds.requests.ask_for_stop(for_good=for_good)
 
     def request_sync(self) -> None:
         """Make each rank average in its first `step` after it hears of this. Any thread may."""
-        self._rounds.request(stop=False)
+        self._rounds.requests.ask_for_average()
+
+    def request_save(self) -> None:
+        """As `request_sync`, and then write a checkpoint. Any thread may call this."""
+        if self._run.options.save_path is None:
+            raise RuntimeError("request_save needs a save_path")
+        self._rounds.requests.ask_for_save()
+
+    def log(self, scalars: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Add numbers to the metrics. All that any rank gives for one step are averaged by name."""
+        named = {**(scalars or {}), **more}
+        self._reporter.note_scalars({str(n): to_number(str(n), x) for n, x in named.items()})
+        if self._is_finished:
+            self._reporter.logged([self._reporter.take_notes()[1]])
 
     @asynccontextmanager
     async def _calling(self, name: str | None, *, shielded: bool = False) -> AsyncIterator[None]:
@@ -275,41 +224,44 @@ class Worker:
             )
         self._is_busy = True
         try:
+            if self._signals.ending is not None:
+                self._rounds.terminate()
             if shielded:
                 await trio.lowlevel.cancel_shielded_checkpoint()
             else:
                 await trio.lowlevel.checkpoint()
                 await self._rounds.settle()
             yield
-            if self._rounds.is_terminated:  # Then the program may do as it likes with the model.
+            if self._rounds.is_terminated and not self._is_closed:
                 await self._saved.wait()
         except QuorumLost:
-            await self._rounds.save()
+            with suppress(TrainingError):  # It has been logged.
+                await self._saver.save_alone()
             raise
         finally:
             self._is_busy = False
 
-    async def _begin(self, nursery: trio.Nursery) -> None:
-        has_signals = threading.current_thread() is threading.main_thread() and not is_simulated()
-        if has_signals and self._run.options.save_path:
-            await nursery.start(self._save_on_sigterm)
+    # For `open_worker`
+
+    async def _begin(self) -> None:
         async with self._calling(None):
             await self._rounds.begin()
 
-    async def _save_on_sigterm(self, task_status: trio.TaskStatus[None]) -> None:
-        """It waits for no other rank, since they may be gone already."""
-        with self._sigterm, trio.open_signal_receiver(signal.SIGTERM) as signals:
-            task_status.started()
-            async for _ in signals:  # More of them only keep the process alive.
-                if not self._rounds.is_terminated:
-                    self._rounds.terminate()
-                    with trio.CancelScope(shield=True):
-                        await self._rounds.save()
-                    self._saved.set()
+    async def _end(self) -> None:
+        """The block has ended well. The others may have yet to hear of a stop, or wait to save."""
+        rounds = self._rounds
+        if (rounds.is_stopping or rounds.is_over) and not (self._is_finished or rounds.has_failed):
+            await self.finish()
 
+    async def _save_when_told_to_end(self) -> None:
+        """Even while the program awaits something else."""
+        await self._signals.has_ended.wait()
+        self._rounds.terminate()
+        with suppress(TrainingError):  # The end of the block tries again, and raises.
+            await self._saver.save_alone()
+        self._saved.set()
 
-def _number(name: str, value: Any) -> float:
-    try:
-        return float(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be one number, not {value!r}") from None
+    def _name_batch_in(self, error: BaseException) -> None:
+        if self._batch and isinstance(error, Exception) and not isinstance(error, NexusError):
+            samples = self._run.loader.source.describe(self._batch.indices)
+            error.add_note(f"The batch in flight had the {samples}.")

@@ -89,7 +89,7 @@ async def test_async_takes_only_one_quota_of_steps_while_an_average_is_held_up(s
 
 
 @pytest.mark.parametrize("policy", [Sync(), Cadence(), Async()], ids=repr)
-async def test_float_buffers_get_a_plain_mean_and_the_rest_stay(sim, policy):
+async def test_float_buffers_get_a_plain_mean_and_a_count_its_largest(sim, policy):
     async def main():
         table = np.array([0.1, -np.inf, 1 / 3], np.float32)
         model = Model({"mean": np.zeros(1), "count": np.zeros(1, int), "table": table}, w=0.0)
@@ -103,7 +103,7 @@ async def test_float_buffers_get_a_plain_mean_and_the_rest_stay(sim, policy):
             assert buffers["table"].tobytes() == np.float32([0.1, -np.inf, 1 / 3]).tobytes()
             return buffers["mean"][0], buffers["count"][0]
 
-    assert await sim.run(4, main) == [(3, 0), (3, 1), (3, 2), (3, 0)]
+    assert await sim.run(4, main) == [(3, 2)] * 4
 
 
 # The sum of i squared is 55 and that of i is 15, so the mean is (33, 44), of length 55.

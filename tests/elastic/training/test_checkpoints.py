@@ -4,6 +4,7 @@ import random
 import shutil
 import signal
 import subprocess
+from collections import Counter, OrderedDict, deque, namedtuple
 from pathlib import Path
 
 import ml_dtypes
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, open_worker, train
 from nexus_elastic.training._checkpoints import file_format
+from nexus_elastic.training._chores.saving import Saver
 from nexus_trio import ConfigError, QuorumLost
 from nexus_trio.testing import Crashed, open_simulation
 from support import torch_models, wait_until
@@ -34,6 +36,8 @@ from support.models import (
 )
 from support.processes import finish
 
+Pair = namedtuple("Pair", "x y")
+STAMP = file_format.Stamp("session", (0,))
 STORED = Path(__file__).with_name("stored")
 
 
@@ -70,8 +74,8 @@ async def test_one_rank_of_each_host_writes_at_the_intervals(
 ):
     saves = []
     monkeypatch.setattr(
-        "nexus_elastic.training._checkpoints.folder.Checkpoints.save",
-        lambda self, samples, state: saves.append(samples),
+        "nexus_elastic.training._checkpoints.folder.Folder.save",
+        lambda self, stamp, state, **_: saves.append(state["samples"]),
     )
     succeeded(await run(tmp_path, 5, hosts=[*"aabbb"], save_every=every))
     assert saves == sorted(expected * 2)
@@ -82,14 +86,14 @@ async def test_one_rank_of_each_host_writes_at_the_intervals(
 async def test_the_last_checkpoint_outlives_its_writer_and_precedes_finish(
     sim, tmp_path, monkeypatch, after
 ):
-    writers = []
+    writers, begin_write = [], Saver._begin_write
 
-    async def slow_thread(save, *args):
+    async def begin_slowly(saver, **options):
         writers.append(None)
         if len(writers) == 1:
             sim.crash(0)
         await trio.sleep(1)
-        return save(*args)
+        await begin_write(saver, **options)
 
     async def main():
         model = linear()
@@ -102,7 +106,7 @@ async def test_the_last_checkpoint_outlives_its_writer_and_precedes_finish(
                         after(worker, outcome)
             return [(await worker.finish()).samples] == names(tmp_path)
 
-    monkeypatch.setattr("nexus_elastic.training._rounds.in_thread", slow_thread)
+    monkeypatch.setattr(Saver, "_begin_write", begin_slowly)
     crashed, *saved = await sim.run(3, main, hosts=[*"aaa"])
     assert isinstance(crashed, Crashed) and (saved, len(writers)) == ([True, True], 2)
 
@@ -174,21 +178,21 @@ async def test_with_no_good_checkpoint_a_run_does_not_start_afresh_in_silence(tm
 
 async def test_a_later_format_is_refused_and_left_alone(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(file_format, "FORMAT", 2)
+        patch.setattr(file_format, "FORMAT", 3)
         await run(tmp_path, after=stop_at(2))
     (result,) = await run(tmp_path)
-    assert isinstance(result, ConfigError) and "has the format 2" in str(result)
+    assert isinstance(result, ConfigError) and "has the format 3" in str(result)
 
 
 @given(st.data())
 def test_a_file_with_any_byte_changed_is_damaged_or_reads_the_same(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "changed"
-    file_format.write(path, state := {"a": [1, (2.5, None)], "b": np.int8(3)})
+    file_format.write(path, state := {"a": [1, (2.5, None)], "b": np.int8(3)}, STAMP)
     content = bytearray(path.read_bytes())
     content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
     path.write_bytes(content)
     try:
-        read = file_format.read(path)
+        read = file_format.read(path).state
     except file_format.Damaged:
         return
     assert read == state  # The byte was padding.
@@ -200,14 +204,15 @@ def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
         "plain": [None, True, 2**70, -float("inf"), "é", b"\0", 1j, (1, [2]), {3: 4, (5,): 6}],
         "arrays": [tied, tied, tied.T, tied.astype(">i4"), tied * 1j, np.ones((0, 2)), np.array(1)],
         "odd": [np.float16(2), np.ones(2, bool), np.ones(2, ml_dtypes.bfloat16), np.complex64(1j)],
+        "containers": [{1}, Counter(a=2), OrderedDict(b=1), deque([1], 3), Pair(1, 2), range(3)],
         "a/b": np.ones(1),
         "a": {"b": np.zeros(1)},
     }
     tensors = [torch.ones((), dtype=torch.bfloat16), torch.ones(2, dtype=torch.complex64)]
-    file_format.write(tmp_path / "file", [state, tensors])
-    read, read_tensors = file_format.read(tmp_path / "file")
+    file_format.write(tmp_path / "file", [state, tensors], STAMP)
+    read, read_tensors = file_format.read(tmp_path / "file").state
     np.testing.assert_equal(read, state)
-    assert repr([read["plain"], read["odd"]]) == repr([state["plain"], state["odd"]])
+    assert all(repr(read[key]) == repr(state[key]) for key in ("plain", "odd", "containers"))
     torch.testing.assert_close(read_tensors, tensors)
 
 
@@ -326,104 +331,27 @@ def is_frozen_in_a_write(process, folder):
     return any(folder.glob(".partial-*"))
 
 
-async def endless_job(folder, policy):
-    import json
-
-    from nexus_elastic import training
-    from support.models import fit_points
-
-    state = await fit_points(
-        size=6000,
-        batch_size=2,
-        epochs=10**6,
-        policy=getattr(training, policy)(),
-        min_size=2,
-        save_path=folder,
-        save_every=10**9,
-        pause=lambda _: 0.001,
-        after=lambda worker, outcome: outcome.averaged and print("step", flush=True),
-    )
-    params = {name: each.tolist() for name, each in state.params.items()}
-    print("end", json.dumps([state.complete, state.samples, params]))
-
-
-@pytest.mark.parametrize("policy", ["Sync", "Async"])
-def test_sigterm_saves_and_ends_one_rank_and_then_one_that_waits_for_joiners(
-    processes, free_address, policy
-):
-    folder = processes.folder / "saved"
-    script = processes.script(endless_job, str(folder), policy)
-    settings = {"NEXUS_TRIO_RENDEZVOUS": free_address, "NEXUS_TRIO_SIZE": "3"}
-    ranks = [processes.start(script, env=settings | {"NEXUS_TRIO_RANK": str(n)}) for n in range(3)]
-    read_steps(ranks[0], 3)
-    for process in reversed(ranks):
-        process.terminate()
-        output = process.stdout.read()
-        assert process.wait() == 0, process.stderr.read()
-        ((complete, samples, params),) = ends(output)
-        saved = safetensors.numpy.load_file(folder / f"checkpoint-{samples:012}.safetensors")
-        assert not complete and samples > 0
-        assert saved["model/weight"].tolist() == params["weight"]
-
-
-def test_a_forward_pass_during_the_save_on_sigterm_does_not_tear_it(processes):
-    async def main():
-        import signal
-        import threading
-
-        import numpy as np
-        import safetensors.numpy
-        import trio
-
-        from nexus_elastic.training import open_worker
-        from nexus_elastic.training._checkpoints import file_format
-        from support.models import SGD, Model
-
-        hashed, counted, save = threading.Event(), threading.Event(), safetensors.numpy.save_file
-
-        def save_late(*args):
-            hashed.set()
-            counted.wait()
-            save(*args)
-
-        safetensors.numpy.save_file = save_late
-        model = Model({"batches": np.zeros(1, int)}, w=0.0)
-        async with open_worker(model, SGD(model), range(99), save_path="saved") as worker:
-            await worker.next_plan()
-            await worker.next_batch()
-            signal.raise_signal(signal.SIGTERM)
-            await trio.to_thread.run_sync(hashed.wait)
-            model.buffers["batches"] += 1
-            counted.set()
-            assert (await worker.step(0)).shutdown
-            assert file_format.read("saved/checkpoint-000000000000.safetensors")["epoch"] == 0
-
-    processes.check(1, main)
-
-
 def test_a_full_disk_keeps_the_last_good_checkpoint(processes):
     """The job has a file system of its own, with room for one checkpoint and a half."""
     folder = processes.folder / "small"
     folder.mkdir()
-    commands = f'mount -t tmpfs -o size=6m none {folder} && "$@" && cp -r {folder} kept'
+    commands = f'mount -t tmpfs -o size=6m none {folder} && "$@"; code=$?; cp -r {folder} kept'
+    commands += "; exit $code"
     under = ["unshare", "--map-root-user", "--mount", "sh", "-c", commands, "sh"]
     if subprocess.run([*under[:3], "true"], capture_output=True).returncode:
         (pytest.fail if os.environ.get("REQUIRE_HOSTS") else pytest.skip)("no mount namespaces")
     job = finish(processes.start(processes.script(saving_job, str(folder), 1), under=under))
-    assert job.returncode == 0 and ends(job.stdout)[0][:2] == [True, 60]
+    assert job.returncode == 1 and "step 10\n" in job.stdout and not ends(job.stdout)
     assert "checkpoint-000000000012.safetensors cannot be written" in job.stderr
+    assert "TrainingError: the run is not saved" in job.stderr
     kept = processes.folder / "kept"
     assert sorted(os.listdir(kept)) == [".lock", "checkpoint-000000000006.safetensors"]
     again = finish(processes.start(processes.script(saving_job, str(kept), 1)))
     assert "step 1\n" in again.stdout and "step 0\n" not in again.stdout
-    assert ends(again.stdout) == ends(job.stdout)
+    assert_close(ends(again.stdout)[0][2], plain_loop(60, 6, 1))
 
 
-@pytest.mark.parametrize("holder", ["optimizer", "evaluate"])
-async def test_what_can_be_sent_but_not_saved_is_refused_by_name(tmp_path, holder):
-    model = linear()
-    optimizer, options = SGD(model), {"evaluate": lambda model: {"seen": {1}}}
-    if holder == "optimizer":
-        optimizer.lr, options = {0.1}, {}
-    with pytest.raises(TypeError, match=r"a checkpoint cannot hold (optimizer/lr|result/seen)"):
-        await fit(model, optimizer, points(4), squared_error, save_path=tmp_path, **options)
+async def test_what_cannot_be_saved_is_refused_by_name_before_any_work(tmp_path):
+    model, state = linear(), {"wide": np.ones(1, np.longdouble)}
+    with pytest.raises(TypeError, match=r"a checkpoint cannot hold state/wide"):
+        await fit(model, SGD(model), points(4), pytest.fail, save_path=tmp_path, state=state)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import trio
 
-from nexus_elastic.training import CachedDataset, Cadence, Sync, open_worker
-from nexus_elastic.training._data.batches import permutation
+from nexus_elastic.training import CachedDataset, Cadence, Sync, TrainingError, open_worker
+from nexus_elastic.training._data.order import permutation
 from nexus_trio.testing import open_simulation
 from support.models import SGD, Model, fit, order, succeeded
 
@@ -100,7 +100,7 @@ async def test_a_datasets_error_comes_out_at_its_own_batch(prefetch):
             return index
 
     steps = []
-    with pytest.raises(KeyError, match="unreadable"):
+    with pytest.raises(TrainingError, match="KeyError: 'unreadable'"):
         await batches(
             Broken(range(6)), batch_size=1, prefetch=prefetch, after=lambda *_: steps.append(0)
         )

@@ -113,7 +113,7 @@ async def test_wherever_a_call_is_cancelled(sim, sim_seed, policy):
 
     async def impatiently(method, *args):
         for _ in range(3):
-            with trio.move_on_after(dice.uniform(0, 0.003)):
+            with trio.move_on_after(dice.uniform(0, 0.001)):
                 return await method(*args)
             cancelled.append(method.__name__)
             if method.__name__ == "step":  # It has counted all the same.

@@ -41,4 +41,4 @@ def test_two_ranks_cannot_commit_one_sample():
 def test_the_last_sample_opens_the_next_epoch():
     ledger = Ledger.open(10).commit([((6, 10),), ((0, 3),)])
     assert (ledger.epoch, ledger.offset, ledger.remaining) == (0, 7, ((3, 6),))
-    assert ledger.commit([((3, 6),)]) == Ledger.open(10, epoch=1)
+    assert ledger.commit([((3, 6),)]) == Ledger(10, 10, 1, ((0, 10),), 10)

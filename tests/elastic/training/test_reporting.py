@@ -18,7 +18,7 @@ async def test_the_metrics_go_on_when_their_writer_dies(sim, tmp_path):
     options = {"batch_size": 4, "pause": lambda _: 1, "evaluate": lambda _: {"score": np.nan}}
     paths = {"metrics_path": tmp_path / "logs" / "m.jsonl", "save_path": tmp_path}
     succeeded((await sim.run(3, lambda: fit_points(28, **options, **paths)))[1:])
-    start, first, change, *rest, saved, evaluated = read_metrics(paths["metrics_path"])
+    start, first, change, *rest, evaluated, saved = read_metrics(paths["metrics_path"])
     assert (start["event"], start["size"], start["samples"]) == ("start", 3, 0)
     assert (change["size"], change["gone"], change["joined"]) == (2, ["sim0, pid 1000"], [])
     assert [each["shares"] for each in (first, *rest)] == [[4, 4, 4], [4, 4], [4, 4]]

@@ -1,5 +1,4 @@
 import copy
-from types import SimpleNamespace
 
 import pytest
 
@@ -177,8 +176,6 @@ async def test_batch_norm_ends_equal_and_one_rate_holds_for_all(sim, policy):
     assert rates == {step: pytest.approx(0.1 / (1 + step)) for step in rates} and max(rates) == 20
     assert first.evaluations[1] == (False, False, 1.0)
     torch.testing.assert_close(first.params, second.params, rtol=0, atol=0)
-    counts = [each.buffers.pop("0.num_batches_tracked") for each in (first, second)]
-    assert sum(counts) == 40 and (counts[0] == counts[1]) == isinstance(policy, Sync)
     torch.testing.assert_close(first.buffers, second.buffers, rtol=0, atol=0)
     assert first.buffers["0.running_mean"].abs().min() > 0
 
@@ -255,10 +252,9 @@ async def test_mistakes_that_would_train_wrongly_in_silence_are_refused():
 
 def test_batches_are_moved_to_the_models_device():
     """The meta device stands in for a GPU. It holds no values, so no worker can open on it."""
-    from nexus_elastic.training._models.torch import TorchReplica
+    from nexus_elastic.training._models.torch_model import TorchModel
 
     model = nn.Linear(1, 1, device="meta")
-    options = SimpleNamespace(max_grad_norm=None, scaler=None)
     batch = {"x": (torch.ones(2), torch.ones(2).numpy()), "name": "rows"}
-    moved = TorchReplica(model, OPTIMIZERS["sgd"](model), options).place(batch)
+    moved = TorchModel(model).place(batch)
     assert [each.device.type for each in moved["x"]] == ["meta"] * 2 and moved["name"] == "rows"

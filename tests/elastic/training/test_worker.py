@@ -30,7 +30,7 @@ from support.models import (
     succeeded,
 )
 
-POLICIES = [Sync(), Sync(global_batch=20), Cadence(4), Async(anchor=4)]
+POLICIES = [Sync(), Sync(global_batch=24), Cadence(4), Async(anchor=4)]
 
 
 def open_points(size=16, model=None, **options):
@@ -259,7 +259,7 @@ async def test_one_rank_stops_all(sim, policy, how):
     assert steps[1] == 6 and max(steps) <= 8
     for state in filter(None, states):
         assert not state.complete
-        assert state.samples == (20 if policy == Sync(20) else 2 * sum(steps))
+        assert state.samples == (24 if policy == Sync(24) else 2 * sum(steps))
         assert_close(state.params, states[0].params, atol=0)
 
 
@@ -378,9 +378,9 @@ async def test_evaluate_may_stop_the_run_from_its_thread():
 async def test_a_long_evaluation_counts_as_progress(sim, monkeypatch):
     async def slow_thread(fn):
         await trio.sleep(100)
-        fn()
+        return fn()
 
-    monkeypatch.setattr("nexus_elastic.training._reporting.evaluation.in_thread", slow_thread)
+    monkeypatch.setattr("nexus_elastic.training._chores.evaluation.in_thread", slow_thread)
     options = {"evaluate": lambda model: "done", "config": Config(timeout=2, stall_timeout=2)}
     states = succeeded(await sim.run(2, lambda: fit_points(**options)))
     assert [each.evaluations for each in states] == [{0: "done"}] * 2

@@ -1,1 +1,1 @@
-"""Checkpoints, and how a run starts from one or passes the runs that are over."""
+"""The file of a checkpoint, and the folder that holds them."""

@@ -14,7 +14,7 @@ import numpy as np
 from nexus_trio.lowlevel import Array, decode_value, encode_value
 
 from .._options import PathLike
-from .batches import dataset_size, read_samples
+from .indexed import dataset_size, read_samples
 
 _BOOKKEEPING = 256  # The bytes that Python needs for each entry.
 
@@ -44,7 +44,7 @@ class CachedDataset:
         self._pid = os.getpid()
         self._is_spilling = spill_dir is not None
         self._end = 0
-        self._extents = np.zeros((self._size, 2), np.int64)  # In the file: offset and length.
+        self._extents: dict[int, tuple[int, int]] = {}  # In the file: offset and length.
         if spill_dir is not None:
             Path(spill_dir).mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
@@ -57,8 +57,8 @@ class CachedDataset:
         index = range(self._size)[operator.index(index)]
         if (encoded := self._held.get(index)) is not None:
             return decode_value(encoded.copy())
-        offset, length = self._extents[index].tolist()
-        if length:
+        if index in self._extents:
+            offset, length = self._extents[index]
             stored = bytearray(os.pread(self._file.fileno(), length, offset))
             return decode_value(np.frombuffer(stored, np.uint8))
         (sample,) = read_samples(self._dataset, [index])

@@ -1,6 +1,6 @@
 """Which samples have yet to be committed.
 
-A sample goes by its *place* in the epoch's permutation. The ledger knows only which places remain,
+A sample goes by its *place* in the epoch's order. The ledger knows only which places remain,
 and not who is working on them. So there is nothing to give back when a rank dies: whatever it had
 not committed is still here, and is dealt again.
 """
@@ -9,6 +9,9 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 import msgspec
+from msgspec.structs import replace
+
+UNKNOWN = 2**62  # The size of a stream whose end no rank has come to.
 
 Spans: TypeAlias = tuple[tuple[int, int], ...]
 """Places, as runs of them from a start up to a stop."""
@@ -57,26 +60,38 @@ def remove(spans: Spans, removed: Spans) -> Spans:
     return (*before, *reversed(after))
 
 
+def below(spans: Spans, stop: int) -> Spans:
+    return tuple((start, min(end, stop)) for start, end in spans if start < stop)
+
+
 class Ledger(msgspec.Struct, frozen=True):
-    size: int  # Of an epoch.
+    size: int  # Of an epoch, or `UNKNOWN`.
+    stop: int  # The places from here on are dropped.
     epoch: int
-    remaining: Spans  # Never empty.
+    remaining: Spans
+    samples: int  # How many are committed over all epochs.
 
     @classmethod
-    def open(cls, size: int, epoch: int = 0) -> "Ledger":
-        return cls(size, epoch, ((0, size),))
+    def open(cls, size: int) -> "Ledger":
+        return cls(size, size, 0, ((0, size),), 0)
+
+    @property
+    def due(self) -> Spans:
+        """What remains and is not dropped."""
+        return below(self.remaining, self.stop)
 
     @property
     def offset(self) -> int:
         """How many of this epoch's samples are committed."""
         return self.size - count(self.remaining)
 
-    @property
-    def samples(self) -> int:
-        """How many are committed over all epochs."""
-        return self.epoch * self.size + self.offset
+    def resize(self, size: int, stop: int) -> "Ledger":
+        return replace(self, size=size, stop=stop, remaining=below(self.remaining, size))
 
-    def commit(self, done: Iterable[Spans]) -> "Ledger":
-        if remaining := remove(self.remaining, join(done)):
-            return Ledger(self.size, self.epoch, remaining)
-        return Ledger.open(self.size, self.epoch + 1)
+    def commit(self, done: Iterable[Spans] = ()) -> "Ledger":
+        """If nothing is due after that, the next epoch begins."""
+        places = join(done)
+        remaining, samples = remove(self.remaining, places), self.samples + count(places)
+        if below(remaining, self.stop):
+            return replace(self, remaining=remaining, samples=samples)
+        return replace(self, epoch=self.epoch + 1, remaining=((0, self.size),), samples=samples)

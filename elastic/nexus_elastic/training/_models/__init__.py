@@ -1,1 +1,1 @@
-"""Adapters for the program's model, optimizer and scheduler."""
+"""Adapters for the program's model, optimizer, scheduler, random generators and other state."""

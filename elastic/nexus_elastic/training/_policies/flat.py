@@ -31,19 +31,23 @@ class Flat:
             part[...] = arrays[name]
         return self
 
-    async def sum(self, comm: Communicator, *, bf16: bool) -> None:
-        """In place. With `bf16`, the terms and the total are rounded, and the additions are not."""
-        if comm.size == 1:
-            return
-        with np.errstate(over="ignore", invalid="ignore"):
-            if bf16:
-                wire = self.array.astype(named_dtype("bfloat16"))
-                # The other algorithms would send partial sums, in float32.
-                self.array[:] = await all_reduce(comm, wire, algorithm="direct")
-            else:
-                await all_reduce(comm, self.array)
 
-    def is_finite(self) -> bool:
-        with np.errstate(over="ignore", invalid="ignore"):
-            # A dot product reads the array once, and allocates nothing.
-            return math.isfinite(self.array @ self.array) or bool(np.isfinite(self.array).all())
+async def add_up(comm: Communicator, array: Array, *, bf16: bool = False) -> None:
+    """In place. With `bf16`, the terms and the total are rounded, and the additions are not."""
+    if comm.size == 1:
+        return
+    if not bf16:
+        await all_reduce(comm, array)
+        return
+    with np.errstate(over="ignore", invalid="ignore"):
+        wire = array.astype(named_dtype("bfloat16"))
+    # The other algorithms would send partial sums, in float32.
+    array[:] = await all_reduce(comm, wire, algorithm="direct")
+
+
+def is_finite(array: Array) -> bool:
+    flat = array.reshape(-1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        # A dot product reads the array once, and allocates nothing.
+        is_quick = flat.dtype.char in "fd" and math.isfinite(flat @ flat)
+        return is_quick or bool(np.isfinite(flat).all())

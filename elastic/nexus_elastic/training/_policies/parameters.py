@@ -12,10 +12,10 @@ from nexus_collectives import all_reduce
 from nexus_trio import Communicator
 from nexus_trio.lowlevel import Array
 
-from .._models.replica import Replica
+from .._models.protocols import Model, Optimizer, is_sound
 from .._policy import Async, Local
 from .._progress import RoundReport
-from .flat import Flat
+from .flat import Flat, add_up
 
 
 def weights(steps: Sequence[int], gamma: float) -> list[float]:
@@ -27,11 +27,12 @@ def weights(steps: Sequence[int], gamma: float) -> list[float]:
 
 
 class ParameterAverager:
-    def __init__(self, replica: Replica, policy: Local, *, bf16: bool) -> None:
-        self._replica = replica
+    def __init__(self, model: Model, optimizer: Optimizer, policy: Local, *, bf16: bool) -> None:
+        self._model = model
+        self._optimizer = optimizer
         self._policy = policy
         self._bf16 = bf16
-        self._names = replica.trainable()
+        self._names = optimizer.trainable()
         shapes = self._read()
         self._previous = Flat(shapes).fill(shapes)  # The last average, after the outer optimizer.
         self._sent = Flat(shapes)
@@ -39,13 +40,13 @@ class ParameterAverager:
         self._velocity = Flat(shapes if policy.outer else {})
 
     def _read(self) -> dict[str, Array]:
-        return {name: self._replica.read(name) for name in self._names}
+        return {name: self._model.read(name) for name in self._names}
 
-    def absorb(self, weight: float) -> None:
-        self._replica.update()
+    def absorb(self, weight: float) -> float:
+        return self._optimizer.update()
 
     def seal(self) -> tuple[int, ...]:
-        if not set(self._replica.trainable()).issubset(self._names):
+        if not set(self._optimizer.trainable()).issubset(self._names):
             raise RuntimeError(
                 f"a parameter has become trainable, and {type(self._policy).__name__} would not "
                 "average it. Open a new worker for the next phase, or use Sync."
@@ -56,16 +57,21 @@ class ParameterAverager:
     async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
         sent, previous, shift = self._sent.array, self._previous.array, self._shift.array
         weight = weights([each.steps for each in reports], self._policy.gamma)[comm.rank]
-        np.subtract(sent, previous, out=shift)
-        shift *= weight
-        await self._shift.sum(comm, bf16=self._bf16)
-        average = previous + shift
-        norm = np.linalg.norm(average)
-        distance = np.linalg.norm(np.subtract(sent, average, out=average))
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.subtract(sent, previous, out=shift)
+            shift *= weight
+        await add_up(comm, shift, bf16=self._bf16)
+        with np.errstate(over="ignore", invalid="ignore"):
+            average = previous + shift
+            norm = np.linalg.norm(average)
+            distance = np.linalg.norm(np.subtract(sent, average, out=average))
+            divergence = float(distance / norm if weight and norm else 0)
         # It is reduced, since ranks on unlike processors might round their norms differently.
-        return float(
-            await all_reduce(comm, float(distance / norm if weight and norm else 0), "max")
-        )
+        return float(await all_reduce(comm, divergence, "max"))
+
+    def is_at_fault(self) -> bool:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return not is_sound(float(np.linalg.norm(self._sent.array)))
 
     def apply(self) -> None:
         previous, shift = self._previous.array, self._shift.array
@@ -79,9 +85,12 @@ class ParameterAverager:
         for name, average in self._previous.parts.items():
             if isinstance(self._policy, Async):
                 pull = self._policy.alpha * (average - self._sent.parts[name])
-                self._replica.write(name, self._replica.read(name) + pull)
+                self._model.write(name, self._model.read(name) + pull)
             else:
-                self._replica.write(name, average)
+                self._model.write(name, average)
+
+    def discard(self) -> None:
+        """The steps have been taken, and go into the next average."""
 
     def committed(self) -> dict[str, Array]:
         return self._previous.parts
@@ -90,5 +99,5 @@ class ParameterAverager:
         return self._velocity.parts
 
     def load_state_dict(self, state: dict[str, Array], model: dict[str, Array]) -> None:
-        self._previous.fill(model)
+        self._previous.fill(self._previous.parts | model)
         self._velocity.fill(self._velocity.parts | state)

@@ -1,1 +1,1 @@
-"""What a run tells its user: progress, metrics and evaluations."""
+"""What a run tells its user: progress, metrics and a timeline."""

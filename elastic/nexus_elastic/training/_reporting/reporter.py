@@ -3,33 +3,32 @@
 All that they show is in the ranks' reports. So they cost no message, and go on when rank 0 dies.
 """
 
-import json
-import logging
 import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import trio
 
 from nexus_elastic import ElasticWorld
-from nexus_trio import ConfigError, Member
+from nexus_trio import Member
 from nexus_trio.lowlevel import is_simulated
 
-from .._data.ledger import count
-from .._nested import map_leaves
+from .._data.ledger import UNKNOWN
 from .._policy import Local
 from .._progress import RoundReport
 from .._run import Run
+from .._values import Update
+from .files import Lines, Trace
 
 _REDRAW = 0.1  # Seconds.
 _WIDTH = 20
 
-logger = logging.getLogger("nexus_trio")
+Logs = tuple[tuple[int, dict[str, float]], ...]
 
 
 def timestamp() -> float:
@@ -42,13 +41,15 @@ class Reporter:
         self._world = world
         self._run = run
         self._members: Sequence[Member] = world.comm.members
-        self._metrics = options.metrics_path and _Lines(options.metrics_path)
-        self._timeline = options.timeline_path and _Trace(options.timeline_path)
+        self._metrics = options.metrics_path and Lines(options.metrics_path)
+        self._timeline = options.timeline_path and Trace(options.timeline_path)
         on_terminal = os.isatty(2) or "NEXUS_LAUNCHER_ON_TERMINAL" in os.environ
         self._has_bar = on_terminal if options.progress is None else options.progress
         self._drawn = -math.inf
         self._loss = math.nan
         self._named: set[int] = set()
+        self._batches: list[tuple[float, float]] = []
+        self._logs: deque[tuple[int, dict[str, float]]] = deque()
 
     @property
     def _is_writer(self) -> bool:
@@ -57,25 +58,55 @@ class Reporter:
     def started(self) -> None:
         self._measure("start", size=self._world.comm.size)
 
-    def averaged(self, epoch: int, reports: Sequence[RoundReport], *, applied: bool) -> None:
-        """`epoch` is the one to which the work belongs."""
+    # What this rank notes for its next report
+
+    def note_batch(self, seconds: float) -> None:
+        if self._timeline:
+            self._batches.append(((now := timestamp()) - seconds, now))
+
+    def note_scalars(self, scalars: dict[str, float]) -> None:
+        """Any thread may call this."""
+        self._logs.append((self._run.progress.steps, scalars))
+
+    def take_notes(self) -> tuple[tuple[tuple[float, float], ...], Logs]:
+        batches, self._batches = tuple(self._batches), []
+        return batches, tuple(self._logs.popleft() for _ in range(len(self._logs)))
+
+    # What rank 0 writes
+
+    def logged(self, logs: Iterable[Logs]) -> None:
+        """Of all ranks. Values for one step and one name are averaged."""
+        steps: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for step, scalars in (entry for each in logs for entry in each):
+            for name, value in scalars.items():
+                steps[step][name].append(value)
+        for step, values in sorted(steps.items()):
+            means = {name: sum(each) / len(each) for name, each in values.items()}
+            self._measure("log", step=step, scalars=means)
+
+    def averaged(self, reports: Sequence[RoundReport], update: Update | None) -> None:
         before, self._members = self._members, self._world.comm.members
         if not self._is_writer:
             return
+        self.logged(each.logs for each in reports)
         if before != self._members:
             self._note_change(before)
         if self._timeline:
             self._timeline.add(list(self._events(reports)))
-        if applied:
-            weight = sum(each.weight for each in reports)
-            self._loss = sum(each.loss for each in reports) / weight if weight else math.nan
-            pace = self._run.progress.pace
+        if update is not None:
+            self._loss, pace = update.loss, self._run.progress.pace
             local = {"anchor": pace.anchor, "divergence": pace.divergence}
             self._measure(
                 "average",
-                epoch=epoch,
-                loss=self._loss,
-                shares=[count(each.done) for each in reports],
+                epoch=update.epoch,
+                loss=update.loss,
+                grad_norm=update.grad_norm,
+                lr=update.lr,
+                skipped=update.skipped,
+                shares=[each.samples for each in update.ranks],
+                loading=[each.loading for each in update.ranks],
+                computing=[each.computing for each in update.ranks],
+                waiting=[each.waiting for each in update.ranks],
                 **(local if isinstance(self._run.options.policy, Local) else {}),
             )
         if self._has_bar and time.monotonic() > self._drawn + _REDRAW:
@@ -86,9 +117,12 @@ class Reporter:
         """Something that takes time. The block may add to its fields."""
         began = timestamp()
         yield fields
+        self.done(name, began, timestamp(), fields)
+
+    def done(self, name: str, began: float, ended: float, fields: dict[str, Any]) -> None:
         self._measure(name, **fields)
         if self._timeline and self._is_writer:
-            self._timeline.add([_span(name, self._members[0], began, timestamp())])
+            self._timeline.add([_span(name, self._members[0], began, ended)])
 
     def close(self) -> None:
         if self._drawn > -math.inf:
@@ -119,19 +153,25 @@ class Reporter:
                 yield {"name": "process_name", "ph": "M", "pid": _track(member), "args": name}
             for began, ended in report.batches:
                 yield _span("batch", member, began, ended)
-            if report.asked:
+            if report.wishes.sync:
                 yield _mark("sync acknowledged", member, report.arrived)
             # On a row of its own, since under `Async` it overlaps the batches.
             yield _span("average", member, report.arrived, now) | {"tid": 1}
 
     def _draw(self, end: str) -> None:
-        ledger, epochs = self._run.progress.ledger, self._run.options.epochs
-        share = min(1, ledger.samples / (ledger.size * epochs))
-        bar = ("#" * int(share * _WIDTH)).ljust(_WIDTH, ".")
-        line = (
-            f"epoch {min(ledger.epoch + 1, epochs)}/{epochs} [{bar}] {share:4.0%}  "
-            f"loss {self._loss:<9.4g} {len(self._members)} rank(s)"
+        progress, epochs, total = (
+            self._run.progress,
+            self._run.options.epochs,
+            self._run.total_steps,
         )
+        line = f"epoch {min(progress.ledger.epoch + 1, epochs or UNKNOWN)}"
+        line += f"/{epochs} " if epochs else " "
+        if total:
+            share = min(1, progress.steps / total)
+            line += f"[{('#' * int(share * _WIDTH)).ljust(_WIDTH, '.')}] {share:4.0%}"
+        else:
+            line += f"step {progress.steps}"
+        line += f"  loss {self._loss:<9.4g} {len(self._members)} rank(s)"
         print(line, end=end, file=sys.stderr, flush=True)
         self._drawn = time.monotonic()
 
@@ -151,50 +191,3 @@ def _mark(name: str, member: Member, when: float) -> dict[str, Any]:
 def _span(name: str, member: Member, began: float, ended: float) -> dict[str, Any]:
     duration = max(0, round(ended * 1e6) - round(began * 1e6))
     return _mark(name, member, began) | {"ph": "X", "dur": duration}
-
-
-class _Lines:
-    """A file that is added to. If it cannot be written later on, the run matters more."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._has_failed = False
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.open("a").close()
-        except OSError as error:
-            raise ConfigError(f"{path} cannot be written: {error}") from None
-
-    def add(self, entries: list[dict[str, Any]]) -> None:
-        try:
-            self._append([json.dumps(map_leaves(_finite, each), default=str) for each in entries])
-        except (OSError, TypeError) as error:
-            if not self._has_failed:
-                logger.warning("%s cannot be written, and will have gaps: %s", self._path, error)
-            self._has_failed = True
-
-    def _append(self, entries: list[str]) -> None:
-        with self._path.open("a") as file:
-            file.write("".join(f"{each}\n" for each in entries))
-
-
-class _Trace(_Lines):
-    """A JSON array that is whole after each write, so that it opens after a crash too."""
-
-    def _append(self, entries: list[str]) -> None:
-        with self._path.open("r+b", buffering=0) as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(start := max(0, size - 3))
-            if size and file.read() != b"\n]\n":
-                raise OSError("it does not end as a timeline does")
-            file.seek(start)
-            text = ",\n".join(entries)
-            if file.write(data := f"{',' if size else '['}\n{text}\n]\n".encode()) < len(data):
-                file.seek(start)
-                file.write(b"\n]\n")
-                file.truncate(size)
-                raise OSError("the disk is full")
-
-
-def _finite(leaf: Any) -> Any:
-    return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from nexus_trio import Config, PeerFailed
 from nexus_trio._internal import keep_result, keeps_results, recall_result
 
-from .._run import Run
+from ._run import Run
 
 
 async def leave_result(run: Run, config: Config | None) -> None:

@@ -1,0 +1,96 @@
+"""What a round's reports may show to be wrong. All ranks hold the same, and so all raise alike."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from nexus_trio import Communicator, ConfigError
+
+from ._errors import TrainingError
+from ._models.protocols import is_sound
+from ._policy import Local
+from ._progress import RoundReport
+from ._run import Run
+from ._skips import Blame
+
+logger = logging.getLogger("nexus_trio")
+
+
+def name_rank(comm: Communicator, rank: int) -> str:
+    return f"rank {rank} (host {comm.members[rank].host}, pid {comm.members[rank].pid})"
+
+
+def blame(run: Run, comm: Communicator, indices: Sequence[int]) -> Blame:
+    """On this rank's samples."""
+    samples = run.loader.source.describe(indices) if indices else "no sample"
+    return Blame(f"{name_rank(comm, comm.rank)}, with {samples}", tuple(indices))
+
+
+def join_blames(blames: Sequence[Blame]) -> Blame:
+    text = " and ".join(each.text for each in blames) or "the sum over all ranks"
+    return Blame(text, tuple(index for each in blames for index in each.indices))
+
+
+def check_data(comm: Communicator, reports: Sequence[RoundReport]) -> None:
+    for what, values in (
+        ("order of the samples", [each.order or None for each in reports]),
+        ("number of samples in the shards", [each.end for each in reports]),
+    ):
+        first = {value: rank for rank, value in enumerate(values) if value is not None}
+        if len(first) > 1:
+            ranks = " and ".join(name_rank(comm, rank) for rank in sorted(first.values())[:2])
+            raise ConfigError(f"the {what} differs between {ranks}. It must be the same on all.")
+
+
+def agree_on_rates(
+    run: Run, comm: Communicator, reports: Sequence[RoundReport]
+) -> tuple[float, ...]:
+    """A rank that has had no batch may not have come to the line that sets its rate."""
+    working = [rank for rank, each in enumerate(reports) if each.steps]
+    rates = reports[working[0]].rates
+    if isinstance(run.options.policy, Local) and run.options.scheduler is None:
+        return rates  # The ranks take different steps anyway.
+    for rank in working[1:]:
+        other = reports[rank].rates
+        if len(other) != len(rates) or not all(map(math.isclose, rates, other)):
+            raise TrainingError(
+                f"the learning rate is {list(rates)} on {name_rank(comm, working[0])}, but "
+                f"{list(other)} on {name_rank(comm, rank)}. All ranks need one schedule: pass it "
+                "as `scheduler`, or set the rate in `on_update`."
+            )
+    if reports[comm.rank].rates != rates and len(reports[comm.rank].rates) == len(rates):
+        run.optimizer.set_rates(rates)
+    return rates
+
+
+def note_update(
+    run: Run, norm: float | None, loss: float, scale: float, culprit: Blame, *, warns: bool
+) -> None:
+    """Of one update, with the scaler's `scale` before it. It has no `norm` if it had no weight."""
+    if norm is None:
+        run.skips = run.skips.after_empty(culprit)
+    elif is_sound(norm):
+        run.skips = run.skips.after_update()
+    elif scale <= 1 or not math.isfinite(loss):  # Or else the scaler is finding its level.
+        run.skips = run.skips.after_bad(culprit)
+        if warns:
+            logger.warning(
+                "an update is skipped, since its gradient is not finite: %s", culprit.text
+            )
+
+
+def check_learning(run: Run, reports: Sequence[RoundReport]) -> None:
+    """After the commit."""
+    is_local = isinstance(run.options.policy, Local)
+    everyone = [each.skips for each in reports] if is_local else [run.skips]
+    has_learnt = any(each.has_learnt for each in everyone)
+    for skips in everyone:
+        if skips.is_hopeless(run.options.max_skips, is_end=run.is_at_end, has_learnt=has_learnt):
+            run.is_fit_to_save = False  # A resume would begin after the samples that were skipped.
+            raise TrainingError(skips.explain(), samples=join_blames(skips.blames).indices)
+
+
+def ruin(run: Run, text: str, samples: Sequence[int] = ()) -> TrainingError:
+    run.is_fit_to_save = False
+    advice = "The model has diverged, and is not saved: the last checkpoint stays."
+    return TrainingError(f"{text}. {advice}", samples=samples)

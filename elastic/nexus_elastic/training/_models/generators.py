@@ -1,0 +1,79 @@
+"""The random generators that a program draws from: the global ones, and those in its `state`.
+
+They are seeded anew for each piece of work, from what the work is: the batch at a place of an
+epoch, say. So ranks draw different numbers, and a batch draws the same ones whoever trains on it,
+before or after a resume. All that has to be kept is their *entropy*, a hash of each one's state as
+rank 0's script had left it.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from nexus_trio._internal import is_instance
+from nexus_trio.lowlevel import is_simulated
+
+from .._digest import digest
+
+
+class _Generator(NamedTuple):
+    seed: Callable[[int], object]
+    state: Callable[[], Any]
+
+
+def _adapt(value: Any) -> _Generator | None:
+    if value is random or type(value) is random.Random:
+        return _Generator(value.seed, lambda: np.array(value.getstate()[1]))
+    if value is np.random or isinstance(value, np.random.RandomState):
+        return _Generator(lambda seed: value.seed(seed % 2**32), lambda: value.get_state(False))
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return _Generator(
+            lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: bits.state
+        )
+    if is_instance(value, "torch", "Generator"):
+        return _Generator(value.manual_seed, value.get_state)
+    return None
+
+
+def is_generator(value: Any) -> bool:
+    return _adapt(value) is not None
+
+
+class Generators:
+    def __init__(self, state: Mapping[Any, Any] | None) -> None:
+        found: list[tuple[str, Any]] = [("python", random), ("numpy", np.random)]
+        if (torch := sys.modules.get("torch")) is not None:
+            found.append(("torch", torch.default_generator))
+            if torch.cuda.is_initialized():  # Under one name, since ranks have different GPUs.
+                found += [("cuda", each) for each in torch.cuda.default_generators]
+        found += [(f"state/{key}", value) for key, value in (state or {}).items()]
+        self._all = [(name, adapted) for name, value in found if (adapted := _adapt(value))]
+        # A simulation must repeat, and its ranks share the global ones.
+        states = {name: None if is_simulated() else each.state() for name, each in self._all}
+        self._own = {name: digest((name, state)) for name, state in states.items()}
+        self.entropy = dict(self._own)
+
+    def seed(self, *work: object) -> None:
+        self._seed(self.entropy, work)
+
+    def seed_by(self, *work: object) -> None:
+        """Without the entropy, which ranks have not agreed on before the run has started."""
+        self._seed({name: name.encode() for name in self._own}, work)
+
+    def _seed(self, entropy: Mapping[str, bytes], work: tuple[object, ...]) -> None:
+        label = repr(work).encode()
+        for name, generator in self._all:
+            generator.seed(xxhash.xxh3_64_intdigest(entropy[name] + label))
+
+    def position(self) -> bytes:
+        """It changes when anything draws a number."""
+        return digest([each.state() for _, each in self._all])
+
+    def hand_back(self) -> None:
+        """Leave them alike on the ranks that had them alike, and different on the others."""
+        self._seed(self._own, ("after",))

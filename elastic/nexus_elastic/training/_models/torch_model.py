@@ -1,0 +1,147 @@
+"""The adapter for a `torch.nn.Module`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from nexus_trio.lowlevel import Array, as_array, to_tensor
+
+from .._nested import map_leaves, snapshot
+from .names import unwrapped
+
+
+class TorchModel:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        named = dict(module.named_parameters())  # Tied weights are there once.
+        if any(map(torch.nn.parameter.is_lazy, named.values())):
+            raise ValueError("the model has lazy parameters: run one batch through it first")
+        self.tensors = {unwrapped(name): each for name, each in named.items()}
+        self.params = list(self.tensors)
+        self.device = next((each.device for each in named.values()), torch.device("cpu"))
+
+        # A wrapper or a hook may rename an entry of the state, or else put a copy in its place.
+        stored = module.state_dict(keep_vars=True)
+        self._keys = {unwrapped(key): key for key in stored}
+        stored_ids = set(map(id, stored.values()))
+        buffers = {
+            name: each
+            for name, each in module.named_buffers()
+            if id(each) in stored_ids or unwrapped(name) in self._keys
+        }
+        # A module may put a new tensor in a buffer's place, so it is looked up each time.
+        self._owners = {
+            unwrapped(name): (module.get_submodule(name.rpartition(".")[0]), name.split(".")[-1])
+            for name in buffers
+        }
+        self.buffers = list(self._owners)
+        self._shown = {unwrapped(name): name for name in (*named, *buffers)}
+
+        known = set(map(id, (*named.values(), *buffers.values())))
+        self._extra = [
+            name
+            for name, key in self._keys.items()
+            if id(stored[key]) not in known and name not in self._shown
+        ]
+        limited = {
+            id(each.weight)
+            for each in module.modules()
+            if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) and each.max_norm
+        }
+        self.renormed = [name for name, each in self.tensors.items() if id(each) in limited]
+
+    def _tensor(self, name: str) -> Any:
+        return self.tensors[name] if name in self.tensors else getattr(*self._owners[name])
+
+    def read(self, name: str) -> Array:
+        return as_array(_real(self._tensor(name)).cpu())
+
+    def write(self, name: str, value: Array) -> None:
+        _real(self._tensor(name)).copy_(to_tensor(np.asarray(value)))
+
+    def export(self, names: Sequence[str]) -> dict[str, Any]:
+        return {self._shown[n]: self._tensor(n).detach().to("cpu", copy=True) for n in names}
+
+    def read_extra(self) -> dict[str, Any]:
+        stored = self.module.state_dict() if self._extra else {}
+        return {name: snapshot(stored[self._keys[name]]) for name in self._extra}
+
+    def write_extra(self, extra: Mapping[str, Any]) -> None:
+        """The model gets the rest of its state with it, since its hooks may count on that."""
+        if extra:
+            stored = self.module.state_dict()
+            stored.update({self._keys[name]: snapshot(each) for name, each in extra.items()})
+            self.module.load_state_dict(stored)
+
+    def read_unsaved(self) -> dict[str, Array]:
+        return {name: array for name, _, array in self._unsaved()}
+
+    def write_unsaved(self, values: Mapping[str, Array]) -> None:
+        for name, buffer, own in self._unsaved():
+            value = values.get(name, own)
+            if value.shape == own.shape and not np.array_equal(value, own):
+                _real(buffer).copy_(to_tensor(value))
+
+    def _unsaved(self) -> Iterator[tuple[str, Any, Array]]:
+        for name, buffer in self.module.named_buffers():
+            if unwrapped(name) not in self._owners and buffer.layout == torch.strided:
+                with suppress(TypeError):  # Its dtype cannot travel.
+                    # Of a copy, since a tensor that numpy has viewed can never be resized.
+                    yield unwrapped(name), buffer, as_array(_real(buffer).to("cpu", copy=True))
+
+    def newcomers(self) -> list[str]:
+        return [key for key in self.module.state_dict() if unwrapped(key) not in self._keys]
+
+    def take_gradients(self) -> dict[str, Array]:
+        taken = {}
+        for name, param in self.tensors.items():
+            if (gradient := param.grad) is not None:
+                taken[name] = as_array(_real(gradient.to_dense()).cpu())
+                param.grad = None
+        if not taken:
+            raise RuntimeError("no parameter has a gradient: call loss.backward() before step")
+        return taken
+
+    def put_gradients(self, gradients: Mapping[str, Array]) -> None:
+        for name, array in gradients.items():
+            param, gradient = self.tensors[name], to_tensor(array)
+            if param.dtype == gradient.dtype and param.is_cpu and param.is_contiguous():
+                param.grad = gradient
+            else:
+                param.grad = torch.empty_like(param)
+                _real(param.grad).copy_(gradient)
+
+    def clear_gradients(self) -> None:
+        for param in self.tensors.values():
+            param.grad = None
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.module.modules()]
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def collate(self, samples: list[Any]) -> Any:
+        return torch.utils.data.default_collate(samples)
+
+    def place(self, data: Any) -> Any:
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+                leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+            return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+
+        return map_leaves(move, data)
+
+
+def _real(tensor: Any) -> Any:
+    """A view outside autograd, with each complex number as two real ones."""
+    tensor = tensor.detach()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
