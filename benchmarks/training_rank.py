@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -51,16 +52,49 @@ async def train_digits(policy: str, seed: int, metrics: str, fatal_step: int | N
         print(json.dumps(digits.accuracy(model)))
 
 
+def make() -> tuple[Any, Any]:
+    """10 million parameters."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    layers = [each for _ in range(10) for each in (nn.Linear(1000, 1000), nn.ReLU())]
+    model = nn.Sequential(*layers[:-1])
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+async def save_often(folder: str) -> None:
+    """Each batch sleeps, so that a write has a core to itself, as it has beside a GPU."""
+    import torch
+
+    (model, _), metrics, gaps = make(), Path(folder, "metrics"), []
+    optimizer = torch.optim.Adam(model.parameters())
+    options = {"batch_size": 1, "save_path": folder, "save_every": STEPS, "metrics_path": metrics}
+    async with training.open_worker(
+        model, optimizer, torch.randn(10**4, 1000), max_steps=ROUNDS * STEPS + 1, **options
+    ) as worker:
+        await worker.next_plan()
+        while True:
+            await barrier(worker.comm)
+            began = time.perf_counter()
+            if not (batch := await worker.next_batch()):
+                break
+            if worker.steps and worker.steps % STEPS == 0:
+                gaps.append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
+            (loss := model(batch.data).sum()).backward()
+            await trio.sleep(0.05)
+            await worker.step(loss)
+        await worker.finish()
+    if worker.comm.rank == 0:
+        events = map(json.loads, metrics.read_text().splitlines())
+        writes = [each["writing"] for each in events if each["event"] == "checkpoint"]
+        print(json.dumps([statistics.median(gaps), statistics.median(writes)]))
+
+
 async def race_ddp(store: str) -> None:
     import torch
     import torch.distributed as dist
     from torch import nn
-
-    def make() -> tuple[nn.Module, torch.optim.Optimizer]:
-        torch.manual_seed(0)
-        layers = [each for _ in range(10) for each in (nn.Linear(1000, 1000), nn.ReLU())]
-        model = nn.Sequential(*layers[:-1])
-        return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
     rank, size = (int(os.environ[f"NEXUS_TRIO_{name}"]) for name in ("RANK", "SIZE"))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
@@ -95,4 +129,4 @@ async def race_ddp(store: str) -> None:
 
 if __name__ == "__main__":
     name, *arguments = json.loads(sys.argv[1])
-    trio.run({"digits": train_digits, "ddp": race_ddp}[name], *arguments)
+    trio.run({"digits": train_digits, "ddp": race_ddp, "saving": save_often}[name], *arguments)

@@ -25,6 +25,16 @@ def test_the_demo_loses_a_rank_and_no_sample_and_needs_no_torch(processes):
             np.testing.assert_allclose(four[name], one[name], rtol=0, atol=1e-10)
 
 
+@pytest.mark.exhaustive
+def test_a_language_model_learns_through_a_preemption_and_stops_early(processes):
+    script = ROOT / "examples" / "language_model.py"
+    assert processes.command("run", "-n2", script, "--preempt=60").returncode == 143
+    job = processes.command("run", "-n3", script)
+    assert job.returncode == 0 and "2880 samples, epoch 0, step 60 of 2000" in job.stderr
+    assert "step 50:" not in job.stdout and "step 75:" in job.stdout
+    assert float(re.search(r"stopped early .* held-out loss of ([\d.]+)", job.stdout)[1]) < 2.3
+
+
 @pytest.mark.download
 @pytest.mark.timeout(600)
 def test_a_pretrained_model_is_fine_tuned_although_a_rank_is_killed(processes):

@@ -14,6 +14,7 @@ from .._errors import (
     NexusError,
     PeerFailed,
     RemoteError,
+    summarize,
 )
 from .._member import Member
 
@@ -83,6 +84,8 @@ def cause_of(error: BaseException | None) -> Cause | None:
 
 def raised(member: Member, name: str, error: BaseException) -> Cause:
     """The cause for an exception that has left a rank's block."""
+    if isinstance(error, SystemExit):  # For which Python shows no traceback either.
+        return Cause("raised", (member.id,), f"{name} is exiting, by {clip(summarize(error))}")
     trace = "".join(traceback.format_exception(error)).rstrip()
     return Cause("raised", (member.id,), f"{name} raised an exception:\n\n{clip(trace)}")
 

@@ -1,9 +1,13 @@
 """Small numpy models for the tests of training, and the cooperative loop around them."""
 
+import json
+import re
+
 import numpy as np
 import trio
 
 from nexus_elastic.training import open_worker
+from nexus_trio.testing import open_simulation
 
 
 class SGD:
@@ -95,3 +99,32 @@ def succeeded(results):
         if isinstance(each, BaseException):
             raise each
     return results
+
+
+async def simulate(ranks, main, plan=lambda sim: None, *, seed=0, hosts=None):
+    """The results of one simulated job, for a test that runs several. `plan` adds its faults."""
+    async with open_simulation(seed) as sim:
+        plan(sim)
+        return await sim.run(ranks, main, hosts=hosts)
+
+
+def stop_at(step):
+    """For `on_step` and `after`."""
+    return lambda worker, _: worker.steps == step and worker.request_stop()
+
+
+def saved_samples(folder):
+    return sorted(int(each.stem.partition("-")[2]) for each in folder.glob("checkpoint-*"))
+
+
+def read_metrics(path, event=None):
+    """`int` refuses NaN and Infinity, which JSON lacks."""
+    entries = [json.loads(line, parse_constant=int) for line in path.read_text().splitlines()]
+    return [each for each in entries if event in (None, each["event"])]
+
+
+def failed(results, error, words):
+    """Assert that each is such an error, and return the first."""
+    for each in results:
+        assert isinstance(each, error) and re.search(words, str(each)), repr(each)
+    return results[0]

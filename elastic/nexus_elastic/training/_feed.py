@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from nexus_trio import ConfigError
 
-from ._data.ledger import UNKNOWN, Spans
+from ._data.ledger import Spans
 from ._data.loader import Key, Loaded
 from ._data.prefetch import Prefetcher
 from ._data.source import End
@@ -39,13 +39,8 @@ class Feed:
         result = await self._prefetcher.get(key, expected)
         if isinstance(result, Loaded):
             return key, Batch(result.data, result.indices)
-        if not isinstance(result, End):
-            self.unreadable = key.spans
-        elif progress.ledger.size in (UNKNOWN, result.size):
+        if isinstance(result, End):
             self.end = result.size
         else:
-            raise ConfigError(
-                f"the shards have {result.size} samples here, but {progress.ledger.size} on "
-                "another rank, or before a resume"
-            )
+            self.unreadable = key.spans
         return key, None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from nexus_trio import Communicator, ConfigError
 
+from ._data.ledger import UNKNOWN
 from ._errors import TrainingError
 from ._models.protocols import is_sound
 from ._policy import Local
@@ -31,15 +32,19 @@ def join_blames(blames: Sequence[Blame]) -> Blame:
     return Blame(text, tuple(index for each in blames for index in each.indices))
 
 
-def check_data(comm: Communicator, reports: Sequence[RoundReport]) -> None:
-    for what, values in (
-        ("order of the samples", [each.order or None for each in reports]),
-        ("number of samples in the shards", [each.end for each in reports]),
-    ):
-        first = {value: rank for rank, value in enumerate(values) if value is not None}
-        if len(first) > 1:
-            ranks = " and ".join(name_rank(comm, rank) for rank in sorted(first.values())[:2])
-            raise ConfigError(f"the {what} differs between {ranks}. It must be the same on all.")
+def check_data(run: Run, comm: Communicator, reports: Sequence[RoundReport]) -> None:
+    orders = {each.order: rank for rank, each in enumerate(reports) if each.order}
+    if len(orders) > 1:
+        ranks = " and ".join(name_rank(comm, rank) for rank in sorted(orders.values())[:2])
+        raise ConfigError(f"the order of the samples differs between {ranks}. It must be the same.")
+    size = run.progress.ledger.size
+    for rank, each in enumerate(reports):
+        if UNKNOWN not in (size, each.size) and size != each.size:
+            raise ConfigError(
+                f"the shards have {each.size} samples on {name_rank(comm, rank)}, but {size} on "
+                "another rank, or before a resume"
+            )
+        size = min(size, each.size)
 
 
 def agree_on_rates(

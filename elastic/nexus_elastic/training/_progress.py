@@ -53,7 +53,8 @@ class RoundReport(msgspec.Struct, frozen=True, array_like=True):
 
     # Its dataset
     order: bytes = b""  # The digest of the epoch's, if that is the program's own.
-    end: int | None = None  # It has come to the end of a stream, which has so many samples.
+    end: int | None = None  # Its share has run past the end of a stream of so many samples.
+    size: int = UNKNOWN  # Of an epoch, as far as it has seen, which may be by reading ahead.
     unreadable: Spans = ()  # A batch that it has failed to load.
 
     # Its checkpoints

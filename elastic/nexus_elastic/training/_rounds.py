@@ -243,6 +243,7 @@ class Rounds:
             skips=run.skips,
             order=feed.order,
             end=feed.end,
+            size=feed.end or run.loader.source.own_size(),
             unreadable=feed.unreadable,
             folder=self._chores.saver.folder_name,
             save_every=self._options.save_every,
@@ -285,7 +286,7 @@ class Rounds:
             return False
         run, comm, share, reports = self._run, self._world.comm, self._share, exchange.reports
         before, own = run.progress, reports[comm.rank]
-        health.check_data(comm, reports)
+        health.check_data(run, comm, reports)
         update = None
         if before.applies(self._options.policy, reports):
             self._stopwatch.forget(own.times)

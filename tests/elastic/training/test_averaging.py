@@ -1,7 +1,5 @@
 """The arithmetic of the local policies. The expected values are worked out by hand, in comments."""
 
-import json
-
 import numpy as np
 import pytest
 import trio
@@ -9,7 +7,7 @@ import trio
 from nexus_elastic.training import Async, Cadence, DiLoCo, SlowMo, Sync, open_worker
 from nexus_elastic.training._pacing import Pace, quotas, shorten
 from nexus_trio.testing import open_simulation
-from support.models import SGD, Model, fit, fit_points, succeeded
+from support.models import SGD, Model, fit, fit_points, read_metrics, succeeded
 
 
 async def walk(strides, size, **options):
@@ -174,18 +172,13 @@ def test_rising_divergence_holds_the_anchor_and_then_halves_it():
     assert anchors == [8, 16, 16, 16, 32, 32, 32, 16, 16]
 
 
-def averages(path):
-    entries = map(json.loads, path.read_text().splitlines())
-    return [each for each in entries if each["event"] == "average"]
-
-
 async def test_a_fast_rank_does_more_instead_of_waiting(sim, tmp_path):
     options = {"batch_size": 1, "policy": Cadence(), "metrics_path": tmp_path / "m"}
     times = [1, 3, 3]
     succeeded(
         await sim.run(3, lambda: fit_points(155, pause=lambda w: times[w.comm.rank], **options))
     )
-    shares = [each["shares"] for each in averages(tmp_path / "m")]
+    shares = [each["shares"] for each in read_metrics(tmp_path / "m", "average")]
     assert shares == [[10, 10, 10], [30, 10, 10], [30, 10, 10], [15, 5, 5]]
 
 
@@ -194,7 +187,7 @@ async def test_a_slow_network_makes_the_anchor_grow_until_it_is_cheap(sim, tmp_p
     sim.link(1, 0, latency=0.2)
     options = {"policy": Cadence(1), "metrics_path": tmp_path / "m"}
     succeeded(await sim.run(2, lambda: walk([1, 1], 400, **options)))
-    *rounds, _ = averages(tmp_path / "m")
+    *rounds, _ = read_metrics(tmp_path / "m", "average")
     assert [each["anchor"] for each in rounds[:5]] == [1, 2, 4, 8, 16]
     seconds = rounds[-1]["time"] - rounds[-2]["time"]
     assert 0.93 < rounds[-1]["shares"][0] / seconds < 0.97
@@ -202,4 +195,4 @@ async def test_a_slow_network_makes_the_anchor_grow_until_it_is_cheap(sim, tmp_p
 
 async def test_the_divergence_is_the_farthest_ranks_share_of_the_average(sim, tmp_path):
     await sim.run(3, lambda: walk([1, 2, 9], 3, policy=Cadence(), metrics_path=tmp_path / "m"))
-    assert averages(tmp_path / "m")[0]["divergence"] == pytest.approx((9 - 4) / 4)
+    assert read_metrics(tmp_path / "m", "average")[0]["divergence"] == pytest.approx((9 - 4) / 4)

@@ -1,11 +1,9 @@
 import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 from collections import Counter, OrderedDict, deque, namedtuple
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -15,12 +13,12 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nexus_elastic.training import Async, Cadence, DiLoCo, Sync, open_worker, train
+from nexus_elastic.training import Async, Cadence, Sync, open_worker
 from nexus_elastic.training._checkpoints import file_format
 from nexus_elastic.training._chores.saving import Saver
 from nexus_trio import ConfigError, QuorumLost
 from nexus_trio.testing import Crashed, open_simulation
-from support import torch_models, wait_until
+from support import wait_until
 from support.lazy import torch
 from support.models import (
     SGD,
@@ -31,23 +29,15 @@ from support.models import (
     linear,
     plain_loop,
     points,
+    saved_samples,
     squared_error,
+    stop_at,
     succeeded,
 )
 from support.processes import finish
 
 Pair = namedtuple("Pair", "x y")
 STAMP = file_format.Stamp("session", (0,))
-STORED = Path(__file__).with_name("stored")
-
-
-def names(folder):
-    """The samples in each checkpoint."""
-    return sorted(int(each.stem.partition("-")[2]) for each in folder.glob("checkpoint-*"))
-
-
-def stop_at(step):
-    return lambda worker, _: worker.steps == step and worker.request_stop()
 
 
 async def run(folder, ranks=1, plan=lambda sim: None, hosts=None, **options):
@@ -60,11 +50,11 @@ async def run(folder, ranks=1, plan=lambda sim: None, hosts=None, **options):
 async def test_a_run_resumes_in_mid_epoch_on_any_number_of_ranks(tmp_path):
     for ranks, step in ((3, 1), (1, 3), (4, 6)):
         states = succeeded(await run(tmp_path, ranks, after=stop_at(step)))
-        assert (states[0].samples, names(tmp_path)[-1]) == (6 * step, 6 * step)
+        assert (states[0].samples, saved_samples(tmp_path)[-1]) == (6 * step, 6 * step)
     for _ in range(2):  # The second time there is nothing left to do.
         for state in succeeded(await run(tmp_path, 2)):
             assert_close(state.params, plain_loop(24, 6, 2))
-    assert names(tmp_path) == [36, 48]
+    assert saved_samples(tmp_path) == [36, 48]
     assert_close(succeeded(await run(tmp_path, 2, epochs=3))[0].params, plain_loop(24, 6, 3))
 
 
@@ -104,7 +94,7 @@ async def test_the_last_checkpoint_outlives_its_writer_and_precedes_finish(
                     outcome = await worker.step(squared_error(model, batch.data))
                     if after:
                         after(worker, outcome)
-            return [(await worker.finish()).samples] == names(tmp_path)
+            return [(await worker.finish()).samples] == saved_samples(tmp_path)
 
     monkeypatch.setattr(Saver, "_begin_write", begin_slowly)
     crashed, *saved = await sim.run(3, main, hosts=[*"aaa"])
@@ -138,7 +128,7 @@ async def test_a_changed_order_of_samples_is_refused(tmp_path, options, words):
     for result in await run(tmp_path, 2, **options):
         assert isinstance(result, ConfigError)
         assert f"{words} in {tmp_path}/checkpoint-000000000012.safetensors" in str(result)
-    assert names(tmp_path) == [12]
+    assert saved_samples(tmp_path) == [12]
 
 
 async def test_another_model_is_refused(tmp_path):
@@ -167,7 +157,7 @@ async def test_a_damaged_checkpoint_is_refused_by_name_and_the_one_before_is_use
     (state, _) = succeeded(await run(tmp_path, 2, after=stop_at(4)))
     assert f"{newest} is damaged" in caplog.text and f"resumes from {older}" in caplog.text
     assert_close(state.params, plain_loop(24, 6, 1))
-    assert names(tmp_path) == [12, 24]  # The spare is the good one.
+    assert saved_samples(tmp_path) == [12, 24]  # The spare is the good one.
 
 
 async def test_with_no_good_checkpoint_a_run_does_not_start_afresh_in_silence(tmp_path):
@@ -224,41 +214,8 @@ async def test_ranks_that_lose_their_quorum_save_the_last_average(tmp_path, poli
     options = {"policy": policy, "pause": lambda _: 1, "size": 60}
     _, survivor = await run(tmp_path, 2, plan, **options)
     assert isinstance(survivor, QuorumLost)
-    assert 0 < names(tmp_path)[0] <= 16
+    assert 0 < saved_samples(tmp_path)[0] <= 16
     assert succeeded(await run(tmp_path, **options))[0].samples == 120
-
-
-def train_in_format_1(folder, policy, **options):
-    """This made the stored files, with ``on_step=stop_at(3)``. It must not change."""
-    model = torch_models.network()
-    optimizer = torch_models.OPTIMIZERS["adam"](model)
-    return train(
-        *(model, optimizer, torch_models.samples(20), torch_models.squared_error),
-        batch_size=4,
-        epochs=2,
-        policy=policy,
-        scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5),
-        save_path=folder,
-        **options,
-    )
-
-
-@pytest.mark.parametrize("policy", [Sync(4), Cadence(3, outer=DiLoCo())], ids=repr)
-async def test_a_checkpoint_of_format_1_opens_whole(tmp_path, policy):
-    shutil.copytree(STORED / f"format-1-{type(policy).__name__.lower()}", tmp_path / "stored")
-    steps = []
-    resumed = await train_in_format_1(
-        tmp_path / "stored", policy, on_step=lambda worker, _: steps.append(worker.steps)
-    )
-    await train_in_format_1(tmp_path / "today", policy, on_step=stop_at(3))
-    expected = await train_in_format_1(tmp_path / "today", policy)
-    assert len(steps) == 7
-    torch.testing.assert_close(resumed.params, expected.params, rtol=0, atol=1e-9)
-
-
-def test_any_reader_of_safetensors_finds_the_weights():
-    (path,) = (STORED / "format-1-sync").glob("checkpoint-*")
-    assert safetensors.numpy.load_file(path)["model/0.weight"].shape == (8, 3)
 
 
 # Real processes
@@ -315,7 +272,7 @@ def test_a_job_killed_at_random_moments_ends_where_an_unbroken_one_does(processe
             process.kill()
         assert not any("damaged" in finish(process).stderr for process in ranks)
         torn += any(folder.glob(".partial-*"))
-    assert torn >= 3 and 0 < names(folder)[-1] < 1800
+    assert torn >= 3 and 0 < saved_samples(folder)[-1] < 1800
 
     job = processes.check(2, saving_job, str(folder), 30, 100)
     for complete, samples, params in ends(job.stdout):

@@ -5,12 +5,19 @@ import pty
 import numpy as np
 import pytest
 
-from nexus_elastic.training import Cadence
-from support.models import fit_points, linear, points, squared_error, succeeded
-
-
-def read_metrics(path):
-    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+from nexus_elastic.training import Cadence, RankTimes, Sync, open_worker
+from support.models import (
+    SGD,
+    Model,
+    fit,
+    fit_points,
+    linear,
+    order,
+    points,
+    read_metrics,
+    squared_error,
+    succeeded,
+)
 
 
 async def test_the_metrics_go_on_when_their_writer_dies(sim, tmp_path):
@@ -73,3 +80,69 @@ def test_the_bar_is_drawn_only_on_a_terminal(processes, terminal):
         while not text.endswith(b"the end"):
             text += screen.read(4096)
     assert (b"epoch 2/2 [####################] 100%" in text) == terminal
+
+
+async def test_an_update_has_the_groups_figures_and_each_ranks_times(sim, tmp_path):
+    async def main():
+        updates, outcomes = [], []
+
+        def loss_fn(model, data):
+            model.grads["w"][:] = [np.nan, 0] if data[0] == order(0, 0, 7)[3] else [3, 4]
+            return data[0]
+
+        options = {"batch_size": 1, "max_grad_norm": 1, "metrics_path": tmp_path / "m"}
+        await fit(
+            *(model := Model(w=[0.0, 0.0]), SGD(model), range(7), loss_fn),
+            pause=lambda worker: 1 + 2 * worker.comm.rank,
+            after=lambda worker, outcome: outcomes.append(outcome.update),
+            on_update=lambda worker, update: updates.append(update),
+            **options,
+        )
+        assert len(updates) == 3 and outcomes == updates[: len(outcomes)]
+        return updates
+
+    first, *others = succeeded(await sim.run(3, main))
+    assert repr(others) == repr([first] * 2)  # Two of them have had no batch in the last.
+    assert [(each.samples, each.lr, each.skipped) for each in first] == [
+        (3, (0.1,), False),
+        (6, (0.1,), True),
+        (7, (0.1,), False),
+    ]
+    assert (first[0].loss, first[0].grad_norm) == (np.mean(order(0, 0, 7)[:3]), 5)
+    times = [(each.samples, each.loading, each.computing, each.waiting) for each in first[1].ranks]
+    np.testing.assert_allclose(times, [(1, 0, 1, 4), (1, 0, 3, 2), (1, 0, 5, 0)], atol=0.05)
+    second = read_metrics(tmp_path / "m", "average")[1]
+    assert (second["grad_norm"], second["skipped"], second["lr"]) == (None, True, [0.1])
+    assert second["waiting"] == [each.waiting for each in first[1].ranks]
+
+
+async def test_the_time_that_a_rank_waits_for_its_batch_is_its_loading(mock_clock):
+    class Slow(list):
+        def __getitem__(self, index):
+            mock_clock.jump(7)
+            return super().__getitem__(index)
+
+    updates, options = [], {"batch_size": 2, "prefetch": 0}
+    await fit_points(dataset=Slow(points(4)), on_update=lambda _, x: updates.append(x), **options)
+    assert [each.ranks for each in updates] == [(RankTimes(2, 14, 0, 0),)] * 2
+
+
+@pytest.mark.parametrize("policy", [Sync(), Cadence(2)], ids=repr)
+async def test_the_programs_scalars_are_averaged_by_step_and_none_is_lost(sim, tmp_path, policy):
+    async def main():
+        options = {"batch_size": 1, "policy": policy, "metrics_path": tmp_path / "m"}
+        options["on_update"] = lambda worker, update: worker.log(samples=update.samples)
+        async with open_worker(model := Model(w=0.0), SGD(model), range(4), **options) as worker:
+            await worker.next_plan()
+            while await worker.next_batch():
+                worker.log({"by/rank": np.float32(worker.comm.rank)})
+                await worker.step(0)
+            await worker.finish()
+            worker.log(test=0.9)
+            with pytest.raises(TypeError, match="note must be one number"):
+                worker.log(note="text")
+
+    succeeded(await sim.run(2, main))
+    logs = [(each["step"], each["scalars"]) for each in read_metrics(tmp_path / "m", "log")]
+    middle = [(1, {"samples": 2, "by/rank": 0.5})] * isinstance(policy, Sync)
+    assert logs == [(0, {"by/rank": 0.5}), *middle, (2, {"samples": 4}), (2, {"test": 0.9})]

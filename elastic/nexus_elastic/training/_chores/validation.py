@@ -69,19 +69,18 @@ class _Validation:
         results: dict[int, Result] = {}
         offer: dict[str, Any] = {"results": results, "size": self._size, "failure": None}
         share = islice(self.left(), comm.rank, None, comm.size)
-        coming, until = list(islice(share, 1)), trio.current_time() + _EXCHANGE_EVERY
+        coming = list(islice(share, self._prefetcher.depth + 1))
+        until = trio.current_time() + _EXCHANGE_EVERY
         while coming and not (results and trio.current_time() > until):
-            coming += islice(share, self._prefetcher.depth + 1 - len(coming))
             key, *expected = map(self._key, coming)
             loaded = await self._prefetcher.get(key, expected)
             if isinstance(loaded, End):
                 return offer | {"size": loaded.size}
             if isinstance(loaded, Unreadable):
-                if failure := await self._prefetcher.run("diagnose", key):
-                    return offer | {"failure": tuple(failure)}
-                return offer | {"failure": tuple(loaded)}
+                failure = await self._prefetcher.run("diagnose", key) or loaded
+                return offer | {"failure": tuple(failure)}
             results[coming.pop(0)] = self._measure(loaded, key)
-            coming += islice(share, not coming)
+            coming += islice(share, 1)
             await trio.lowlevel.checkpoint()
         return offer
 

@@ -60,6 +60,9 @@ class Indexed:
                 raise ValueError("augment cannot go with an order: repeat the indices in that")
             self.size = len(self._own_order(options, 0))
 
+    def own_size(self) -> int:
+        return self.size
+
     def settings(self) -> dict[str, Any]:
         assert self._options is not None
         own = {} if self._options.order is None else {"length of the order": self.size}

@@ -72,12 +72,16 @@ class Stream:
         self._block_size = self._shuffle or _PLAIN_BLOCK
         given = () if shards.lengths is None else map(int, shards.lengths)
         self.lengths = dict(enumerate(given))  # By shard. More are learnt by reading.
-        self.size = UNKNOWN if shards.lengths is None else sum(self.lengths.values())
+        self.size = self.own_size()
         self.prepare(0)
 
     def settings(self) -> dict[str, Any]:
         count = len(self.dataset.shards)
         return {"seed": self._seed, "number of shards": count, "shuffle": self._shuffle}
+
+    def own_size(self) -> int:
+        lengths = self.lengths
+        return sum(list(lengths.values())) if len(lengths) == len(self.dataset.shards) else UNKNOWN
 
     def prepare(self, epoch: int) -> bytes:
         count = len(self.dataset.shards)
@@ -94,11 +98,11 @@ class Stream:
         indices, samples = [], []
         for place in (place for start, stop in spans for place in range(start, stop)):
             number = place // self._block_size
-            if place not in self._blocks.get(number, ()):
+            if place not in self._blocks.get(number, ()) and place < self.own_size():
                 self._blocks = {n: each for n, each in self._blocks.items() if n == number - 1}
                 self._blocks[number] = self._read_block(number)
-            if place not in self._blocks[number]:
-                return End(sum(self.lengths.values()))
+            if place not in self._blocks.get(number, ()):
+                return End(self.own_size())
             index, sample = self._blocks[number].pop(place)
             indices.append(index)
             samples.append(sample)

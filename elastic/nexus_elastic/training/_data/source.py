@@ -32,6 +32,9 @@ class Source(Protocol):
     def size(self) -> int:
         """The places in an epoch, or `UNKNOWN`."""
 
+    def own_size(self) -> int:
+        """The same, as far as this rank has found out by now."""
+
     def settings(self) -> dict[str, Any]:
         """Those that say which sample is where."""
 

@@ -178,10 +178,9 @@ class BufferAverager:
         for name, moves in self._reported.items():
             if (trend := self._trends.get(name)) is not None:
                 trend.learn(moves, self.committed[name], self._extremes.get(name))
-                if self._has_work_since_seal and trend.is_extreme(0):  # Or its news would be lost.
-                    values[name] = further(
-                        trend.direction(0) or "max", values[name], self._latest[name]
-                    )
+                if self._has_work_since_seal and (direction := trend.direction(0)):
+                    # Or a record that was set while the average was in flight would be lost.
+                    values[name] = further(direction, values[name], self._latest[name])
         self.committed = self.committed | self._merged
         self.committed_extra = self._merged_extra or self._sealed_extra
         self._put(values, self._merged_extra)
