@@ -2,7 +2,8 @@
 
 Unequal ranks: three train on the digits, and take 10, 30 and 30 ms for a batch. The policies take
 turns, and each round has another seed. Equal ranks: `Sync` and DistributedDataParallel on Gloo take
-turns in one job, on a network of 10 million parameters, and must end with the same weights.
+turns in one job, on a network of 10 million parameters, and must end with the same weights. Then
+that network is trained with Adam, and saved every ten steps.
 
 Run it with nothing else running.
 """
@@ -52,11 +53,22 @@ def compare_policies(rounds: int) -> None:
 
 
 def compare_with_ddp() -> None:
-    print("\n| Equal ranks, ms for a step | `Sync` | DDP on Gloo | Ratio |\n|---|---:|---:|---:|")
+    print("\n| Milliseconds for a step | `Sync` | DDP | Ratio | DDP with bucket views | Ratio |")
+    print("|---|---:|---:|---:|---:|---:|")
     for ranks in (2, 4):
         with tempfile.TemporaryDirectory() as folder:
-            ours, theirs = job(ranks, "ddp", f"{folder}/store")
-        print(f"| {ranks} ranks | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {ours / theirs:.2f} |")
+            ours, *peers = job(ranks, "ddp", f"{folder}/store")
+        cells = " | ".join(f"{each * 1e3:.0f} | {ours / each:.2f}" for each in peers)
+        print(f"| {ranks} ranks | {ours * 1e3:.0f} | {cells} |")
+
+
+def time_checkpoints() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        held_up, writing = job(2, "saving", folder)
+    print(
+        f"\nA checkpoint holds training up for {held_up * 1e3:.0f} ms, and takes "
+        f"{writing * 1e3:.0f} ms to write: a ratio of {held_up / writing:.2f}."
+    )
 
 
 def draw(path: str) -> None:
@@ -93,6 +105,7 @@ def main(rounds: int, plot: str | None) -> None:
     else:
         compare_policies(rounds)
         compare_with_ddp()
+        time_checkpoints()
 
 
 if __name__ == "__main__":

@@ -81,12 +81,12 @@ async def save_often(folder: str) -> None:
                 break
             if worker.steps and worker.steps % STEPS == 0:
                 gaps.append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
-            (loss := model(batch.data).sum()).backward()
+            (loss := model(batch.data).square().mean()).backward()
             await trio.sleep(0.05)
             await worker.step(loss)
         await worker.finish()
     if worker.comm.rank == 0:
-        events = map(json.loads, metrics.read_text().splitlines())
+        events = map(json.loads, (await trio.Path(metrics).read_text()).splitlines())
         writes = [each["writing"] for each in events if each["event"] == "checkpoint"]
         print(json.dumps([statistics.median(gaps), statistics.median(writes)]))
 
@@ -98,11 +98,14 @@ async def race_ddp(store: str) -> None:
 
     rank, size = (int(os.environ[f"NEXUS_TRIO_{name}"]) for name in ("RANK", "SIZE"))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    (ours, optimizer), (theirs, their_optimizer) = make(), make()
-    ddp = nn.parallel.DistributedDataParallel(theirs)
+    ours, optimizer = make()
+    peers = [
+        (nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=is_view), own)
+        for is_view, (model, own) in [(False, make()), (True, make())]
+    ]
     rows = torch.randn(BATCH * size * ROUNDS * STEPS, 1000)
     dataset = torch.utils.data.TensorDataset(rows, rows.roll(1, 1))
-    times: list[list[float]] = [[], []]
+    times: list[list[float]] = [[], [], []]
     async with training.open_worker(ours, optimizer, dataset, batch_size=BATCH) as worker:
         await worker.next_plan()
         for _ in range(ROUNDS):
@@ -115,13 +118,15 @@ async def race_ddp(store: str) -> None:
                 await worker.step(loss)
             times[0].append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
 
-            began = time.perf_counter()
-            for x, y in batches:  # It has its batches for nothing.
-                nn.functional.mse_loss(ddp(x), y).backward()
-                their_optimizer.step()
-                their_optimizer.zero_grad()
-            times[1].append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+            for (ddp, own), samples in zip(peers, times[1:], strict=True):
+                began = time.perf_counter()
+                for x, y in batches:  # It has its batches for nothing.
+                    nn.functional.mse_loss(ddp(x), y).backward()
+                    own.step()
+                    own.zero_grad()
+                samples.append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
+    for ddp, _ in peers:
+        torch.testing.assert_close(ours.state_dict(), ddp.module.state_dict())
     dist.destroy_process_group()
     if rank == 0:
         print(json.dumps([statistics.median(each) / STEPS for each in times]))

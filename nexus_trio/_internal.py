@@ -14,7 +14,7 @@ from ._node import Epoch, Node, open_node
 from ._schedule.interpreter import run_schedule
 from ._schedule.reduction import Reduction, unify_nans
 from ._schedule.steps import NOTHING, SCRATCH, Copy, Recv, Reduce, Region, Schedule, Send, Step
-from ._shared import is_shared
+from ._shared import is_shared, shared_scratch
 from ._site import has_crashed, new_token
 from ._startup.results import keep_result, keeps_results, recall_result
 from ._ungrouped import leaves_of
@@ -58,6 +58,7 @@ __all__ = [
     "recall_result",
     "repeat",
     "run_schedule",
+    "shared_scratch",
     "sleep_awake",
     "take_apart",
     "unify_nans",

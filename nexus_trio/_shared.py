@@ -25,6 +25,17 @@ def shared_zeros(comm: Communicator, shape: int | Sequence[int], dtype: DTypeLik
         TypeError: If `dtype` is neither a number nor bool.
         trio.ClosedResourceError: If `comm` is closed.
     """
+    return _allocate(comm, shape, dtype, is_inherited=True)
+
+
+def shared_scratch(comm: Communicator, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+    """As `shared_zeros`, but a fork does not pay for a copy: the child may find zeros."""
+    return _allocate(comm, shape, dtype, is_inherited=False)
+
+
+def _allocate(
+    comm: Communicator, shape: int | Sequence[int], dtype: DTypeLike, *, is_inherited: bool
+) -> Array:
     if not hasattr(comm, "open_call"):
         raise TypeError(f"the first argument must be a communicator, not {type(comm).__name__}")
     plain = np.zeros(shape, dtype)  # It checks both, and takes no memory until it is used.
@@ -32,7 +43,7 @@ def shared_zeros(comm: Communicator, shape: int | Sequence[int], dtype: DTypeLik
     if isinstance(comm, Group):
         comm.check_open()
         for peer in comm.others if plain.nbytes else ():
-            if (memory := peer.driver.allocate_shared(plain.nbytes)) is not None:
+            if (memory := peer.driver.allocate_shared(plain.nbytes, is_inherited)) is not None:
                 _allocations[id(memory)] = memory
                 return memory.view(plain.dtype).reshape(plain.shape)
     return plain

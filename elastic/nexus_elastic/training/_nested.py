@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio.lowlevel import as_array, is_tensor, to_tensor
+from nexus_trio.lowlevel import Array, as_array, is_tensor, to_tensor
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
@@ -35,9 +35,15 @@ def copy_arrays(value: Any) -> Any:
     return map_leaves(_copy_array, value)
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: Any, copy_array: Callable[[Array], Array] = np.ndarray.copy) -> Any:
     """A copy of a state that shares nothing with it, and has all its tensors on the host."""
-    return map_leaves(_snapshot, value)
+
+    def copy_leaf(leaf: Any) -> Any:
+        if is_tensor(leaf):
+            return to_tensor(copy_array(as_array(on_host(leaf))))
+        return copy_array(leaf) if isinstance(leaf, np.ndarray) else copy.deepcopy(leaf)
+
+    return map_leaves(copy_leaf, value)
 
 
 def on_host(value: Any) -> Any:
@@ -49,12 +55,6 @@ def _copy_array(leaf: Any) -> Any:
     if is_tensor(leaf):
         return leaf.clone()
     return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
-
-
-def _snapshot(leaf: Any) -> Any:
-    if is_tensor(leaf):  # numpy asks for huge pages, which halves the time of a large copy.
-        return to_tensor(as_array(on_host(leaf)).copy())
-    return copy.deepcopy(leaf)
 
 
 def stack(samples: list[Any]) -> Any:

@@ -138,6 +138,7 @@ async def open_worker(
         elif folder is not None:
             await in_thread(folder.claim, training.session)
         stack.callback(training.schedule.note_use)
+        stack.callback(training.model.offer_places, {})
         stack.enter_context(training.optimizer.reserved())
         if folder is not None:
             signals.install()

@@ -236,6 +236,7 @@ class Rounds:
             loss=sum(each.loss * each.weight for each in work if each.weight),
             wishes=Wishes(self._is_asked, requests.stop, requests.for_good, wants_save),
             gradients=run.averager.seal(),
+            scale=run.averager.scale,
             buffers=buffers,
             extra=extra,
             rates=run.optimizer.rates(),

@@ -143,9 +143,10 @@ class LinkDriver:
         if self._lender is not None:
             self._lender.revoke(head)
 
-    def allocate_shared(self, nbytes: int) -> Array | None:
+    def allocate_shared(self, nbytes: int, is_inherited: bool) -> Array | None:
         """Zeroed bytes that the link could lend, if it has any."""
-        return self._lender.allocate_shared(nbytes) if self._lender and self._writing else None
+        lender = self._lender if self._writing else None
+        return lender.allocate_shared(nbytes, is_inherited) if lender else None
 
     # Sending
 

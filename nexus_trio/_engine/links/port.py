@@ -11,7 +11,7 @@ from ..._transport import Link
 class NativeLink(Link, Protocol):
     """A `Link` that is written in C, as `_schedule/link.h` describes.
 
-    One that can lend memory also has ``allocate_shared(nbytes)``, and ``has_lent(head)`` and
+    One that can lend memory also has ``allocate_shared``, and ``has_lent(head)`` and
     ``revoke(head)`` for the loans of the frames with that head. It is lent nothing until its
     capsule has been asked for. From then on its `release` returns True for a revoked frame.
     """

@@ -1,4 +1,5 @@
 import copy
+import os
 
 import pytest
 
@@ -258,3 +259,42 @@ def test_batches_are_moved_to_the_models_device():
     batch = {"x": (torch.ones(2), torch.ones(2).numpy()), "name": "rows"}
     moved = TorchModel(model).place(batch)
     assert [each.device.type for each in moved["x"]] == ["meta"] * 2 and moved["name"] == "rows"
+
+
+def test_large_gradients_are_summed_in_shared_memory_that_no_fork_has_to_copy(processes):
+    """They are moved there during the backward pass, also where they accumulate."""
+
+    async def main(batch_size):
+        import torch
+
+        from nexus_elastic.training import Sync, open_worker
+        from nexus_trio._internal import is_shared
+        from support.torch_models import plain_loop, samples, squared_error
+
+        def make():
+            torch.manual_seed(0)
+            sizes = [(3, 800), (800, 800), (800, 1)]
+            model = torch.nn.Sequential(*(torch.nn.Linear(*each) for each in sizes)).double()
+            return model, torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+        (model, optimizer), (reference, _) = pair = make(), make()
+        options = {"batch_size": batch_size, "epochs": 2, "policy": Sync(8)}
+        moved = 0
+        async with open_worker(model, optimizer, samples(27), **options) as worker:
+            while await worker.next_plan():
+                while batch := await worker.next_batch():
+                    for _ in range(2):
+                        ((loss := squared_error(model, batch.data)) / 2).backward()
+                    if is_shared(gradient := model[1].weight.grad.numpy()):
+                        moved += 1
+                        if not (child := os.fork()):
+                            os._exit(int(gradient.any()))
+                        assert gradient.any() and os.waitpid(child, 0)[1] == 0
+                    await worker.step(loss)
+        plain_loop(*pair[1], samples(27), 8, 2)
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-12)
+        squared_error(model, samples(1)[0]).backward()
+        assert moved > 3 and not is_shared(model[1].weight.grad.numpy())
+
+    for ranks, batch_size in ((2, 4), (3, 2)):
+        processes.check(ranks, main, batch_size)

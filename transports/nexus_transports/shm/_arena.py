@@ -34,11 +34,15 @@ class Arena:
         self._free = [(0, len(self.memory))]  # The start and the stop of each gap, in order.
         # A finalizer may run in any thread, and in the middle of `allocate`. So it only adds here.
         self._freed: deque[tuple[int, int]] = deque()
+        self._inherited: dict[int, int] = {}  # The stop of each such array, by its start.
         self._lock = threading.Lock()
         _arenas.add(self)
 
-    def allocate(self, nbytes: int) -> Array | None:
-        """Zeros, whose memory goes back to the kernel when they and all their views are freed."""
+    def allocate(self, nbytes: int, is_inherited: bool) -> Array | None:
+        """Zeros, whose memory goes back to the kernel when they and all their views are freed.
+
+        A forked child gets a copy if the array `is_inherited`, and otherwise zeros.
+        """
         size = nbytes + -nbytes % mmap.PAGESIZE
         with self._lock:
             while self._freed:
@@ -49,15 +53,18 @@ class Arena:
                     break
             else:
                 return None
+        if is_inherited:
+            self._inherited[start] = start + size
         array = np.frombuffer(self.memory, np.uint8, nbytes, start)
         weakref.finalize(array, self._give_back, start, size).atexit = False
         return array
 
     def take_snapshot(self) -> Snapshot:
-        return Snapshot(self.memory, self._descriptor, self._offset)
+        return Snapshot(self.memory, self._descriptor, self._offset, dict(self._inherited))
 
     def _give_back(self, start: int, size: int) -> None:
         if self in _arenas:  # In a forked child it is no longer the file's memory.
+            self._inherited.pop(start, None)
             self.memory.madvise(mmap.MADV_REMOVE, start, size)
             self._freed.append((start, start + size))
 

@@ -57,20 +57,24 @@ def map_memory(descriptor: int, *, writable: bool, offset: int = 0) -> mmap.mmap
 
 
 class Snapshot:
-    """A private copy of a mapping of a file from `offset` on. The file's holes take no memory."""
+    """A private copy of a mapping of a file from `offset` on. The file's holes take no memory.
 
-    def __init__(self, memory: mmap.mmap, descriptor: int, offset: int) -> None:
+    Only the `parts` are copied, which have their stop by their start, and the rest is zeros.
+    """
+
+    def __init__(
+        self, memory: mmap.mmap, descriptor: int, offset: int, parts: dict[int, int]
+    ) -> None:
         self._original, self._size = _address_of(memory), len(memory)
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         self._copy = _checked(_libc.mmap(None, self._size, protection, flags, -1, 0))
-        stop = offset
-        with suppress(OSError):  # There is no more data.
-            while True:
-                start = os.lseek(descriptor, stop, os.SEEK_DATA)
-                stop = os.lseek(descriptor, start, os.SEEK_HOLE)
-                at = start - offset
-                ctypes.memmove(self._copy + at, self._original + at, stop - start)
+        for at, end in parts.items():
+            with suppress(OSError):  # There is no more data.
+                while (at := os.lseek(descriptor, offset + at, os.SEEK_DATA) - offset) < end:
+                    stop = min(os.lseek(descriptor, offset + at, os.SEEK_HOLE) - offset, end)
+                    ctypes.memmove(self._copy + at, self._original + at, stop - at)
+                    at = stop
 
     def replace_original(self) -> None:
         flags = _MREMAP_MAYMOVE | _MREMAP_FIXED

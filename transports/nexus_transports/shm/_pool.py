@@ -40,7 +40,7 @@ class Pool:
             raise OSError("this rank has too many shared-memory links")
         self._unpromised -= slots
 
-    def allocate(self, nbytes: int) -> Array | None:
+    def allocate(self, nbytes: int, is_inherited: bool) -> Array | None:
         """Zeroed bytes that peers can read where they lie, or None if there is no room for them."""
         if self._arena is None and (size := arena_size()):
             offset = len(self._memory) + -len(self._memory) % mmap.PAGESIZE
@@ -52,4 +52,4 @@ class Pool:
                 return None
             struct.pack_into("=Q", self._memory, 0, offset + size)
             self.slots.set_arena(self._arena.memory, offset)
-        return None if self._arena is None else self._arena.allocate(nbytes)
+        return None if self._arena is None else self._arena.allocate(nbytes, is_inherited)

@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,11 +70,15 @@ class Folder:
     def claim(self, session: str) -> None:
         """Raises `ConfigError` if another run is using it."""
         try:
-            check_free(self.path, session)  # At once, though that run may be writing.
-            with self._lock():
-                self._claim = Claim(self.path, session)
-                stamps = map(file_format.read_stamp, list_checkpoints(self.path).values())
-                self._sessions = {session, *(each.session for each in stamps if each)}
+            for tries in itertools.count(1):
+                with suppress(BlockingIOError), self._lock(waits=False):
+                    self._claim = Claim(self.path, session)
+                    stamps = map(file_format.read_stamp, list_checkpoints(self.path).values())
+                    self._sessions = {session, *(each.session for each in stamps if each)}
+                    return
+                time.sleep(0.01)
+                if tries % 100 == 0:  # It is a write, which may be another run's and never end.
+                    check_free(self.path, session)
         except OSError as error:
             raise ConfigError(f"save_path must be a folder that can be written: {error}") from None
 

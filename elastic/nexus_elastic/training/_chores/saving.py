@@ -14,8 +14,8 @@ from nexus_trio import Communicator
 
 from .._checkpoints.file_format import Stamp
 from .._checkpoints.folder import Folder
+from .._checkpoints.staging import Staging
 from .._errors import TrainingError
-from .._nested import snapshot
 from .._progress import RoundReport
 from .._reporting.reporter import Reporter, timestamp
 from .._run import Run
@@ -42,6 +42,7 @@ class Saver:
         self._run = run
         self._folder = folder
         self._thread = thread
+        self._staging = Staging()
         self._folders: dict[int, str | None] = {}  # By member.
         self._write: _Write | None = None  # The latest, until it has been reported.
         self._saved_at = trio.current_time()
@@ -101,13 +102,14 @@ class Saver:
 
     async def _begin_write(self, *, is_last: bool = False, unless_newer: bool = False) -> None:
         run, began = self._run, timestamp()
-        await self._finish_write()  # So that there is never more than one copy.
+        while self._write is not None:  # There is only one copy.
+            await self._finish_write()
         if names := run.model.newcomers():
             raise TrainingError(
                 f"{names[0]} has come into the model's state after the run began, and would not "
                 "be saved. Run one batch through the model before it is trained."
             )
-        stamp, state = self._stamp(is_last=is_last), snapshot(run.checkpoint())
+        stamp, state = self._stamp(is_last=is_last), self._staging.copy(run.checkpoint())
         outcome = self._thread.submit(self._save, stamp, state, unless_newer)
         self._write = _Write(began, timestamp() - began, outcome)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from nexus_trio.lowlevel import Array, as_array, to_tensor
 
 from .._nested import map_leaves, snapshot
 from .names import unwrapped
+
+_WORTH_MOVING = 2**17  # Bytes. The allocator keeps smaller blocks by itself.
 
 
 class TorchModel:
@@ -51,6 +54,10 @@ class TorchModel:
             for each in module.modules()
             if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) and each.max_norm
         }
+        self._hooks: list[Any] = []
+        # glibc hands a large block back to the kernel at once, unless it has freed a larger one of
+        # up to 32 MiB before. That would double the time of a backward pass.
+        np.empty(31 * 2**20, np.uint8)
         self.renormed = [name for name, each in self.tensors.items() if id(each) in limited]
 
     def _tensor(self, name: str) -> Any:
@@ -95,6 +102,16 @@ class TorchModel:
     def newcomers(self) -> list[str]:
         return [key for key in self.module.state_dict() if unwrapped(key) not in self._keys]
 
+    def offer_places(self, places: Mapping[str, Array]) -> None:
+        """Each gradient is moved there as soon as it is made, while it is in the cache. Its memory
+        then serves the next one, where all together would be faulted in anew at every step."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        for name, array in places.items():
+            param, place = self.tensors[name], to_tensor(array)
+            if param.requires_grad and array.nbytes >= _WORTH_MOVING and _fits(param, place):
+                self._hooks.append(param.register_post_accumulate_grad_hook(partial(_move, place)))
+
     def take_gradients(self) -> dict[str, Array]:
         taken = {}
         for name, param in self.tensors.items():
@@ -108,7 +125,7 @@ class TorchModel:
     def put_gradients(self, gradients: Mapping[str, Array]) -> None:
         for name, array in gradients.items():
             param, gradient = self.tensors[name], to_tensor(array)
-            if param.dtype == gradient.dtype and param.is_cpu and param.is_contiguous():
+            if _fits(param, gradient):
                 param.grad = gradient
             else:
                 param.grad = torch.empty_like(param)
@@ -139,6 +156,16 @@ class TorchModel:
             return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
         return map_leaves(move, data)
+
+
+def _fits(param: Any, gradient: Any) -> bool:
+    return bool(param.dtype == gradient.dtype and param.is_cpu and param.is_contiguous())
+
+
+def _move(place: Any, param: Any) -> None:
+    gradient = param.grad
+    if gradient is not None and gradient.layout == torch.strided and not gradient.requires_grad:
+        param.grad = place if gradient is place else place.copy_(gradient)
 
 
 def _real(tensor: Any) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from nexus_collectives import all_reduce
-from nexus_trio import Communicator, shared_zeros
+from nexus_trio import Communicator
+from nexus_trio._internal import shared_scratch
 from nexus_trio.lowlevel import Array, named_dtype
 
 
@@ -19,7 +20,7 @@ class Flat:
     def __init__(self, arrays: Mapping[str, Array], comm: Communicator | None = None) -> None:
         wide = any(each.itemsize > 4 for each in arrays.values())
         layout = sum(each.size for each in arrays.values()), "f8" if wide else "f4"
-        self.array = np.zeros(*layout) if comm is None else shared_zeros(comm, *layout)
+        self.array = np.zeros(*layout) if comm is None else shared_scratch(comm, *layout)
         self.parts: dict[str, Array] = {}
         start = 0
         for name, each in arrays.items():

@@ -27,6 +27,8 @@ def weights(steps: Sequence[int], gamma: float) -> list[float]:
 
 
 class ParameterAverager:
+    scale = 0.0
+
     def __init__(self, model: Model, optimizer: Optimizer, policy: Local, *, bf16: bool) -> None:
         self._model = model
         self._optimizer = optimizer

@@ -12,6 +12,10 @@ from .._progress import RoundReport
 class Averager(Protocol):
     """A policy's arithmetic."""
 
+    @property
+    def scale(self) -> float:
+        """As in `RoundReport`."""
+
     def absorb(self, weight: float) -> float | None:
         """Take in the gradients of one batch. If that updates the model, return their norm."""
 
