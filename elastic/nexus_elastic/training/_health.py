@@ -12,7 +12,7 @@ from ._models.protocols import is_sound
 from ._policy import Local
 from ._progress import RoundReport
 from ._run import Run
-from ._skips import Blame
+from ._skips import Blame, Skips
 
 logger = logging.getLogger("nexus_trio")
 
@@ -84,10 +84,14 @@ def note_update(
             )
 
 
-def check_learning(run: Run, reports: Sequence[RoundReport]) -> None:
-    """After the commit."""
+def all_skips(run: Run, reports: Sequence[RoundReport]) -> list[Skips]:
+    """After the commit: each rank's, or under `Sync` the group's."""
     is_local = isinstance(run.options.policy, Local)
-    everyone = [each.skips for each in reports] if is_local else [run.skips]
+    return [each.skips for each in reports] if is_local else [run.skips]
+
+
+def check_learning(run: Run, reports: Sequence[RoundReport]) -> None:
+    everyone = all_skips(run, reports)
     has_learnt = any(each.has_learnt for each in everyone)
     for skips in everyone:
         if skips.is_hopeless(run.options.max_skips, is_end=run.is_at_end, has_learnt=has_learnt):

@@ -146,8 +146,14 @@ async def open_worker(
             yield worker
         if signals.ending is not None:
             await saver.save_alone()
-            training.drop_local_work()
-            raise Preempted(signals.ending, training.result())
+            raise _preempted(training, signals.ending)
+    if signals.ending is not None:  # It has come while this rank was leaving.
+        raise _preempted(training, signals.ending)
+
+
+def _preempted(run: Run, signal: int) -> Preempted:
+    run.drop_local_work()
+    return Preempted(signal, run.result())
 
 
 @asynccontextmanager

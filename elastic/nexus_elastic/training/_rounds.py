@@ -223,7 +223,7 @@ class Rounds:
 
     def _report(self, kept: Spans) -> RoundReport:
         run, work, requests, feed = self._run, self._share.work, self.requests, self._feed
-        wants_save, requests.save = requests.save or self._chores.saver.is_time, False
+        wants_save, requests.save = requests.save or self._chores.wants_save, False
         buffers, extra = run.buffers.seal()
         batches, logs = self._reporter.take_notes()
         report = RoundReport(

@@ -287,3 +287,19 @@ async def test_a_simulated_crash_saves_nothing(sim, tmp_path):
         1, lambda: fit_points(batch_size=2, pause=lambda _: 1, save_path=tmp_path)
     )
     assert isinstance(result, Crashed) and saved_samples(tmp_path) == []
+
+
+@pytest.mark.parametrize("policy", [Sync(), Cadence(1), Async(anchor=1)], ids=repr)
+async def test_a_checkpoint_that_is_put_off_is_written_later_with_a_joiner_too(
+    sim, tmp_path, policy
+):
+    def pause(worker):
+        if 2 < sim.now < 3:
+            worker.request_save()
+        return 1
+
+    sim.join(at=3.5)
+    options = {"batch_size": 1, "policy": policy, "save_path": tmp_path, "pause": pause}
+    dataset = poisoned(order(0, 0, 40)[2:16], 40)
+    succeeded(await sim.run(2, lambda: fit_points(dataset=dataset, **options)))
+    assert 16 < saved_samples(tmp_path)[0] < 30

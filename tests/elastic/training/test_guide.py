@@ -10,7 +10,14 @@ from support.lazy import torch
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments"), [("managed", ()), ("cooperative", ()), ("overlapping", (Async(),)), ("with_an_average", ()), ("validated", ())]
+    ("name", "arguments"),
+    [
+        ("managed", ()),
+        ("cooperative", ()),
+        ("overlapping", (Async(),)),
+        ("with_an_average", ()),
+        ("validated", ()),
+    ],
 )
 async def test_each_loop_learns_the_sum(tmp_path, name, arguments):
     (script,) = write_files("training.md", tmp_path)

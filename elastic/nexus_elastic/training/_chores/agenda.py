@@ -16,6 +16,7 @@ from nexus_trio import Communicator
 
 from .._data.ledger import Spans
 from .._data.prefetch import Prefetcher
+from .._health import all_skips
 from .._progress import Progress, RoundReport
 from .._reporting.reporter import Logs, Reporter
 from .._run import Run
@@ -65,19 +66,22 @@ class Chores:
         if not before.stopping:
             self._newcomers |= {r.member for r in reports if before.seat(r.member) is None}
         self._compares |= is_new_epoch or bool(self._newcomers)
-        self._saves |= any(
+        self._saves = any(
             each.wishes.save
             or (after.steps // n > before.steps // n if (n := each.save_every) else is_new_epoch)
             for each in reports
             if each.folder
         )
         # While updates are skipped the model may be ruined, and must push out no good checkpoint.
-        is_local = any(each.norms for each in reports)
-        everyone = [each.skips for each in reports] if is_local else [self._run.skips]
-        self._is_skipping = any(each.bad for each in everyone)
+        self._is_skipping = any(each.bad for each in all_skips(self._run, reports))
         if not (after.stopping or is_new_epoch):
             self._unreadable = [(r.member, r.unreadable) for r in reports if r.unreadable]
         self.saver.note_round(reports)
+
+    @property
+    def wants_save(self) -> bool:
+        """One that has been put off is asked for again, since a joiner would not know of it."""
+        return self._saves or self.saver.is_time
 
     @property
     def _evaluates(self) -> bool:

@@ -1,13 +1,23 @@
-"""The files in stored/ were written by the release 6b68ca3, and must open for ever."""
+"""The files in stored/ come from the first code with their format, and must open for ever."""
 
 import shutil
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from nexus_elastic.training import Cadence, DiLoCo, Sync, load_weights, open_worker, train
+from nexus_elastic.training import (
+    Cadence,
+    DiLoCo,
+    Shards,
+    Sync,
+    Validation,
+    load_weights,
+    open_worker,
+    train,
+)
 from nexus_elastic.training._checkpoints import file_format
 from nexus_elastic.training._data.order import LARGEST_TABLE
 from nexus_elastic.training._nested import map_leaves
@@ -116,3 +126,34 @@ def test_its_weights_load_for_inference():
     load_weights(model := torch_models.network(), STORED / "format-1-sync")
     (path,) = (STORED / "format-1-sync").glob("checkpoint-*")
     assert model[0].weight.tolist() == safetensors.numpy.load_file(path)["model/0.weight"].tolist()
+
+
+async def train_in_format_2(folder, **options):
+    """This made stored/format-2, with ``on_step=stop_at(5)``. It must not change."""
+    model, rows = torch_models.stateful_network(), torch_models.samples(30)
+    optimizer, state = torch_models.OPTIMIZERS["adam"](model), {"losses": deque(maxlen=3)}
+    result = await train(
+        *(model, optimizer, Shards([rows[:13], rows[13:]], iter, shuffle=8)),
+        torch_models.squared_error,
+        batch_size=4,
+        max_steps=12,
+        scheduler=lambda total: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total),
+        scaler=torch.amp.GradScaler("cpu"),
+        state=state,
+        on_update=lambda worker, update: state["losses"].append(update.loss),
+        validation=Validation(rows[:5], torch_models.squared_error, every=2),
+        save_path=folder,
+        keep=1,
+        **options,
+    )
+    return model.state_dict(), list(state["losses"]), [each.metrics for each in result.validations]
+
+
+async def test_a_checkpoint_of_format_2_opens_whole(tmp_path):
+    shutil.copytree(STORED / "format-2", tmp_path / "stored")
+    steps = []
+    resumed = await train_in_format_2(tmp_path / "stored", on_step=lambda *_: steps.append(0))
+    assert len(steps) == 7
+    torch.testing.assert_close(
+        resumed, await train_in_format_2(tmp_path / "new"), rtol=0, atol=1e-6
+    )
