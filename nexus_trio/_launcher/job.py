@@ -17,7 +17,7 @@ from .._printable import printable
 from .._security.key import cluster_key, new_key
 from .._witness import RESPAWNS, VARIABLE
 from .environment import environments
-from .exits import Exit, ExitLog, Standing
+from .exits import Exit, ExitLog, Fate, Standing
 from .hosts import Hosts, open_hosts
 from .output import STDERR, STDOUT, Console, Relay
 from .processes import ProcessGroup, describe_exit
@@ -241,11 +241,11 @@ class Job:
             if not outsider:
                 self._between_runs[number] = standing.stage == "over"
             between = self._between_runs.get(number, False)
-            fate = self._exit_log.judge(
-                code, standing, outsider=outsider, ending=ending, between_runs=between
-            )
-            if is_preempted and not ending:
-                fate = "left"
+            fate: Fate = "left"
+            if ending or not is_preempted:
+                fate = self._exit_log.judge(
+                    code, standing, outsider=outsider, ending=ending, between_runs=between
+                )
             exit = Exit(
                 number, rank.name, how, code, fate, outsider, rank.process.pid, socket.gethostname()
             )

@@ -90,11 +90,10 @@ def all_skips(run: Run, reports: Sequence[RoundReport]) -> list[Skips]:
     return [each.skips for each in reports] if is_local else [run.skips]
 
 
-def check_learning(run: Run, reports: Sequence[RoundReport]) -> None:
-    everyone = all_skips(run, reports)
+def check_learning(run: Run, everyone: Sequence[Skips]) -> None:
     has_learnt = any(each.has_learnt for each in everyone)
     for skips in everyone:
-        if skips.is_hopeless(run.options.max_skips, is_end=run.is_at_end, has_learnt=has_learnt):
+        if skips.is_hopeless(run.options.max_skips, is_end=run.is_done, has_learnt=has_learnt):
             run.is_fit_to_save = False  # A resume would begin after the samples that were skipped.
             raise TrainingError(skips.explain(), samples=join_blames(skips.blames).indices)
 

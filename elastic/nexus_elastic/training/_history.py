@@ -46,5 +46,7 @@ class History:
     def has_run_out_of_patience(self) -> bool:
         if self.rules is None or self.rules.patience is None:
             return False
-        since = max((each.samples for each in self.records(self.rules.min_delta)), default=-1)
+        if not (records := self.records(self.rules.min_delta)):  # No metric has been a number yet.
+            return False
+        since = records[-1].samples
         return sum(each.samples > since for each in self._monitored()) >= self.rules.patience

@@ -1,6 +1,7 @@
 """Samples, batches and states are arrays inside dicts, lists and tuples. This walks them."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def copy_arrays(value: Any) -> Any:
-    """New containers, with a copy of each array. Other leaves are shared."""
+    """New containers and dataclasses, with a copy of each array. Other leaves are shared."""
     return map_leaves(_copy_array, value)
 
 
@@ -52,6 +53,10 @@ def on_host(value: Any) -> Any:
 
 
 def _copy_array(leaf: Any) -> Any:
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        leaf = copy.copy(leaf)
+        for field in dataclasses.fields(leaf):
+            object.__setattr__(leaf, field.name, copy_arrays(getattr(leaf, field.name, None)))
     if is_tensor(leaf):
         return leaf.clone()
     return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf

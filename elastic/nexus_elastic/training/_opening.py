@@ -206,7 +206,7 @@ async def _open_rounds(
     run.model.clear_gradients()
     with ungrouped(deeply=False):
         async with trio.open_nursery() as nursery:
-            rounds = Rounds(world, run, Feed(run, training), chores, reporter, nursery)
+            rounds = Rounds(world, run, Feed(run, training), chores, reporter, signals, nursery)
             worker = Worker(world, run, rounds, saver, reporter, signals, config)
             nursery.start_soon(worker._save_when_told_to_end)
             try:

@@ -104,6 +104,10 @@ class Progress(msgspec.Struct, frozen=True):
         """The position in the schedule."""
         return self.ledger.epoch * self.steps_per_epoch + self.ledger.offset // self.unit
 
+    @property
+    def is_final(self) -> bool:
+        return self.stopped and self.for_good
+
     def seat(self, member: int) -> Seat | None:
         return next((each for each in self.seats if each.member == member), None)
 

@@ -22,10 +22,11 @@ from ._reporting.reporter import Reporter, timestamp
 from ._reporting.stopwatch import Stopwatch
 from ._requests import Requests
 from ._run import Run
-from ._share import Share, suspects
+from ._signals import Signals
 from ._skips import Blame
 from ._task import Task
 from ._values import Batch, RankTimes, Update
+from ._workload import Workload, suspects
 
 _decode = msgspec.msgpack.Decoder(RoundReport).decode
 
@@ -46,31 +47,36 @@ class Rounds:
         feed: Feed,
         chores: Chores,
         reporter: Reporter,
+        signals: Signals,
         nursery: trio.Nursery,
     ) -> None:
         self.requests = Requests(world, run)
         self.on_update: Callable[[Update], object] | None = None
         self.last_update: Update | None = None
-        self.is_terminated = False
         self._world = world
         self._run = run
         self._options = run.options
         self._feed = feed
         self._chores = chores
         self._reporter = reporter
+        self._signals = signals
         self._nursery = nursery
         self._me = world.comm.members[world.comm.rank].id
-        self._share = Share(run, self._me)
+        self._workload = Workload(run, self._me)
         self._stopwatch = Stopwatch()
         self._began = 0.0  # When the batch in flight was asked for.
         self._averaging = 0.0
         self._flight: Task[Exchange] | None = None  # An exchange during which training goes on.
         self._task: Task[bool] | None = None  # An average or a chore, for which the program waits.
-        self._scope = trio.CancelScope()  # Within `_task`.
+        self._scope = trio.CancelScope()  # Within `_task`, or around a load.
 
     @property
     def epoch(self) -> int:
         return self._run.progress.ledger.epoch
+
+    @property
+    def is_terminated(self) -> bool:
+        return self._signals.ending is not None
 
     @property
     def is_over(self) -> bool:
@@ -82,7 +88,7 @@ class Rounds:
 
     @property
     def has_batch(self) -> bool:
-        return bool(self._share.queue) and not self.is_stopping
+        return bool(self._workload.queue) and not self.is_stopping
 
     @property
     def has_failed(self) -> bool:
@@ -92,12 +98,13 @@ class Rounds:
         if self._run.has_joined:  # The others are waiting for its first report.
             await self.advance()
         else:
-            self._share.take_seat(())
+            self._workload.take_seat(())
             self._reporter.started()
+            if self._run.is_over:
+                await self._feed.check_finished_run()
 
-    def terminate(self) -> None:
-        """Wait for the others no longer, and keep the run as it is."""
-        self.is_terminated = True
+    def stop_waiting(self) -> None:
+        """For the others or for a batch, once it `is_terminated`."""
         self._scope.cancel()
 
     # Batches
@@ -105,12 +112,17 @@ class Rounds:
     async def load(self) -> Batch | None:
         """The next batch of the share, or None if there has been nothing to train on."""
         self._began = self._stopwatch.switch("loading")
+        batch = None
         try:
-            key, batch = await self._feed.get(self._share.upcoming)
+            with trio.CancelScope() as self._scope:
+                key, batch = await self._feed.get(self._workload.upcoming)
+        except Exception:
+            if not self.is_terminated:  # Or else the signal has killed the loader's workers.
+                raise
         finally:
             self._stopwatch.switch(None)
         if batch is None:
-            self._share.queue = ()  # The group deals it again, once it has heard why.
+            self._workload.queue = ()  # The group deals it again, once it has heard why.
             if self._feed.unreadable:
                 self.requests.ask_for_average()
             return None
@@ -134,14 +146,14 @@ class Rounds:
             run.model.clear_gradients()
         run.buffers.end_batch(is_good=bool(weight) and math.isfinite(loss))
         seconds = self._stopwatch.switch(None) - self._began
-        self._share.record(batch.indices, weight, loss, seconds, norm)
+        self._workload.record(batch.indices, weight, loss, seconds, norm)
         self._reporter.note_batch(seconds)
         if is_local and batch.indices:
             indices = () if norm is not None and is_sound(norm) else batch.indices
             culprit = health.blame(run, self._world.comm, indices)
             health.note_update(run, norm, loss, scale, culprit, warns=True)
             if run.skips.is_hopeless(self._options.max_skips, is_end=False, has_learnt=True):
-                self._share.queue = ()  # So that it reports this, before a good batch hides it.
+                self._workload.queue = ()  # So that it reports this, before a good batch hides it.
                 self.requests.ask_for_average()
 
     def abandon_batch(self) -> None:
@@ -153,7 +165,7 @@ class Rounds:
 
     async def advance(self) -> bool:
         """Do the averaging that is due, and return whether the model has taken any in."""
-        if self._must_wait or self._is_flight_due:
+        if not self.is_terminated and (self._must_wait or self._is_flight_due):
             self._task = Task(self._nursery, self._advance)
         return await self.settle()
 
@@ -179,7 +191,7 @@ class Rounds:
             await task.ended.wait()
         finally:
             self._stopwatch.switch(None)
-        applied, self._task = task.result(), None
+        applied, self._task = not self.is_terminated and task.result(), None
         return applied
 
     async def _do_chores(self, stage: Stage) -> bool:
@@ -204,7 +216,7 @@ class Rounds:
         if self._flight is not None:
             return self._flight.ended.is_set()
         is_async = isinstance(self._options.policy, Async)
-        return is_async and len(self._share.work) >= self._share.quota
+        return is_async and len(self._workload.work) >= self._workload.quota
 
     async def _advance(self) -> bool:
         applied, epoch = False, self.epoch
@@ -217,12 +229,12 @@ class Rounds:
                 began = trio.current_time()
                 applied |= self._commit(await self._exchange(self._report(())), began)
             elif self._is_flight_due:
-                report = self._report(self._share.queue)
+                report = self._report(self._workload.queue)
                 self._flight = Task(self._nursery, self._exchange, report)
         return applied
 
     def _report(self, kept: Spans) -> RoundReport:
-        run, work, requests, feed = self._run, self._share.work, self.requests, self._feed
+        run, work, requests, feed = self._run, self._workload.work, self.requests, self._feed
         wants_save, requests.save = requests.save or self._chores.wants_save, False
         buffers, extra = run.buffers.seal()
         batches, logs = self._reporter.take_notes()
@@ -269,7 +281,7 @@ class Rounds:
             await run.buffers.reduce(comm, reports)
             if is_sound(measure := await run.averager.reduce(comm, reports)):
                 return Exchange(reports, measure)
-            own = health.blame(run, comm, suspects(self._share.work[: report.steps]))
+            own = health.blame(run, comm, suspects(self._workload.work[: report.steps]))
             offer = [own.text, own.indices] if run.averager.is_at_fault() else None
             blames = [Blame(*each) for each in await all_gather_values(comm, offer) if each]
             return Exchange(reports, measure, health.join_blames(blames))
@@ -285,7 +297,7 @@ class Rounds:
     def _commit(self, exchange: Exchange, began: float) -> bool:
         if self.is_terminated:  # The last checkpoint is being written.
             return False
-        run, comm, share, reports = self._run, self._world.comm, self._share, exchange.reports
+        run, comm, workload, reports = self._run, self._world.comm, self._workload, exchange.reports
         before, own = run.progress, reports[comm.rank]
         health.check_data(run, comm, reports)
         update = None
@@ -294,18 +306,18 @@ class Rounds:
             self._stopwatch.switch("computing")
             update = self.last_update = self._apply(exchange)
             self._stopwatch.switch("waiting")
-            del share.work[: own.steps]
+            del workload.work[: own.steps]
         else:
             run.commit(reports, 0)
         if self.epoch != before.ledger.epoch:
-            share.work.clear()  # Only `drop_last` leaves any.
-        share.take_seat(share.queue if own.kept and self.epoch == before.ledger.epoch else ())
+            workload.work.clear()  # Only `drop_last` leaves any.
+        workload.take_seat(workload.queue if own.kept and self.epoch == before.ledger.epoch else ())
         self._averaging = trio.current_time() - began
         self._chores.note_round(before, reports)
         self._reporter.averaged(reports, update)
-        health.check_learning(run, reports)
+        health.check_learning(run, health.all_skips(run, reports))
         if update is not None and self.on_update is not None:
-            with run.averaged_model():
+            with run.in_hook():
                 self.on_update(update)
         return update is not None
 
@@ -324,7 +336,7 @@ class Rounds:
         else:
             norms = [] if norm is None else [norm]
             if culprit is None:
-                culprit = health.blame(run, comm, () if norms else suspects(self._share.work))
+                culprit = health.blame(run, comm, () if norms else suspects(self._workload.work))
             health.note_update(run, norm, loss, scale, culprit, warns=comm.rank == 0)
         sound = list(filter(is_sound, norms))
         run.skipped += len(norms) - len(sound)

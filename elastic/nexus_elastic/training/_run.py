@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from nexus_trio import ConfigError
@@ -45,7 +46,7 @@ class Run:
     def __init__(self, module: Any, optimizer: Any, dataset: Any, options: Options) -> None:
         policy = options.policy
         self.options = options
-        self.generators = Generators(options.state)
+        self.generators = Generators.of_program(options.state)
         self.model = model = adapt_model(module)
         self.optimizer = adapt_optimizer(optimizer, model, options)
         self.schedule = Schedule(self.optimizer, optimizer, options)
@@ -66,6 +67,7 @@ class Run:
         )
         self.evaluations: dict[int, Any] = {}
         self.history = History(options.validation)
+        self.portrait: dict[str, Any] | None = None  # Of the dataset, as `Feed` keeps it.
         self.skips = Skips()
         self.skipped = 0
         self.session = ""
@@ -96,12 +98,25 @@ class Run:
 
     @property
     def has_stopped_early(self) -> bool:
-        is_for_good = self.progress.for_good and self.progress.stopped
-        return (self._is_out_of_patience or is_for_good) and not self.is_at_end
+        return (self._is_out_of_patience or self.progress.is_final) and not self.is_at_end
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_at_end or self.has_stopped_early
 
     @property
     def is_over(self) -> bool:
         return self.is_at_end or self.progress.stopped or self._is_out_of_patience
+
+    @property
+    def is_evaluation_due(self) -> bool:
+        ledger, is_wanted = self.progress.ledger, self.options.evaluate is not None
+        is_epoch_over = ledger.epoch > 0 and not ledger.offset
+        return is_wanted and is_epoch_over and ledger.epoch - 1 not in self.evaluations
+
+    @property
+    def is_validation_due(self) -> bool:
+        return self.history.is_due(self.progress, is_end=self.is_at_end)
 
     # What changes it
 
@@ -171,12 +186,28 @@ class Run:
         finally:
             self._write(own)
 
+    @contextmanager
+    def in_hook(self) -> Iterator[None]:
+        """`on_update` sees the group's model, and what it does to that is the group's too."""
+        self.is_fit_to_save = not self.options.state  # Which an exception would leave half done.
+        changes: dict[str, Array] = {}
+        with self.averaged_model():
+            yield
+            for name, average in self.averager.committed().items():
+                now = self.model.read(name)
+                if (changed := now != average.astype(now.dtype, copy=False)).any():
+                    changes[name] = np.where(changed, now - average, 0)
+                    self.averager.load_state_dict({}, {name: np.where(changed, now, average)})
+        if isinstance(self.options.policy, Async):
+            self._write({name: self.model.read(name) + each for name, each in changes.items()})
+        self.is_fit_to_save = True
+
     def result(self) -> TrainedState:
         return TrainedState(
             params=self.model.export(self.model.params),
             buffers=self.model.export(self.model.buffers),
             samples=self.progress.ledger.samples,
-            complete=self.is_at_end or self.has_stopped_early,
+            complete=self.is_done and not (self.is_evaluation_due or self.is_validation_due),
             stopped_early=self.has_stopped_early,
             evaluations=dict(self.evaluations),
             validations=tuple(self.history.results),
@@ -193,6 +224,7 @@ class Run:
         return {
             "order": source.settings(),
             "source": source.state_dict(),
+            "portrait": self.portrait,
             "size": progress.ledger.size,
             "epoch": progress.ledger.epoch,
             "remaining": [list(span) for span in progress.ledger.remaining],
@@ -201,7 +233,7 @@ class Run:
             "left out": list(progress.left_out),
             "unit": progress.unit,
             "batching": self._batching(),
-            "stopped for good": progress.for_good and progress.stopped,
+            "stopped for good": progress.is_final,
             "skipped": self.skipped,
             "model": self.committed(),
             "extra": self.buffers.committed_extra,
@@ -286,6 +318,7 @@ class Run:
         self.averager.load_state_dict(saved["outer"], saved["model"])
         self.buffers.load_state_dict(saved["trends"])
         self.loader.source.load_state_dict(saved["source"])
+        self.portrait = saved["portrait"]
         self.generators.entropy |= saved["entropy"]
         self.evaluations, self.skipped = saved["evaluations"], saved["skipped"]
         self.history.results = [ValidationResult(**each) for each in saved["validations"]]

@@ -14,6 +14,7 @@ from ._health import name_rank
 from ._options import check_equal
 from ._progress import RoundReport
 from ._run import Run
+from ._steps import gather
 from ._threads import in_thread
 
 logger = logging.getLogger("nexus_trio")
@@ -77,12 +78,7 @@ async def start(world: ElasticWorld, run: Run, folder: Folder | None) -> list[Ro
 
 async def _agree_on_settings(world: ElasticWorld, run: Run) -> str:
     """Returns the session."""
-    own = run.settings, new_token().hex()
-
-    async def compare_settings(comm: Communicator) -> list[Any]:
-        return await all_gather_values(comm, own)
-
-    offers = await world.step(compare_settings, admit=False)
+    offers = await gather(world, "compare_settings", (run.settings, new_token().hex()))
     for rank, (settings, _) in enumerate(offers):
         whose = f"on {name_rank(world.comm, rank)}"
         check_equal(run.settings, settings, whose, "They must be equal.")

@@ -224,8 +224,6 @@ class Worker:
             )
         self._is_busy = True
         try:
-            if self._signals.ending is not None:
-                self._rounds.terminate()
             if shielded:
                 await trio.lowlevel.cancel_shielded_checkpoint()
             else:
@@ -256,7 +254,7 @@ class Worker:
     async def _save_when_told_to_end(self) -> None:
         """Even while the program awaits something else."""
         await self._signals.has_ended.wait()
-        self._rounds.terminate()
+        self._rounds.stop_waiting()
         with suppress(TrainingError):  # The end of the block tries again, and raises.
             await self._saver.save_alone()
         self._saved.set()

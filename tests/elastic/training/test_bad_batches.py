@@ -13,6 +13,7 @@ from nexus_elastic.training import (
     Cadence,
     Sync,
     TrainingError,
+    Validation,
     load_weights,
     open_worker,
     train,
@@ -303,3 +304,22 @@ async def test_a_checkpoint_that_is_put_off_is_written_later_with_a_joiner_too(
     dataset = poisoned(order(0, 0, 40)[2:16], 40)
     succeeded(await sim.run(2, lambda: fit_points(dataset=dataset, **options)))
     assert 16 < saved_samples(tmp_path)[0] < 30
+
+
+@pytest.mark.parametrize("how", ["patience", "for good"])
+async def test_nor_is_a_run_that_has_learnt_nothing_complete_by_stopping_early(how):
+    options = {"validation": Validation([0], lambda *_: 1, every=1, patience=3)}
+    if how == "for good":
+        options = {"after": lambda worker, _: worker.request_stop(for_good=True)}
+    with pytest.raises(TrainingError, match="in a row have been skipped"):
+        await fit_points(dataset=poisoned(range(96)), batch_size=2, **options)
+
+
+@pytest.mark.parametrize(("state", "expected"), [(None, [4]), ({"count": 0}, [])])
+async def test_a_hook_that_raises_saves_unless_it_may_have_left_state_half_done(
+    tmp_path, state, expected
+):
+    options = {"batch_size": 2, "state": state, "save_path": tmp_path}
+    with pytest.raises(ZeroDivisionError):
+        await fit_points(on_update=lambda _, update: 1 / (update.step - 2), **options)
+    assert saved_samples(tmp_path) == expected

@@ -9,6 +9,7 @@ import trio
 from nexus_elastic.training import CachedDataset, Cadence, Sync, TrainingError, open_worker
 from nexus_elastic.training._data.order import permutation
 from nexus_trio.testing import open_simulation
+from support.lazy import torch
 from support.models import SGD, Model, fit, order, succeeded
 
 Pair = collections.namedtuple("Pair", "x name")
@@ -49,6 +50,11 @@ async def test_get_batch_is_called_once_for_each_batch():
     seen = await batches(rows, batch_size=2, epochs=2, seed=3)
     assert rows.reads == order(3, 0, 5) + order(3, 1, 5)
     assert [len(each["x"]) for each in seen] == [2, 2, 1] * 2
+
+
+async def test_so_it_is_for_a_subclass_of_pytorchs_dataset_with_a_transform():
+    rows = type("Rows", (Rows, torch.utils.data.Dataset), {})(3)
+    assert sorted(*await batches(rows, transform=lambda row, _: row["names"])) == ["0", "1", "2"]
 
 
 def test_the_order_of_samples_never_changes():

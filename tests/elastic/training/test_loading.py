@@ -1,5 +1,6 @@
 """Neither prefetching, nor worker processes, nor a pool changes a result."""
 
+import dataclasses
 import os
 import re
 import signal
@@ -8,7 +9,14 @@ import threading
 import numpy as np
 import pytest
 
-from nexus_elastic.training import SamplePool, Validation, open_worker, train
+from nexus_elastic.training import (
+    CachedDataset,
+    SamplePool,
+    TrainingError,
+    Validation,
+    open_worker,
+    train,
+)
 from support import wait_until
 from support.lazy import nn, torch
 from support.models import SGD, Model, fit, order
@@ -82,19 +90,26 @@ async def test_nothing_is_read_for_training_while_evaluate_or_a_validation_has_s
     assert [each.metrics for each in state.validations] == [{"loss": 0}] * 8
 
 
-async def test_a_collate_fn_may_use_its_buffer_again():
-    buffer, model = np.zeros(2), Model(w=0.0)
+async def test_a_collate_fn_may_use_its_buffer_again_and_be_changed_by_the_program():
+    @dataclasses.dataclass(frozen=True)
+    class Pair:
+        x: np.ndarray
+        mood: int
 
     def collate(samples):
         buffer[:] = samples
-        return {"x": buffer}
+        return {"pair": Pair(buffer, collate.mood)}
+
+    buffer, model, collate.mood = np.zeros(2), Model(w=0.0), 0
 
     async with open_worker(model, SGD(model), range(8), batch_size=2, collate_fn=collate) as worker:
         await worker.next_plan()
         while batch := await worker.next_batch():
             read_ahead()
-            assert batch.data["x"].tolist() == batch.indices
+            pair = batch.data["pair"]
+            assert (pair.x.tolist(), pair.mood) == (batch.indices, collate.mood)
             await worker.step(0)
+            collate.mood += worker.steps == 2
 
 
 def test_every_way_of_loading_gives_the_same_bits_with_noise_and_dropout(processes):
@@ -112,8 +127,13 @@ def test_every_way_of_loading_gives_the_same_bits_with_noise_and_dropout(process
             return sample[0] + random.random() + np.random.rand() + torch.rand(()).item(), sample[1]
 
         class Noisy(list):
+            def __init__(self, rows):
+                super().__init__(rows)
+                self.rng = np.random.default_rng(0)
+
             def __getitem__(self, index):
-                return jitter(super().__getitem__(index))
+                x, y = jitter(super().__getitem__(index))
+                return x + self.rng.random(), y
 
         async def run(library, kind, **options):
             random.seed(0), np.random.seed(0), torch.manual_seed(0)
@@ -166,6 +186,7 @@ async def with_workers(library, fault):
     model = torch.nn.Linear(1, 1) if library == "torch" else Model(w=0.0)
     optimizer = torch.optim.SGD(model.parameters()) if library == "torch" else SGD(model)
     options = {"batch_size": 1, "epochs": 2, "num_workers": 2, "collate_fn": list}
+    options["save_path"] = "saved" if fault == "preempted" else None
     async with open_worker(model, optimizer, dataset, **options) as worker:
         while plan := await worker.next_plan():
             dataset.mood = plan.epoch
@@ -173,6 +194,9 @@ async def with_workers(library, fault):
                 ((pid, mood),) = batch.data
                 assert mood == dataset.mood
                 pids.add(pid)
+                if fault == "preempted":  # As Slurm signals every process.
+                    for each in (*psutil.Process().children(), psutil.Process()):
+                        each.terminate()
                 if fault == "killed":
                     print(*(each.pid for each in psutil.Process().children()), flush=True)
                     os.kill(parent, signal.SIGKILL)
@@ -198,6 +222,12 @@ def test_workers_do_all_the_reading_and_see_each_change(processes, library):
 def test_a_workers_trouble_is_raised_and_is_no_hang(processes, library, fault, words):
     job = processes.job(1, with_workers, library, fault)
     assert job.returncode == 1 and re.search(words, job.stderr), job.stderr
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_a_signal_that_kills_them_too_is_a_preemption_and_no_crash(processes, library):
+    job = processes.job(1, with_workers, library, "preempted")
+    assert job.returncode == 143 and "Traceback" not in job.stderr, job.stderr
 
 
 @pytest.mark.parametrize("library", ["torch", "numpy"])
@@ -255,3 +285,14 @@ def test_it_lies_on_the_models_device():
 async def test_it_refuses_what_it_cannot_hold(samples, error, words):
     with pytest.raises(error, match=words):
         await fit(model := Model(w=0.0), SGD(model), SamplePool(samples), pytest.fail)
+
+
+async def test_and_names_a_sample_that_cannot_be_read():
+    with pytest.raises(TrainingError, match="sample 1 cannot be read into the pool: KeyError"):
+        await fit(model := Model(w=0.0), SGD(model), SamplePool({0: 0, 5: 5}), pytest.fail)
+
+
+@pytest.mark.parametrize("wrap", [SamplePool, CachedDataset])
+async def test_workers_are_refused_where_they_would_be_of_no_use(wrap):
+    with pytest.raises(ValueError, match="leave num_workers at 0"):
+        await fit(model := Model(w=0.0), SGD(model), wrap([0]), pytest.fail, num_workers=1)

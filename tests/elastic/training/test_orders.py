@@ -124,3 +124,21 @@ async def test_so_is_one_that_has_changed_in_the_middle_of_an_epoch(tmp_path):
 async def test_a_bad_order_is_named(order, error, words):
     with pytest.raises(error, match=words):
         await indices(range(3), order=order, epochs=2)
+
+
+@pytest.mark.parametrize("step", [3, 4, 6])
+async def test_a_sampler_with_a_generator_of_its_own_resumes_where_it_was(tmp_path, step):
+    def run(**options):
+        sampler = torch.utils.data.RandomSampler(
+            range(4), generator=torch.Generator().manual_seed(3)
+        )
+        return indices(range(4), order=sampler, batch_size=1, epochs=3, **options)
+
+    first = await run(save_path=tmp_path, after=stop_at(step))
+    assert first + await run(save_path=tmp_path) == await run()
+
+
+async def test_an_order_that_no_resume_could_follow_is_refused_at_once():
+    own = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="two orders for one epoch"):
+        await indices(range(99), order=lambda epoch, rng: own.permutation(99))

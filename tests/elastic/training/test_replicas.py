@@ -1,6 +1,7 @@
 """Replicas never part in silence."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -204,6 +205,9 @@ DIFFERENT = {
     "content": lambda rank: Lazy(lambda index: {"x": np.ones(2), "y": index + rank}),
     "order": lambda rank: Lazy(lambda index: np.full(3, (index + rank) % 500 / 500)),
     "text": lambda rank: ["a", "b", "c"][:: 1 - 2 * rank],
+    "an array of text": lambda rank: np.array(["a", "b"][:: 1 - 2 * rank]),
+    "paths": lambda rank: [Path("a"), Path("b")][:: 1 - 2 * rank],
+    "tokens": lambda rank: [{"ids": [*range(99), rank]}],
     "one element of an array": lambda rank: one_changed(table(), rank),
     "one of a list": lambda rank: list(one_changed(table()[:1000], rank)),
     "tensors": lambda rank: torch.utils.data.TensorDataset(

@@ -1,11 +1,22 @@
 """A resume does what the script now says."""
 
+import numpy as np
 import pytest
 
-from nexus_elastic.training import Cadence, Sync, open_worker, train
+from nexus_elastic.training import Cadence, Shards, Sync, open_worker, train
 from nexus_trio import ConfigError
 from support.lazy import lr_scheduler, nn, torch
-from support.models import SGD, linear, points, simulate, squared_error, stop_at, succeeded
+from support.models import (
+    SGD,
+    failed,
+    fit_points,
+    linear,
+    points,
+    simulate,
+    squared_error,
+    stop_at,
+    succeeded,
+)
 from support.torch_models import network, samples
 from support.torch_models import squared_error as torch_loss
 
@@ -170,8 +181,8 @@ async def test_an_optimizer_of_another_kind_is_refused(tmp_path):
 
     await run(torch.optim.Adam)
     await run(torch.optim.AdamW)
-    with pytest.raises(ConfigError, match=r"that of Adam.?, and this is SGD"):
-        await run(torch.optim.SGD)
+    with pytest.raises(ConfigError, match=r"that of Adam.?, and this is Adamax"):
+        await run(torch.optim.Adamax)
 
 
 async def test_one_line_says_what_was_resumed_and_from_where(tmp_path, caplog):
@@ -182,3 +193,42 @@ async def test_one_line_says_what_was_resumed_and_from_where(tmp_path, caplog):
         f"the run resumes from {tmp_path}/checkpoint-000000000012.safetensors: 12 samples, "
         "epoch 0, step 3 of 12, learning rate 0.075"
     ]
+
+
+@pytest.mark.parametrize(
+    "kind", [list, lambda rows: Shards([rows[:8], rows[8:16], rows[16:]], iter)]
+)
+@pytest.mark.parametrize(
+    ("after", "words"), [(stop_at(2), "count twice or never"), (None, "to its end")]
+)
+async def test_another_dataset_is_refused_and_one_that_is_mended_is_not(
+    tmp_path, kind, after, words
+):
+    options = {"batch_size": 4, "save_path": tmp_path}
+    await fit_points(dataset=kind(rows := points(24)), after=after, **options)
+    results = await simulate(2, lambda: fit_points(dataset=kind(rows[::-1]), **options))
+    failed(results, ConfigError, f"the dataset, or its order, is not the one in .*{words}")
+    assert (await fit_points(dataset=kind([rows[1], *rows[1:]]), **options)).complete
+
+
+async def test_a_dataset_may_change_between_epochs_or_be_noisy_or_vouched_for(tmp_path, caplog):
+    class Shifting(list):
+        shift = 0
+
+        def __getitem__(self, index):
+            return index + self.shift, np.random.default_rng().random()
+
+    async def run(dataset, last, epochs=2):
+        options = {"batch_size": 2, "epochs": epochs, "save_path": tmp_path}
+        async with open_worker(model := linear(), SGD(model), dataset, **options) as worker:
+            while plan := await worker.next_plan():
+                dataset.shift = plan.epoch
+                while await worker.next_batch():
+                    stop_at(last)(worker, await worker.step(0))
+            return (await worker.finish()).samples
+
+    assert [await run(Shifting(range(8)), last) for last in (1, 4, 6, 0, 0)] == [2, 8, 12, 16, 16]
+    assert caplog.text.count("the dataset has changed since") == 1
+    await run(Shifting(range(8)), 9, epochs=3)
+    other = type("Other", (list,), {"fingerprint": "the same"})(range(8))
+    assert await run(other, 0, epochs=3) == 24

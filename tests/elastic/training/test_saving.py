@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from nexus_elastic.training import Async, Cadence, Sync, TrainingError, load_weights, open_worker
 from nexus_trio import ConfigError
+from nexus_trio.testing import Crashed
 from support.models import (
     SGD,
     Model,
@@ -193,3 +194,15 @@ async def test_load_weights_takes_the_newest_good_file_and_names_what_is_wrong(t
     ]:
         with pytest.raises(ConfigError, match=words):
             load_weights(other, path, **options)
+
+
+async def test_a_run_fails_if_the_only_rank_with_a_folder_has_died(sim, tmp_path):
+    def main():
+        return fit_points(batch_size=2, pause=die_if_saving(path := next(paths)), save_path=path)
+
+    def die_if_saving(path):
+        return lambda worker: (path and worker.steps == 2 and sim.crash(worker.comm.rank)) or 1
+
+    paths = iter([tmp_path, None, None])
+    results = [each for each in await sim.run(3, main) if not isinstance(each, Crashed)]
+    failed(results, TrainingError, "no rank with a save_path is left")

@@ -7,7 +7,15 @@ from functools import partial
 import numpy as np
 import pytest
 
-from nexus_elastic.training import Async, Cadence, Shards, Sync, TrainingError, open_worker
+from nexus_elastic.training import (
+    Async,
+    Cadence,
+    Shards,
+    Sync,
+    TrainingError,
+    Validation,
+    open_worker,
+)
 from nexus_trio import ConfigError
 from nexus_trio.testing import Crashed
 from support.lazy import torch
@@ -105,10 +113,10 @@ async def test_a_resume_does_not_read_the_shards_that_are_done(tmp_path):
     shards = Shards(range(10), lambda n: opened.append(n) or range(1000), shuffle=0)
     options = {"batch_size": 500, "save_path": tmp_path, "prefetch": 0}
     await fit_stream([], shards, after=stop_at(13), **options)
-    assert opened == list(range(7))
+    assert opened[10:] == list(range(7))  # First it looks at one sample of each.
     opened.clear()
     assert (await fit_stream([], shards, **options)).samples == 10_000
-    assert opened == [6, 7, 8, 9]
+    assert opened[10:] == [6, 7, 8, 9]
 
 
 async def test_what_is_not_known_is_none():
@@ -181,3 +189,36 @@ async def test_ranks_whose_shards_end_differently_are_refused(sim):
 async def test_bad_shards_are_refused(make, error, words):
     with pytest.raises(error, match=words):
         await fit_stream([], make())
+
+
+async def test_a_read_that_shuffles_by_itself_is_refused(sim):
+    results = await sim.run(2, partial(fit_stream, [], Shards([8], np.random.permutation)))
+    failed(results, TrainingError, "`read` draws random numbers")
+
+
+async def test_a_validation_does_not_make_it_read_a_shard_again():
+    opened = []
+    shards = Shards([0], lambda start: opened.append(start) or itertools.count(), shuffle=16)
+    await fit_stream([], shards, max_steps=40, validation=Validation([0], lambda *_: 0, every=3))
+    assert opened == [0]
+
+
+def test_in_workers_a_stream_neither_splits_itself_nor_begins_again(processes):
+    async def main():
+        import torch
+
+        from nexus_elastic.training import Shards, Validation, train
+
+        class Splitting(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                print("opened", flush=True)
+                info = torch.utils.data.get_worker_info()
+                return iter(range(64)[info.id :: info.num_workers] if info else range(64))
+
+        model, options = torch.nn.Embedding(64, 1), {"batch_size": 4, "num_workers": 2}
+        options["validation"] = Validation([0], lambda *_: 0, every=4)
+        optimizer, shards = torch.optim.SGD(model.parameters()), Shards([Splitting()], iter)
+        state = await train(model, optimizer, shards, lambda m, x: m(x).mean(), **options)
+        assert state.samples == 64
+
+    assert processes.check(1, main).stdout.count("opened") <= 2

@@ -162,7 +162,10 @@ def test_finish_returns_within_the_block_and_a_forward_pass_does_not_tear_the_sa
         print("It has gone on.")
 
     job = finish(processes.start(processes.script(main)))
-    assert (job.returncode, job.stdout, job.stderr) == (143, "True False\n", "")
+    assert (job.returncode, job.stdout) == (143, "True False\n")
+    assert (
+        job.stderr == f"this rank ends early. Its 0 samples are saved in {processes.folder}/saved\n"
+    )
     (path,) = (processes.folder / "saved").glob("checkpoint-*")
     assert file_format.read(path).state["model"]["batches"] == 0
 
@@ -186,3 +189,64 @@ def test_a_programs_own_handlers_are_kept(processes):
         assert signal.getsignal(signal.SIGUSR1) is handler
 
     assert "mine" in processes.check(1, main).stdout
+
+
+def test_a_run_is_not_complete_until_its_last_validation(processes):
+    async def main():
+        from nexus_elastic.training import Preempted, Validation
+        from support.models import fit_points
+
+        options = {"save_path": "saved", "validation": Validation([0], lambda *_: 0)}
+        try:
+            await fit_points(after=lambda *_: signal.raise_signal(signal.SIGTERM), **options)
+        except Preempted as end:
+            print(end.state.samples, end.state.complete)
+        print((await fit_points(**options)).complete)
+
+    assert finish(processes.start(processes.script(main))).stdout == "24 False\nTrue\n"
+
+
+@pytest.mark.parametrize("place", ["evaluate", "the loop"])
+def test_a_signal_in_the_middle_of_the_programs_own_work_saves_a_whole_state(processes, place):
+    async def main(place):
+        from pathlib import Path
+
+        from nexus_elastic.training import open_worker
+        from support import wait_until
+        from support.models import SGD, Model
+
+        def signal_and_wait_for_the_save():
+            os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(lambda: any(Path("saved").glob("checkpoint-*")), 100)
+
+        def evaluate_other_weights(model):
+            model.params["w"] += 99
+            signal_and_wait_for_the_save()
+            model.params["w"] -= 99
+
+        model, state = Model(w=1.0), {"steps": 0}
+        options = {"save_path": "saved", "state": state, "evaluate": evaluate_other_weights}
+        async with open_worker(model, SGD(model), [0], **options) as worker:
+            await worker.next_plan()
+            while await worker.next_batch():
+                await worker.step(0)
+                if place == "the loop":
+                    await trio.to_thread.run_sync(signal_and_wait_for_the_save)
+                state["steps"] += 1
+
+    job = finish(processes.start(processes.script(main, place)))
+    assert job.returncode == 143, job.stderr
+    saved = file_format.read(*(processes.folder / "saved").glob("checkpoint-*")).state
+    assert (saved["model"], saved["state"]) == ({"w": 1}, {"steps": 1})
+
+
+def test_a_rank_that_is_told_to_end_uses_up_no_restart(processes):
+    job = processes.start_job(3, endless_job, options=["--min=1", "--respawn", "--max-restarts=1"])
+    pids = pids_at_work(job, 3)
+    for pid, number, sequel in zip(
+        pids, (15, 9), ("saved its work", "a replacement"), strict=False
+    ):
+        os.kill(pid, number)
+        while not (line := job.stderr.readline()).startswith("nexus-trio:"):
+            assert line
+        assert sequel in line

@@ -18,7 +18,7 @@ from nexus_elastic.training import (
 from nexus_elastic.training._checkpoints import file_format
 from nexus_trio import ConfigError
 from support.lazy import nn, torch
-from support.models import SGD, Model, fit, fit_points, simulate, stop_at, succeeded
+from support.models import SGD, Model, fit, fit_points, linear, points, simulate, stop_at, succeeded
 from support.torch_models import OPTIMIZERS, WRAPPERS, samples, squared_error, stateful_network
 
 POLICIES = [Sync(), Cadence(2), Async(anchor=2)]
@@ -237,3 +237,58 @@ def test_a_model_that_is_really_compiled_resumes_with_the_same_bits(processes):
         torch.testing.assert_close(await run(save_path="saved"), unbroken, rtol=0, atol=0)
 
     processes.check(1, main)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # Of quantisation.
+async def test_constants_that_cannot_travel_stay_and_what_is_beside_them_is_kept(tmp_path):
+    class Head(nn.Linear):
+        seen = 0
+
+        def get_extra_state(self):
+            return {"dtype": torch.half, "seen": self.seen}
+
+        def set_extra_state(self, state):
+            assert state["dtype"] is torch.half
+            self.seen = state["seen"]
+
+        def _save_to_state_dict(self, state, prefix, keep_vars):
+            super()._save_to_state_dict(state, prefix, keep_vars)
+            state[f"{prefix}only saved"] = torch.ones(1)
+
+    def loss_fn(model, data):
+        model[1].seen += 1
+        return model(data).square().mean()
+
+    for epochs in (1, 2):
+        frozen = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 3)))
+        optimizer = OPTIMIZERS["sgd"](model := nn.Sequential(frozen, Head(3, 1)))
+        await train(model, optimizer, torch.ones(4, 3), loss_fn, epochs=epochs, save_path=tmp_path)
+    assert model[1].seen == 2
+    Head.get_extra_state = lambda self: object()
+    with pytest.raises(TypeError, match=r"the model's 1._extra_state cannot be saved"):
+        await train(model, optimizer, torch.ones(4, 3), loss_fn)
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=repr)
+async def test_what_the_hook_does_to_the_weights_is_the_groups(sim, tmp_path, policy):
+    async def main():
+        def clip(worker, update):
+            np.clip(model.params["w"], -1, 1, out=model.params["w"])
+
+        def push(model, data):
+            model.grads["w"][:] = [-9, -0.01]
+            return 0
+
+        options = {"batch_size": 1, "policy": policy, "on_update": clip, "save_path": tmp_path}
+        return await fit(model := Model(w=[0, 0]), SGD(model), range(20), push, **options)
+
+    (w, _) = [each.params["w"] for each in succeeded(await sim.run(2, main))]
+    load_weights(saved := Model(w=[0, 0]), tmp_path)
+    assert w.tolist() == saved.params["w"].tolist() == [1, pytest.approx(0.01)]
+
+
+async def test_a_stop_for_good_is_kept_though_nothing_more_was_trained(tmp_path):
+    await fit_points(batch_size=2, save_path=tmp_path, after=stop_at(1))
+    async with open_worker(m := linear(), SGD(m), points(24), save_path=tmp_path) as worker:
+        worker.request_stop(for_good=True)
+    assert (await fit_points(save_path=tmp_path)).samples == 2

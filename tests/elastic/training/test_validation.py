@@ -210,3 +210,9 @@ async def test_a_mistake_is_named_on_all_ranks_and_the_work_is_saved(
         words,
     )
     assert saved_samples(tmp_path) == [24]
+
+
+async def test_a_metric_that_is_never_a_number_is_no_reason_to_stop(caplog):
+    state = await fit_points(epochs=3, validation=Validation([0], lambda *_: np.nan, patience=1))
+    assert (state.samples, state.stopped_early, state.best) == (72, False, None)
+    assert "the validation's loss is not finite" in caplog.text

@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ from support.models import (
 )
 
 POLICIES = [Sync(), Sync(global_batch=24), Cadence(4), Async(anchor=4)]
+BY_EPOCH = SimpleNamespace(step=lambda epoch, metric=None: 0, state_dict=dict, load_state_dict=dict)
 
 
 def open_points(size=16, model=None, **options):
@@ -177,6 +179,7 @@ async def test_the_programs_exception_comes_out_as_itself(error):
         (lambda: open_points(max_grad_norm=0), ValueError, "above 0"),
         (lambda: open_points(evaluate=trio.sleep), TypeError, "must not be async"),
         (lambda: open_points(scheduler=3), TypeError, "scheduler must have"),
+        (lambda: open_points(scheduler=BY_EPOCH), TypeError, r"this one needs \['epoch'\]"),
         (lambda: open_points(scaler=3), TypeError, "needs a PyTorch model"),
         (lambda: open_points(size=0), ValueError, "dataset is empty"),
         (lambda: open_worker(object(), None, [1]), TypeError, "model must be"),

@@ -27,6 +27,8 @@ enum {
     MAX_JOINED = 2048, /* Up to this size, copying a payload is quicker than a vector for it. */
 };
 
+_Static_assert((MAX_HEAD | MAX_PAYLOAD | READ_AHEAD) % ALIGNMENT == 0, "whole cache lines");
+
 typedef struct {
     PythonLink base;
     int descriptor;

@@ -17,6 +17,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     left = sum(stop - start for start, stop in old["remaining"])
     return old | {
         "source": {"table": True},  # Its order was that of a table, however large.
+        "portrait": None,
         "size": size,
         "samples": (old["epoch"] + 1) * size - left,
         "own order": b"",

@@ -10,16 +10,16 @@ that of an epoch what it does after its inner loop.
 import enum
 from collections.abc import Sequence
 
-from nexus_collectives import all_gather_values
 from nexus_elastic import ElasticWorld
-from nexus_trio import Communicator
 
 from .._data.ledger import Spans
 from .._data.prefetch import Prefetcher
-from .._health import all_skips
+from .._health import all_skips, check_learning
 from .._progress import Progress, RoundReport
-from .._reporting.reporter import Logs, Reporter
+from .._reporting.reporter import Reporter
 from .._run import Run
+from .._skips import Skips
+from .._steps import gather
 from .datasets import Diagnoser, compare_datasets
 from .evaluation import evaluate
 from .replicas import Comparer
@@ -55,7 +55,7 @@ class Chores:
         self._comparer = Comparer(world, run)
         self._diagnoser = Diagnoser(world, run, training)
         self._compares = self._saves = self._saves_best = self._has_ended = False
-        self._is_skipping = False
+        self._skips: list[Skips] = []
         self._unreadable: list[tuple[int, Spans]] = []  # With the member that has reported each.
         is_alone = world.comm.size == 1 or run.has_joined
         self._newcomers = set() if is_alone else {member.id for member in world.comm.members}
@@ -72,8 +72,7 @@ class Chores:
             for each in reports
             if each.folder
         )
-        # While updates are skipped the model may be ruined, and must push out no good checkpoint.
-        self._is_skipping = any(each.bad for each in all_skips(self._run, reports))
+        self._skips = all_skips(self._run, reports)
         if not (after.stopping or is_new_epoch):
             self._unreadable = [(r.member, r.unreadable) for r in reports if r.unreadable]
         self.saver.note_round(reports)
@@ -84,22 +83,12 @@ class Chores:
         return self._saves or self.saver.is_time
 
     @property
-    def _evaluates(self) -> bool:
-        run, ledger = self._run, self._run.progress.ledger
-        is_epoch_over = ledger.epoch > 0 and not ledger.offset
-        is_wanted = run.options.evaluate is not None
-        return is_wanted and is_epoch_over and ledger.epoch - 1 not in run.evaluations
-
-    @property
-    def _validates(self) -> bool:
-        return self._run.history.is_due(self._run.progress, is_end=self._run.is_at_end)
-
-    @property
     def _is_save_due(self) -> bool:
-        return self._saves_best or (self._saves and not self._is_skipping)
+        # While updates are skipped the model may be ruined, and must push out no good checkpoint.
+        return self._saves_best or (self._saves and not any(each.bad for each in self._skips))
 
     def is_due(self, stage: Stage) -> bool:
-        if self._evaluates or self._validates:
+        if self._run.is_evaluation_due or self._run.is_validation_due:
             return True
         if stage is Stage.EPOCH_ENDING:
             return False
@@ -131,13 +120,19 @@ class Chores:
             await self._diagnoser.diagnose(*self._unreadable.pop(0))
 
     async def _measure(self) -> None:
-        run, evaluates, validates = self._run, self._evaluates, self._validates
+        run, evaluates, validates = (
+            self._run,
+            self._run.is_evaluation_due,
+            self._run.is_validation_due,
+        )
         if evaluates or validates:
             await self._training.pause()  # The program may switch its dataset's mode.
         if evaluates:
             epoch = run.progress.ledger.epoch - 1
             with self._reporter.activity("evaluate", epoch=epoch) as fields:
-                run.evaluations[epoch] = fields["result"] = await evaluate(self._world, run)
+                run.evaluations[epoch] = fields["result"] = await evaluate(
+                    self._world, run, self.saver
+                )
         if validates:
             assert self._held_out is not None
             with self._reporter.activity("validation") as fields:
@@ -148,13 +143,10 @@ class Chores:
     async def _end(self) -> None:
         if self._has_ended:
             return
+        check_learning(self._run, self._skips)  # A validation may have ended it since the round.
         await self._training.pause()
         await self._comparer.compare()
         _, logs = self._reporter.take_notes()
-
-        async def gather_logs(comm: Communicator) -> list[Logs]:
-            return await all_gather_values(comm, logs)
-
-        self._reporter.logged(await self._world.step(gather_logs, admit=False))
+        self._reporter.logged(await gather(self._world, "gather_logs", logs))
         await self.saver.save_together(is_last=True)
         self._has_ended = True

@@ -17,6 +17,7 @@ from .._data.sketch import Sketch, differences
 from .._errors import TrainingError
 from .._health import name_rank
 from .._run import Run
+from .._steps import gather
 
 _MOST_RETRIES = 3  # Of one batch that loads whenever the group looks into it.
 
@@ -45,11 +46,7 @@ async def compare_datasets(
     suspects = {m.id: each for m, each in zip(world.comm.members, unlike, strict=True) if each}
     # A field that differs from one reading to the next, such as noise, proves nothing.
     noisy = differences(own, await prefetcher.run("sketch")) if prefetcher and own else set()
-
-    async def gather_noisy_fields(comm: Communicator) -> list[Any]:
-        return await all_gather_values(comm, noisy)
-
-    excused = set().union(*await world.step(gather_noisy_fields, admit=False))
+    excused = set().union(*await gather(world, "gather_noisy_fields", noisy))
     comm = world.comm
     are_founders = all(member.id in newcomers for member in comm.members)
     for rank, member in enumerate(comm.members):
@@ -80,11 +77,7 @@ class Diagnoser:
         key = Key(progress.ledger.epoch, spans, progress.left_out)
         await self._prefetcher.prepare(key.epoch)
         own: Unreadable | None = await self._prefetcher.run("diagnose", key)
-
-        async def gather_diagnoses(comm: Communicator) -> list[Any]:
-            return await all_gather_values(comm, own and own.indices)
-
-        found = await self._world.step(gather_diagnoses, admit=False)
+        found = await gather(self._world, "gather_diagnoses", own and own.indices)
         comm = self._world.comm
         if own is None:
             if member == _id(comm) and found.count(None) == comm.size:

@@ -1,6 +1,5 @@
 """Runs `evaluate` on rank 0, or if that dies on the next, and gives all ranks its result."""
 
-from functools import partial
 from typing import Any
 
 from nexus_elastic import ElasticWorld
@@ -8,18 +7,23 @@ from nexus_trio.lowlevel import check_value
 
 from .._nested import map_leaves
 from .._run import Run
+from .._steps import wait_for_work
 from .._threads import in_thread
-from .pulse import wait_for_work
+from .saving import Saver
 
 
-async def evaluate(world: ElasticWorld, run: Run) -> Any:
+async def evaluate(world: ElasticWorld, run: Run, saver: Saver) -> Any:
     def work() -> Any:
         assert run.options.evaluate is not None
         run.generators.seed("evaluate", run.progress.ledger.epoch)
         with run.averaged_model(), run.buffers.unchanged(), run.model.evaluating():
             return _plain(run.options.evaluate(run.model.module))
 
-    return (await wait_for_work(world, lambda comm: comm.rank == 0, partial(in_thread, work)))[0]
+    async def work_in_thread() -> Any:
+        async with saver.frozen():
+            return await in_thread(work)
+
+    return (await wait_for_work(world, lambda comm: comm.rank == 0, work_in_thread))[0]
 
 
 def _plain(result: Any) -> Any:

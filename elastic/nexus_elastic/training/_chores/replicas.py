@@ -17,6 +17,7 @@ from .._errors import TrainingError
 from .._health import name_rank, ruin
 from .._policy import Sync
 from .._run import Run
+from .._steps import gather
 
 Name = tuple[str, Any]  # The kind of a part, and its key within that kind.
 
@@ -43,7 +44,7 @@ class Comparer:
         run, world = self._run, self._world
         parts = self._parts() if world.comm.size > 1 else {}
         digests = {name: digest(each) for name, each in parts.items()}
-        summaries = await self._gather((digest(digests), run.ruined()[:1]))
+        summaries = await gather(world, "compare_replicas", (digest(digests), run.ruined()[:1]))
         for rank, (_, ruined) in enumerate(summaries):
             if ruined:
                 where = name_rank(world.comm, rank)
@@ -51,7 +52,9 @@ class Comparer:
         if len({each for each, _ in summaries}) == 1:
             return
         if ("optimizer", None) in parts:
-            self._check_hyperparameters(await self._gather(run.optimizer.hyperparameters()))
+            self._check_hyperparameters(
+                await gather(world, "compare_replicas", run.optimizer.hyperparameters())
+            )
 
         @trio.lowlevel.enable_ki_protection
         async def mend_replicas(comm: Communicator) -> dict[Name, Any]:
@@ -66,13 +69,6 @@ class Comparer:
         values = await world.step(mend_replicas, admit=False)
         self._warn(list(values))
         self._take({name: x for name, x in values.items() if digest(x) != digests.get(name)})
-
-    async def _gather(self, value: Any) -> list[Any]:
-        @trio.lowlevel.enable_ki_protection
-        async def compare_replicas(comm: Communicator) -> list[Any]:
-            return await all_gather_values(comm, value)
-
-        return await self._world.step(compare_replicas, admit=False)
 
     def _check_hyperparameters(self, everyone: list[dict[str, Any]]) -> None:
         for rank, theirs in enumerate(everyone):

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +16,13 @@ from nexus_trio import Communicator
 from .._checkpoints.file_format import Stamp
 from .._checkpoints.folder import Folder
 from .._checkpoints.staging import Staging
+from .._digest import digest
 from .._errors import TrainingError
 from .._progress import RoundReport
 from .._reporting.reporter import Reporter, timestamp
 from .._run import Run
+from .._steps import wait_for_work
 from .._threads import Thread, result_of
-from .pulse import wait_for_work
 
 logger = logging.getLogger("nexus_trio")
 
@@ -47,7 +49,10 @@ class Saver:
         self._write: _Write | None = None  # The latest, until it has been reported.
         self._saved_at = trio.current_time()
         self._written: tuple[int, ...] = ()  # The revision that this rank has last saved.
-        self._has_ended = False
+        self._state = b""  # The digest of the program's `state` in that.
+        self._amendments = 0  # How often that alone has made a new revision.
+        self._frozen: dict[str, Any] | None = None
+        self._has_ended = self._has_had_folder = False
 
     def begin(self, world: ElasticWorld, reporter: Reporter) -> None:
         self._world, self._reporter = world, reporter
@@ -55,6 +60,7 @@ class Saver:
 
     def note_round(self, reports: Sequence[RoundReport]) -> None:
         self._folders = {each.member: each.folder for each in reports}
+        self._has_had_folder |= any(self._folders.values())
         if self._write is not None and self._write.outcome.done():
             self._report()
 
@@ -80,11 +86,12 @@ class Saver:
             await self._begin_write(is_last=is_last)
             return await self._finish_write()
 
+        outcomes = []
         if any(self._folders.values()):
-            errors = list(filter(None, await wait_for_work(self._world, self._falls_to_me, write)))
-            self._has_ended = is_last
-            if errors and is_last:
-                raise _not_saved(errors[0])
+            outcomes = await wait_for_work(self._world, self._falls_to_me, write)
+        self._has_ended = is_last
+        if is_last and self._has_had_folder and (not outcomes or any(outcomes)):
+            raise _not_saved(next(filter(None, outcomes), "no rank with a save_path is left"))
         self._saved_at = trio.current_time()
 
     async def save_alone(self) -> None:
@@ -92,31 +99,52 @@ class Saver:
         if self._folder is None or self._has_ended or not self._run.is_fit_to_save:
             return
         if self._written >= self._stamp().revision:
-            return
+            if self._frozen or self._state == digest(self._run.user_state.read()):
+                return
+            self._amendments += 1
         if ruined := self._run.ruined():
             raise _not_saved(f"{ruined[0]} has ceased to be finite")
         with trio.CancelScope(shield=True):
             await self._begin_write(unless_newer=True)
             if error := await self._finish_write():
                 raise _not_saved(error)
+        samples = self._run.progress.ledger.samples
+        logger.warning(
+            "this rank ends early. Its %s samples are saved in %s", samples, self.folder_name
+        )
+
+    @asynccontextmanager
+    async def frozen(self) -> AsyncIterator[None]:
+        """While a thread may put other weights in the model, a save takes the run as it was."""
+        self._frozen = await self._copy() if self._folder is not None else None
+        try:
+            yield
+        finally:
+            self._frozen = None
+
+    async def _copy(self) -> dict[str, Any]:
+        while self._write is not None:  # There is only one copy.
+            await self._finish_write()
+        state: dict[str, Any] = self._staging.copy(self._run.checkpoint())
+        return state
 
     async def _begin_write(self, *, is_last: bool = False, unless_newer: bool = False) -> None:
         run, began = self._run, timestamp()
-        while self._write is not None:  # There is only one copy.
-            await self._finish_write()
+        state = self._frozen or await self._copy()
         if names := run.model.newcomers():
             raise TrainingError(
                 f"{names[0]} has come into the model's state after the run began, and would not "
                 "be saved. Run one batch through the model before it is trained."
             )
-        stamp, state = self._stamp(is_last=is_last), self._staging.copy(run.checkpoint())
+        stamp = self._stamp(is_last=is_last)
         outcome = self._thread.submit(self._save, stamp, state, unless_newer)
         self._write = _Write(began, timestamp() - began, outcome)
 
     def _stamp(self, *, is_last: bool = False) -> Stamp:
         run = self._run
         measured = len(run.evaluations) + len(run.history.results)
-        return Stamp(run.session, (run.progress.ledger.samples, measured, int(is_last)))
+        ending = is_last + run.progress.is_final
+        return Stamp(run.session, (run.progress.ledger.samples, measured, ending, self._amendments))
 
     def _save(
         self, stamp: Stamp, state: dict[str, Any], unless_newer: bool
@@ -129,7 +157,7 @@ class Saver:
             text = f"{self._folder.path_for(stamp)} cannot be written: {error}"
             logger.error("%s. The earlier checkpoints are kept.", text)
             return None, text, time.perf_counter() - began
-        self._written = stamp.revision
+        self._written, self._state = stamp.revision, digest(state["state"])
         return path, None, time.perf_counter() - began
 
     async def _finish_write(self) -> str | None:

@@ -6,6 +6,8 @@ happened, so those of a dead rank are dealt again, and each sample counts once. 
 in their order, so the result does not depend on who has taken which.
 """
 
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count, islice
@@ -13,7 +15,6 @@ from typing import Any
 
 import trio
 
-from nexus_collectives import all_gather_values
 from nexus_elastic import ElasticWorld
 from nexus_trio import Communicator, ConfigError
 
@@ -23,8 +24,11 @@ from .._data.prefetch import Prefetcher
 from .._data.source import End
 from .._errors import TrainingError
 from .._run import Run
+from .._steps import gather
 
 _EXCHANGE_EVERY = 1.0  # Seconds.
+
+logger = logging.getLogger("nexus_trio")
 
 Result = tuple[float, dict[str, float]]  # A batch's weight, and its means.
 
@@ -38,7 +42,10 @@ async def validate(world: ElasticWorld, run: Run, prefetcher: Prefetcher) -> dic
                 await validation.exchange(world, await validation.work(world.comm))
         finally:
             await prefetcher.aclose()
-    return validation.means()
+    means = validation.means()
+    if world.comm.rank == 0 and (names := [n for n, x in means.items() if not math.isfinite(x)]):
+        logger.warning("the validation's %s is not finite", names[0])
+    return means
 
 
 class _Validation:
@@ -94,11 +101,7 @@ class _Validation:
         return to_weight(weight, len(loaded.indices)), numbers
 
     async def exchange(self, world: ElasticWorld, offer: dict[str, Any]) -> None:
-        @trio.lowlevel.enable_ki_protection
-        async def share_validation(comm: Communicator) -> list[Any]:
-            return await all_gather_values(comm, offer)
-
-        for each in await world.step(share_validation, admit=False):
+        for each in await gather(world, "share_validation", offer):
             if each["failure"]:
                 summary, traceback, indices = each["failure"]
                 error = TrainingError(f"in the validation's dataset, {summary}", samples=indices)

@@ -17,11 +17,13 @@ from .._options import Options
 from .ledger import Spans
 from .order import LARGEST_TABLE, Cipher, Order, own_order, permutation
 from .source import Rows, Single
+from .watch import attributes
 
 # A probe covers all of an array up to so many bytes, in blocks, and all of a short list. Of any
 # other dataset it takes a few samples.
 _WHOLE_ARRAY, _BLOCKS, _WHOLE_LIST, _PROBES = 2**28, 256, 4096, 64
 _MOST_NAMED = 256
+_ABSTRACT = "Dataset.__getitem__"
 
 
 def dataset_size(dataset: Any) -> int:
@@ -39,7 +41,9 @@ def dataset_size(dataset: Any) -> int:
 
 
 def read_samples(dataset: Any, indices: list[int]) -> list[Any]:
-    if hasattr(dataset, "__getitem__"):
+    # PyTorch's base class has one that only raises.
+    is_abstract = getattr(getattr(dataset, "__getitem__", None), "__qualname__", "") == _ABSTRACT
+    if hasattr(dataset, "__getitem__") and not (is_abstract and hasattr(dataset, "get_batch")):
         return [dataset[index] for index in indices]
     return unstack(dataset.get_batch(list(indices)), len(indices))
 
@@ -58,7 +62,12 @@ class Indexed:
         if options is not None and options.order is not None:
             if options.augment != 1:
                 raise ValueError("augment cannot go with an order: repeat the indices in that")
-            self.size = len(self._own_order(options, 0))
+            self.size = len(first := self._own_order(options, 0))
+            if not np.array_equal(first, self._own_order(options, 0)):
+                raise ValueError(
+                    "`order` has given two orders for one epoch, so no resume could follow it. "
+                    "Draw from the generator that it is given, or from a global one."
+                )
 
     def own_size(self) -> int:
         return self.size
@@ -74,7 +83,9 @@ class Indexed:
         } | own
 
     def _own_order(self, options: Options, epoch: int) -> Any:
-        self._generators.seed_by(options.seed, "order", epoch)  # A sampler may draw from them.
+        own = self._generators.apart_from(x for _, x in attributes([options.order]))
+        for generators in (self._generators, own):  # A sampler may draw from any of them.
+            generators.seed_without_entropy(options.seed, "order", epoch)
         return own_order(options.order, options.seed, epoch, self._length)
 
     def prepare(self, epoch: int) -> bytes:
@@ -115,19 +126,20 @@ class Indexed:
         repeats, indices = np.divmod(numbers, self._length)
         return indices.tolist(), repeats.tolist()
 
-    def probe(self) -> list[Any]:
+    def probe(self, *, thorough: bool) -> list[Any]:
         dataset, length = self.dataset, self._length
         is_tuple = type(dataset).__name__ == "TensorDataset" and hasattr(dataset, "tensors")
         arrays = dataset.tensors if is_tuple else [dataset]
         is_whole = all(type(each) is np.ndarray or is_tensor(each) for each in arrays)
-        if is_whole and sum(each.nbytes for each in arrays) <= _WHOLE_ARRAY:
+        if thorough and is_whole and sum(each.nbytes for each in arrays) <= _WHOLE_ARRAY:
             step = -(-length // _BLOCKS)
             return [[x[start : start + step] for x in arrays] for start in range(0, length, step)]
-        is_short = type(dataset) in (list, tuple) and length <= _WHOLE_LIST
-        count, samples = length if is_short else min(length, _PROBES), []
+        is_short = thorough and type(dataset) in (list, tuple) and length <= _WHOLE_LIST
+        count, samples = length if is_short else min(length, _PROBES), list[Any]()
         for index in (number * (length - 1) // max(count - 1, 1) for number in range(count)):
+            samples.append(None)
             with suppress(Exception):  # It is named when its turn comes.
-                samples += copy_arrays(read_samples(dataset, [index]))
+                (samples[-1],) = copy_arrays(read_samples(dataset, [index]))
         return samples
 
     def describe(self, indices: Sequence[int]) -> str:

@@ -10,12 +10,14 @@ from .._models.generators import Generators
 from .._models.protocols import Model
 from .._nested import copy_arrays
 from .._options import Options
+from .cache import CachedDataset
 from .indexed import Indexed
 from .ledger import Spans
 from .pool import SamplePool
 from .shards import Shards, Stream
-from .sketch import Sketch, sketch
+from .sketch import Portrait, Sketch, sketch
 from .source import End, Rows, Source
+from .watch import attributes
 
 
 class Key(NamedTuple):
@@ -54,21 +56,27 @@ class Loader:
     ) -> None:
         ordering = options if training else None
         self.source: Source = (
-            Stream(dataset, ordering)
+            Stream(dataset, ordering, generators)
             if isinstance(dataset, Shards)
             else Indexed(dataset, ordering, generators)
         )
         self.is_pool = isinstance(dataset, SamplePool)
+        if options.num_workers and training and isinstance(dataset, SamplePool | CachedDataset):
+            raise ValueError(
+                f"a {type(dataset).__name__} keeps its samples in this process, so workers would "
+                "not serve it: leave num_workers at 0"
+            )
         if self.is_pool:
-            if options.num_workers and training:
-                raise ValueError("a SamplePool has nothing to load: leave num_workers at 0")
-            generators.seed_by(options.seed, "pool")
+            generators.seed_without_entropy(options.seed, "pool")
             dataset._fill(model)
         self.model = model
         self.generators = generators
         self._purpose = "load" if training else "load for validation"
         self._options = options
         self._transform = options.transform if training else None
+        self.parts = (dataset, self._transform, options.collate_fn)
+        # Every worker would draw the same from a generator of theirs, and again in each epoch.
+        self._own_generators = generators.apart_from(x for _, x in attributes(self.parts))
 
     def seed(self, key: Key) -> None:
         self.generators.seed(self._purpose, key.epoch, key.spans[0][0])
@@ -77,6 +85,7 @@ class Loader:
     def load(self, key: Key) -> Loaded | End | Unreadable:
         lengths = self.source.lengths if isinstance(self.source, Stream) else {}
         known = len(lengths)
+        self._own_generators.seed(self._purpose, key.epoch, key.spans[0][0])
         try:
             whole = not (self._transform or self._options.collate_fn)
             rows = self.source.read(key.spans, key.left_out, whole=whole)
@@ -133,10 +142,16 @@ class Loader:
         return Unreadable(why, first.traceback, sorted(errors))
 
     def sketch(self) -> Sketch:
-        self.generators.seed("sketch")
-        if (fingerprint := getattr(self.source.dataset, "fingerprint", None)) is not None:
-            return sketch([fingerprint() if callable(fingerprint) else fingerprint])
-        return sketch(self.source.probe())
+        return sketch(self._probe(thorough=True))
+
+    def portray(self) -> Portrait:
+        return [None if each is None else sketch([each]) for each in self._probe(thorough=False)]
+
+    def _probe(self, *, thorough: bool) -> list[Any]:
+        if isinstance(fingerprint := getattr(self.source.dataset, "fingerprint", None), str):
+            return [fingerprint]
+        self.generators.seed("probe")
+        return self.source.probe(thorough=thorough)
 
 
 def _unreadable(error: Exception) -> Unreadable:

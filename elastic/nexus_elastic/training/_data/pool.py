@@ -6,6 +6,7 @@ import numpy as np
 
 from nexus_trio.lowlevel import is_tensor
 
+from .._errors import TrainingError
 from .._models.protocols import Model
 from .._nested import leaves, map_leaves
 from .indexed import dataset_size, read_samples
@@ -44,7 +45,7 @@ class SamplePool:
         self._columns = self._home = columns = None
         for start in range(0, self._size, _CHUNK):
             indices = list(range(start, min(start + _CHUNK, self._size)))
-            chunk = model.place(model.collate(read_samples(self._dataset, indices)))
+            chunk = model.place(model.collate(self._read(indices)))
             if columns is None:
                 columns = map_leaves(self._allocate, chunk)
             if _layout(chunk) != _layout(columns):
@@ -55,6 +56,18 @@ class SamplePool:
             for (_, column), (_, part) in zip(leaves(columns), leaves(chunk), strict=True):
                 column[start : start + len(indices)] = part
         self._columns, self._home = columns, home
+
+    def _read(self, indices: list[int]) -> list[Any]:
+        try:
+            return read_samples(self._dataset, indices)
+        except Exception:
+            for index in indices:
+                try:
+                    read_samples(self._dataset, [index])
+                except Exception as error:
+                    text = f"sample {index} cannot be read into the pool: {error!r}"
+                    raise TrainingError(text, samples=[index]) from error
+            raise
 
     def _allocate(self, part: Any) -> Any:
         if is_tensor(part):

@@ -39,7 +39,7 @@ class Prefetcher:
         self._workers = 0 if is_simulated() or loader.is_pool else options.num_workers
         is_useful = thread.is_real and not loader.is_pool
         self._depth = options.prefetch * max(self._workers, 1) if is_useful else 0
-        self._watch = Watch(loader.source.dataset)
+        self._watch = Watch(loader.parts)
         self.epoch: int | None = None
         self._processes: Processes | None = None
         self._loads: dict[Key, tuple[Future[Result], Ticket | None]] = {}
@@ -53,14 +53,14 @@ class Prefetcher:
 
     async def prepare(self, epoch: int) -> None:
         if epoch != self.epoch:
-            await self.pause()
+            await self._reset()
             self.epoch, self.order = None, self.loader.source.prepare(epoch)
             self.epoch = epoch
 
     async def get(self, key: Key, expected: Iterable[Key]) -> Result:
         """Return one batch of the prepared epoch, and start on those that are `expected` next."""
         if not self._is_paused and (self._depth or self._workers) and self._watch.look():
-            await self.pause()
+            await self._reset()
         if self._is_paused and not self._workers:
             result = await self._thread.run(self._load_first, key)
             if self._draws and self._depth and not self._has_warned:
@@ -86,12 +86,16 @@ class Prefetcher:
             self._is_paused = True
             return await self._thread.run(run_job, self.loader, job)
         if self._watch.look():
-            await self.pause()
+            await self._reset()
         return await self._thread.run(self._submit(job).result)
 
     async def pause(self) -> None:
         """From here until the next `get`, nothing reads the dataset."""
         await self._drain()
+        self._is_paused = self._processes is None  # Workers have their own copy of it.
+
+    async def _reset(self) -> None:
+        await self.pause()
         self._is_paused = True
         if (processes := self._processes) is not None:
             self._processes = None
@@ -99,7 +103,7 @@ class Prefetcher:
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
-            await self.pause()
+            await self._reset()
 
     async def _drain(self) -> None:
         self._expect(())
@@ -162,7 +166,9 @@ class Prefetcher:
 
 
 def _start_processes(loader: Loader, count: int) -> Processes:
-    if not is_instance(loader.model.module, "torch.nn", "Module"):
+    # In PyTorch's workers, a stream would see `get_worker_info` and give only a part of itself.
+    is_stream = isinstance(loader.source, Stream)
+    if is_stream or not is_instance(loader.model.module, "torch.nn", "Module"):
         return PlainProcesses(loader, count)
     from .torch_processes import TorchProcesses
 

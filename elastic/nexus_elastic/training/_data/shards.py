@@ -16,6 +16,8 @@ import attrs
 import numpy as np
 
 from .._checks import check_function, plain, whole
+from .._models.generators import Generators
+from .._nested import copy_arrays
 from .._options import Options
 from .ledger import UNKNOWN, Spans
 from .order import frozen_generator, permutation
@@ -61,12 +63,15 @@ class Shards:
 class Stream:
     """Without `options` the samples come in their own order, as validation takes them."""
 
-    def __init__(self, shards: Shards, options: Options | None) -> None:
+    def __init__(self, shards: Shards, options: Options | None, generators: Generators) -> None:
         if options and (
             options.augment != 1 or options.order is not None or options.max_unreadable
         ):
             raise ValueError("augment, order and max_unreadable need an index, which Shards lack")
         self.dataset = shards
+        self._generators: Generators | None = (
+            generators  # Until `read` has been seen to spare them.
+        )
         self._seed = options.seed if options else 0
         self._shuffle = shards.shuffle if options else 0
         self._block_size = self._shuffle or _PLAIN_BLOCK
@@ -94,18 +99,18 @@ class Stream:
         return b""
 
     def read(self, spans: Spans, left_out: Collection[int], *, whole: bool) -> Rows | End:
-        """Each sample is given away, since `transform` may change it. To ask again reads again."""
+        """It gives copies, since `transform` may change them and a place may come again."""
         indices, samples = [], []
         for place in (place for start, stop in spans for place in range(start, stop)):
             number = place // self._block_size
-            if place not in self._blocks.get(number, ()) and place < self.own_size():
+            if number not in self._blocks and place < self.own_size():
                 self._blocks = {n: each for n, each in self._blocks.items() if n == number - 1}
                 self._blocks[number] = self._read_block(number)
             if place not in self._blocks.get(number, ()):
                 return End(self.own_size())
-            index, sample = self._blocks[number].pop(place)
+            index, sample = self._blocks[number][place]
             indices.append(index)
-            samples.append(sample)
+            samples.append(copy_arrays(sample))
         return Rows(indices, [0] * len(indices), samples)
 
     def one_by_one(self, spans: Spans, left_out: Collection[int]) -> Iterator[Single]:
@@ -133,7 +138,14 @@ class Stream:
     def _take(self, offset: int, count: int) -> list[Any]:
         samples, self._open = self._open, None  # After an error it is opened again.
         assert samples is not None
+        position = self._generators and self._generators.position()
         taken = list(islice(samples, offset - self._offset, offset - self._offset + count))
+        if position != (self._generators and self._generators.position()):
+            raise ValueError(
+                "`read` draws random numbers, so ranks would not see the same stream. Leave "
+                "shuffling to Shards, and do all else that is random in `transform`."
+            )
+        self._generators = None
         self._open, self._offset = samples, offset + count
         return taken
 
@@ -159,11 +171,12 @@ class Stream:
             )
         self.lengths[shard] = count
 
-    def probe(self) -> list[Any]:
+    def probe(self, *, thorough: bool) -> list[Any]:
         shards, samples = self.dataset.shards, list[Any]()
         for shard in shards[:: -(-len(shards) // _PROBES)]:
+            samples.append(None)
             with suppress(Exception):  # It is named when its turn comes.
-                samples += islice(self.dataset.read(shard), 1)
+                samples[-1] = next(iter(self.dataset.read(shard)))
         self._open = None  # A shard's readers may share a position.
         return samples
 

@@ -47,8 +47,11 @@ class Source(Protocol):
     def one_by_one(self, spans: Spans, left_out: Collection[int]) -> Iterator[Single]:
         """The same samples, to find those that cannot be read."""
 
-    def probe(self) -> list[Any]:
-        """Some samples, by which ranks can tell whether they have the same dataset."""
+    def probe(self, *, thorough: bool) -> list[Any]:
+        """Some samples by which to know the dataset, with None for any that cannot be read.
+
+        If it is `thorough`, they cover all of one that is quick to read.
+        """
 
     def describe(self, indices: Sequence[int]) -> str: ...
 

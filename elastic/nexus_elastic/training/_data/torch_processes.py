@@ -60,7 +60,7 @@ class TorchProcesses:
         results, self._results = self._results, None
         try:
             deque(() if results is None else results, 0)  # At its end it stops its workers.
-        except RuntimeError:
+        except (RuntimeError, OSError, EOFError):
             return  # One has died, and the others end as the iterator is freed.
 
 

@@ -8,7 +8,7 @@ rank 0's script had left it.
 
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,22 +21,25 @@ from .._digest import digest
 
 
 class _Generator(NamedTuple):
+    original: Any
     seed: Callable[[int], object]
     state: Callable[[], Any]
 
 
 def _adapt(value: Any) -> _Generator | None:
     if value is random or type(value) is random.Random:
-        return _Generator(value.seed, lambda: np.array(value.getstate()[1]))
+        return _Generator(value, value.seed, lambda: np.array(value.getstate()[1]))
     if value is np.random or isinstance(value, np.random.RandomState):
-        return _Generator(lambda seed: value.seed(seed % 2**32), lambda: value.get_state(False))
+        return _Generator(
+            value, lambda seed: value.seed(seed % 2**32), lambda: value.get_state(False)
+        )
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _Generator(
-            lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: bits.state
+            value, lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: bits.state
         )
     if is_instance(value, "torch", "Generator"):
-        return _Generator(value.manual_seed, value.get_state)
+        return _Generator(value, value.manual_seed, value.get_state)
     return None
 
 
@@ -45,24 +48,32 @@ def is_generator(value: Any) -> bool:
 
 
 class Generators:
-    def __init__(self, state: Mapping[Any, Any] | None) -> None:
-        found: list[tuple[str, Any]] = [("python", random), ("numpy", np.random)]
-        if (torch := sys.modules.get("torch")) is not None:
-            found.append(("torch", torch.default_generator))
-            if torch.cuda.is_initialized():  # Under one name, since ranks have different GPUs.
-                found += [("cuda", each) for each in torch.cuda.default_generators]
-        found += [(f"state/{key}", value) for key, value in (state or {}).items()]
+    def __init__(self, found: Iterable[tuple[str, Any]]) -> None:
         self._all = [(name, adapted) for name, value in found if (adapted := _adapt(value))]
         # A simulation must repeat, and its ranks share the global ones.
         states = {name: None if is_simulated() else each.state() for name, each in self._all}
         self._own = {name: digest((name, state)) for name, state in states.items()}
         self.entropy = dict(self._own)
 
+    @classmethod
+    def of_program(cls, state: Mapping[Any, Any] | None) -> "Generators":
+        found: list[tuple[str, Any]] = [("python", random), ("numpy", np.random)]
+        if (torch := sys.modules.get("torch")) is not None:
+            found.append(("torch", torch.default_generator))
+            if torch.cuda.is_initialized():  # Under one name, since ranks have different GPUs.
+                found += [("cuda", each) for each in torch.cuda.default_generators]
+        return cls(found + [(f"state/{key}", value) for key, value in (state or {}).items()])
+
+    def apart_from(self, values: Iterable[Any]) -> "Generators":
+        """The generators among `values` that are none of these."""
+        known = {id(each.original) for _, each in self._all}
+        return Generators((str(n), x) for n, x in enumerate(values) if id(x) not in known)
+
     def seed(self, *work: object) -> None:
         self._seed(self.entropy, work)
 
-    def seed_by(self, *work: object) -> None:
-        """Without the entropy, which ranks have not agreed on before the run has started."""
+    def seed_without_entropy(self, *work: object) -> None:
+        """For what may be needed before the ranks have agreed on that."""
         self._seed({name: name.encode() for name in self._own}, work)
 
     def _seed(self, entropy: Mapping[str, bytes], work: tuple[object, ...]) -> None:

@@ -195,8 +195,13 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _takes_metric(scheduler: Any) -> bool:
-    try:
-        inspect.signature(scheduler.step).bind()
-    except TypeError:
-        return True
-    return False
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    needed = [
+        p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ]
+    if len(needed) > 1 or {"epoch", "step", "num_updates"}.intersection(needed):
+        raise TypeError(
+            f"a scheduler's step must take nothing or a metric, but this one needs {needed}. Call "
+            "it in `on_update`, and put it in `state`."
+        )
+    return bool(needed)

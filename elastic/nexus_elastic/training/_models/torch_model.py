@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from nexus_trio.lowlevel import Array, as_array, to_tensor
+from nexus_trio.lowlevel import Array, as_array, check_value, to_tensor
 
-from .._nested import map_leaves, snapshot
+from .._digest import digest
+from .._nested import leaves, map_leaves, snapshot
 from .names import unwrapped
 
 _WORTH_MOVING = 2**17  # Bytes. The allocator keeps smaller blocks by itself.
@@ -55,9 +57,7 @@ class TorchModel:
             if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) and each.max_norm
         }
         self._hooks: list[Any] = []
-        # glibc hands a large block back to the kernel at once, unless it has freed a larger one of
-        # up to 32 MiB before. That would double the time of a backward pass.
-        np.empty(31 * 2**20, np.uint8)
+        self._has_had_places = False
         self.renormed = [name for name, each in self.tensors.items() if id(each) in limited]
 
     def _tensor(self, name: str) -> Any:
@@ -74,14 +74,15 @@ class TorchModel:
 
     def read_extra(self) -> dict[str, Any]:
         stored = self.module.state_dict() if self._extra else {}
-        return {name: snapshot(stored[self._keys[name]]) for name in self._extra}
+        return {name: _portable(name, stored[self._keys[name]]) for name in self._extra}
 
     def write_extra(self, extra: Mapping[str, Any]) -> None:
         """The model gets the rest of its state with it, since its hooks may count on that."""
-        if extra:
+        if extra and digest(extra) != digest(self.read_extra()):
             stored = self.module.state_dict()
-            stored.update({self._keys[name]: snapshot(each) for name, each in extra.items()})
-            self.module.load_state_dict(stored)
+            for name, value in extra.items():
+                stored[self._keys[name]] = _with_constants(value, stored[self._keys[name]])
+            self.module.load_state_dict(stored, strict=False)  # It may save more than it loads.
 
     def read_unsaved(self) -> dict[str, Array]:
         return {name: array for name, _, array in self._unsaved()}
@@ -105,6 +106,9 @@ class TorchModel:
     def offer_places(self, places: Mapping[str, Array]) -> None:
         """Each gradient is moved there as soon as it is made, while it is in the cache. Its memory
         then serves the next one, where all together would be faulted in anew at every step."""
+        if places and not self._has_had_places:
+            self._has_had_places = True
+            _keep_freed_blocks()
         while self._hooks:
             self._hooks.pop().remove()
         for name, array in places.items():
@@ -156,6 +160,38 @@ class TorchModel:
             return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
         return map_leaves(move, data)
+
+
+def _keep_freed_blocks() -> None:
+    """glibc hands a large block back to the kernel at once, unless it has freed a larger one of up
+    to 32 MiB before. To fault each gradient in anew doubles the time of a backward pass."""
+    np.empty(31 * 2**20, np.uint8)
+
+
+def _is_constant(leaf: Any) -> bool:
+    """Whether it is a part of the extra state that cannot travel, and that never changes."""
+    is_quantized = isinstance(leaf, torch.Tensor) and leaf.is_quantized
+    return is_quantized or isinstance(
+        leaf, torch.dtype | torch.device | torch.qscheme | Enum | type
+    )
+
+
+def _portable(name: str, entry: Any) -> Any:
+    try:
+        check_value(
+            portable := snapshot(map_leaves(lambda x: None if _is_constant(x) else x, entry))
+        )
+    except TypeError as error:
+        raise TypeError(
+            f"the model's {name} cannot be saved or sent to other ranks: {error}"
+        ) from None
+    return portable
+
+
+def _with_constants(value: Any, own: Any) -> Any:
+    constants = {path: leaf for path, leaf in leaves(own) if _is_constant(leaf)}
+    paths = (path for path, _ in leaves(value))
+    return map_leaves(lambda leaf: constants.get(next(paths), leaf), snapshot(value))
 
 
 def _fits(param: Any, gradient: Any) -> bool:

@@ -19,8 +19,6 @@ logger = logging.getLogger("nexus_trio")
 
 
 class TorchOptimizer:
-    """A parameter group goes by the least of its parameters' names, so their order is free."""
-
     def __init__(self, optimizer: Any, model: TorchModel, options: Options) -> None:
         self._optimizer = optimizer
         self._model = model
@@ -117,7 +115,7 @@ class TorchOptimizer:
 
     def _groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for names, group in zip(self._members(), self._optimizer.param_groups, strict=True):
-            yield min(names, default=""), group
+            yield _label(names), group
 
     def hyperparameters(self) -> dict[str, Any]:
         return {
@@ -148,18 +146,16 @@ class TorchOptimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved, groups = state["optimizer"], state.get("optimizer groups")
-        self._check_class(state.get("optimizer class"), saved)
+        self._check_class(state.get("optimizer class"))
         if groups not in (None, self._members()):
             saved = self._rearranged(saved, groups)
         self._optimizer.load_state_dict(saved)
         if self._scaler is not None and state.get("scaler"):
             self._scaler.load_state_dict(state["scaler"])
 
-    def _check_class(self, name: str | None, saved: dict[str, Any]) -> None:
-        """Adam's state serves AdamW, which has the same hyperparameters, but not SGD."""
+    def _check_class(self, name: str | None) -> None:
         own = type(self._optimizer).__name__
-        needs = getattr(self._optimizer, "defaults", {}).keys()
-        if name not in (None, own) and needs - saved["param_groups"][0].keys():
+        if name not in (None, own) and {name, own} != {"Adam", "AdamW"}:
             raise ValueError(f"the state is that of {name}, and this is {own}")
 
     def _rearranged(self, saved: dict[str, Any], groups: list[list[str]]) -> dict[str, Any]:
@@ -170,17 +166,21 @@ class TorchOptimizer:
         if lost := sorted(states.keys() - new.keys()):
             logger.warning("the optimizer no longer has %s, so their state is dropped", lost[:5])
         by_label = {
-            min(names, default=""): group
-            for names, group in zip(groups, saved["param_groups"], strict=True)
+            _label(names): group for names, group in zip(groups, saved["param_groups"], strict=True)
         }
         return saved | {
             "state": {new[name]: each for name, each in states.items() if name in new},
             "param_groups": [
-                by_label.get(min(names, default=""), group)
+                by_label.get(_label(names), group)
                 | {key: group[key] for key in _MEMBERS if key in group}
                 for names, group in zip(members, own, strict=True)
             ],
         }
+
+
+def _label(names: list[str]) -> str:
+    """What a parameter group goes by, whatever the order of the groups and of their members."""
+    return min(names, default="")
 
 
 def _numbers(members: list[list[str]], groups: list[dict[str, Any]]) -> dict[str, int]:

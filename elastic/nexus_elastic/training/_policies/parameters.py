@@ -101,5 +101,6 @@ class ParameterAverager:
         return self._velocity.parts
 
     def load_state_dict(self, state: dict[str, Array], model: dict[str, Array]) -> None:
-        self._previous.fill(self._previous.parts | model)
-        self._velocity.fill(self._velocity.parts | state)
+        for flat, values in ((self._previous, model), (self._velocity, state)):
+            for name in flat.parts.keys() & values.keys():
+                flat.parts[name][...] = values[name]

@@ -1,4 +1,4 @@
-"""Long work that falls to some ranks, while the others wait for it without a timeout."""
+"""Two kinds of elastic step that training takes between its rounds. Neither admits a joiner."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,6 +13,17 @@ from nexus_trio.lowlevel import ungrouped
 _PULSE = 0.25  # Seconds.
 
 
+async def gather(world: ElasticWorld, purpose: str, value: Any) -> list[Any]:
+    """Every rank's `value`, by its rank in ``world.comm`` afterwards."""
+
+    @trio.lowlevel.enable_ki_protection
+    async def step(comm: Communicator) -> list[Any]:
+        return await all_gather_values(comm, value)
+
+    step.__name__ = step.__qualname__ = purpose  # For a report of a wait or a mismatch.
+    return await world.step(step, admit=False)
+
+
 async def wait_for_work(
     world: ElasticWorld,
     falls_to_me: Callable[[Communicator], bool],
@@ -20,7 +31,7 @@ async def wait_for_work(
 ) -> list[Any]:
     """Return the results of the ranks that have done it. If one dies, it may fall to another.
 
-    Meanwhile the group takes one short step after another.
+    Meanwhile the group takes one short step after another, so no timeout runs out.
     """
     results: list[Any] = []
     done: trio.Event | None = None

@@ -24,7 +24,7 @@ class Work:
     norm: float | None
 
 
-class Share:
+class Workload:
     def __init__(self, run: Run, member: int) -> None:
         self.queue: Spans = ()
         self.quota = 0
@@ -57,11 +57,10 @@ class Share:
 
     def record(
         self, indices: list[int], weight: float, loss: float, seconds: float, norm: float | None
-    ) -> Work:
+    ) -> None:
         """The next batch has been trained on."""
         spans, self.queue = self._cut(self._run.progress, self.queue)
         self.work.append(Work(spans, indices, weight, loss, seconds, norm))
-        return self.work[-1]
 
 
 def suspects(work: Sequence[Work]) -> list[int]:
