@@ -6,7 +6,9 @@ where a plain PyTorch loop does, and under the other policies with all ranks ali
 
 import itertools
 import math
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ from nexus_elastic.training import (
 from nexus_trio.testing import Crashed
 from support.lazy import lr_scheduler, nn, torch
 from support.models import order, simulate, succeeded
+from support.processes import finish
 from support.torch_models import SCALERS, WRAPPERS, samples, squared_error, stateful_network
 
 SIZE, BATCH, EPOCHS, BAD = 58, 12, 4, 17
@@ -184,3 +187,35 @@ async def test_with_a_death_a_join_a_bad_batch_and_a_resume(
         torch.testing.assert_close(
             values, plain_loop(scheduler, scaler, dataset), rtol=0, atol=1e-9
         )
+
+
+def test_so_it_does_between_hosts_with_a_folder_each_and_worker_processes(hosts):
+    async def main(last):
+        import socket
+
+        import torch
+
+        from nexus_elastic.training import Sync, Validation, train
+        from support.torch_models import OPTIMIZERS, network, plain_loop, samples, squared_error
+
+        def on_step(worker, outcome):
+            if worker.steps == 3 and os.environ["NEXUS_TRIO_RANK"] == "1":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if worker.steps == last:
+                worker.request_stop()
+
+        model, reference = network(), network()
+        options = {"batch_size": 3, "epochs": 3, "policy": Sync(10), "num_workers": 1}
+        options |= {"validation": Validation(samples(9), squared_error), "on_step": on_step}
+        data = OPTIMIZERS["adam"](model), samples(47), squared_error
+        state = await train(model, *data, save_path=socket.gethostname(), **options)
+        if state.complete:
+            plain_loop(reference, OPTIMIZERS["adam"](reference), samples(47), 10, 3)
+            torch.testing.assert_close(state.params, reference.state_dict(), rtol=0, atol=1e-12)
+        print(state.samples, len(state.validations))
+
+    a, b, c = hosts.add(3)
+    ranks = [finish(each) for each in hosts.start_world([a, a, b], main, 7)]
+    assert [each.stdout for each in ranks] == ["67 1\n", "", "67 1\n"], ranks[0].stderr
+    for rank in map(finish, hosts.start_world([c, b], main, None)):  # Only b has a checkpoint.
+        assert rank.stdout == "141 3\n", rank.stderr

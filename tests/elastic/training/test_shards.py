@@ -113,10 +113,10 @@ async def test_a_resume_does_not_read_the_shards_that_are_done(tmp_path):
     shards = Shards(range(10), lambda n: opened.append(n) or range(1000), shuffle=0)
     options = {"batch_size": 500, "save_path": tmp_path, "prefetch": 0}
     await fit_stream([], shards, after=stop_at(13), **options)
-    assert opened[10:] == list(range(7))  # First it looks at one sample of each.
+    assert opened[20:] == list(range(7))  # First it looks at one sample of each.
     opened.clear()
     assert (await fit_stream([], shards, **options)).samples == 10_000
-    assert opened[10:] == [6, 7, 8, 9]
+    assert opened[20:] == [6, 7, 8, 9]
 
 
 async def test_what_is_not_known_is_none():
@@ -222,3 +222,8 @@ def test_in_workers_a_stream_neither_splits_itself_nor_begins_again(processes):
         assert state.samples == 64
 
     assert processes.check(1, main).stdout.count("opened") <= 2
+
+
+async def test_a_look_at_a_shard_that_can_be_read_only_once_costs_no_sample_in_silence(tmp_path):
+    with pytest.raises(ValueError, match="can be read only once"):
+        await fit_stream([], Shards([iter(range(4))], iter), save_path=tmp_path)

@@ -10,6 +10,7 @@ import safetensors.numpy
 import trio
 
 from nexus_elastic.training._checkpoints import file_format
+from support import wait_until
 from support.models import saved_samples
 from support.processes import finish
 
@@ -119,6 +120,16 @@ def test_the_launcher_waits_for_a_batch_that_outlasts_its_grace(processes, size,
     (path,) = (processes.folder / "saved").glob("checkpoint-*")
     state = file_format.read(path).state
     assert state["samples"] == 4 and state["optimizer"]["state"][0]["exp_avg"].numel() == size
+
+
+@pytest.mark.parametrize("size", [10, pytest.param(10**8, marks=pytest.mark.gigabytes)])
+def test_sigusr1_in_a_long_batch_saves_after_it(processes, size):
+    job = processes.start_job(2, stuck_in_a_batch, size)
+    for pid in pids_at_work(job, 2):
+        os.kill(pid, signal.SIGUSR1)
+    (processes.folder / "go").touch()
+    wait_until(lambda: saved_samples(processes.folder / "saved") == [6], 200)
+    assert job.poll() is None
 
 
 @pytest.mark.parametrize("how", ["--grace", "Ctrl-C"])

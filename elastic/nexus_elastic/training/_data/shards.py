@@ -7,7 +7,7 @@ over any shard whose length it knows.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -172,13 +172,23 @@ class Stream:
         self.lengths[shard] = count
 
     def probe(self, *, thorough: bool) -> list[Any]:
-        shards, samples = self.dataset.shards, list[Any]()
-        for shard in shards[:: -(-len(shards) // _PROBES)]:
-            samples.append(None)
-            with suppress(Exception):  # It is named when its turn comes.
-                samples[-1] = next(iter(self.dataset.read(shard)))
         self._open = None  # A shard's readers may share a position.
-        return samples
+        shards = self.dataset.shards
+        return [self._first_of(shard) for shard in shards[:: -(-len(shards) // _PROBES)]]
+
+    def _first_of(self, shard: Any) -> Any:
+        with ExitStack() as stack:
+            try:
+                readers = [iter(self.dataset.read(shard)) for _ in range(2)]
+                for reader in readers:
+                    stack.callback(getattr(reader, "close", int))
+                if readers[0] is not readers[1]:
+                    return next(readers[0], None)
+            except Exception:  # It is named when its turn comes.
+                return None
+        raise ValueError(
+            f"the shard {shard!r:.200} can be read only once. Each call of `read` must begin anew."
+        )
 
     def describe(self, indices: Sequence[int]) -> str:
         parts, first = [], 0
