@@ -160,9 +160,8 @@ def _preempted(run: Run, signal: int) -> Preempted:
 async def _open_prefetchers(run: Run) -> AsyncIterator[tuple[Prefetcher, Prefetcher | None]]:
     """For training and for validation. One thread serves both, since a dataset may need that."""
     options, held_out = run.options, None
-    async with aclosing(
-        Thread("prefetch", wanted=options.prefetch + options.num_workers > 0)
-    ) as thread:
+    thread = Thread("prefetch", wanted=bool(options.prefetch or options.num_workers))
+    async with aclosing(thread):
         if options.validation is not None:
             dataset = options.validation.dataset
             loader = Loader(dataset, run.model, run.generators, options, training=False)

@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 import safetensors.numpy
+import trio
 
 from nexus_elastic.training import Async, Cadence, Sync, TrainingError, load_weights, open_worker
 from nexus_trio import ConfigError
@@ -206,3 +207,24 @@ async def test_a_run_fails_if_the_only_rank_with_a_folder_has_died(sim, tmp_path
     paths = iter([tmp_path, None, None])
     results = [each for each in await sim.run(3, main) if not isinstance(each, Crashed)]
     failed(results, TrainingError, "no rank with a save_path is left")
+
+
+async def test_an_evaluate_that_fails_with_other_weights_in_place_saves_the_runs_own(tmp_path):
+    def evaluate(model):
+        model.params["weight"] += 99
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        await fit_points(batch_size=6, evaluate=evaluate, save_path=tmp_path)
+    load_weights(model := linear(), tmp_path)
+    assert_close(model.params, plain_loop(24, 6, 1))
+
+
+async def test_a_request_that_comes_as_the_ranks_leave_is_no_error(sim, tmp_path):
+    async def main():
+        async with open_worker(m := linear(), SGD(m), points(4), save_path=tmp_path) as worker:
+            await worker.finish()
+        worker.request_save()
+        await trio.sleep(1)
+
+    assert await sim.run(2, main) == [None, None]

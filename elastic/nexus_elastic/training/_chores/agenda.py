@@ -120,19 +120,15 @@ class Chores:
             await self._diagnoser.diagnose(*self._unreadable.pop(0))
 
     async def _measure(self) -> None:
-        run, evaluates, validates = (
-            self._run,
-            self._run.is_evaluation_due,
-            self._run.is_validation_due,
-        )
+        run = self._run
+        evaluates, validates = run.is_evaluation_due, run.is_validation_due
         if evaluates or validates:
             await self._training.pause()  # The program may switch its dataset's mode.
         if evaluates:
             epoch = run.progress.ledger.epoch - 1
             with self._reporter.activity("evaluate", epoch=epoch) as fields:
-                run.evaluations[epoch] = fields["result"] = await evaluate(
-                    self._world, run, self.saver
-                )
+                fields["result"] = await evaluate(self._world, run, self.saver)
+                run.evaluations[epoch] = fields["result"]
         if validates:
             assert self._held_out is not None
             with self._reporter.activity("validation") as fields:

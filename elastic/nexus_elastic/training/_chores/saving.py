@@ -117,10 +117,8 @@ class Saver:
     async def frozen(self) -> AsyncIterator[None]:
         """While a thread may put other weights in the model, a save takes the run as it was."""
         self._frozen = await self._copy() if self._folder is not None else None
-        try:
-            yield
-        finally:
-            self._frozen = None
+        yield  # After an exception they may still be there.
+        self._frozen = None
 
     async def _copy(self) -> dict[str, Any]:
         while self._write is not None:  # There is only one copy.
