@@ -21,6 +21,7 @@ async def endless_job(policy="Sync", min_size=1):
     from nexus_elastic import training
     from support.models import fit_points
 
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     try:
         await fit_points(
             size=6000,
