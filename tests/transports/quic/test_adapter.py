@@ -161,6 +161,14 @@ async def test_closing_delivers_what_was_sent_and_then_the_end(closer):
         assert path.dropped
 
 
+async def test_so_it_does_on_a_stream_that_the_peer_has_yet_to_open():
+    async with open_pair() as (near, far), trio.open_nursery() as nursery:
+        far._expect_stream().send_nowait(b"early")
+        nursery.start_soon(far.aclose)
+        await trio.testing.wait_all_tasks_blocked()
+        assert await read_all(await near.open_stream()) == b"early"
+
+
 async def test_closing_gives_up_on_a_silent_peer(autojump_clock):
     autojump_clock.autojump_threshold = 0.001
     async with open_pair(path := Path(), QuicOptions(linger=3)) as (near, far):

@@ -106,7 +106,12 @@ class QuicConnection(trio.abc.AsyncResource):
 
     async def flush(self) -> None:
         """Wait until the peer has acknowledged all that was sent on the streams that it reads."""
-        await self._wait_until(lambda: not self._machine.undelivered())
+        await self._wait_until(lambda: not self._undelivered())
+
+    def _undelivered(self) -> int:
+        """What is sent on a stream that the peer has yet to open waits outside the machine."""
+        early = sum(len(stream._early) for stream in self._streams.values())
+        return early + self._machine.undelivered()
 
     async def _wait_for_change(self) -> None:
         """Wait until something has been received, sent or acknowledged, or the end has come."""
@@ -124,9 +129,9 @@ class QuicConnection(trio.abc.AsyncResource):
         try:
             self._close_streams()
             with trio.move_on_after(self._options.linger) as lingering:
-                while self._ending is None and (left := self._machine.undelivered()):
+                while self._ending is None and (left := self._undelivered()):
                     await self._changes.park()
-                    if self._machine.undelivered() < left:
+                    if self._undelivered() < left:
                         lingering.relative_deadline = self._options.linger
         finally:
             self._abort()
