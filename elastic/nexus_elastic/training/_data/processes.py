@@ -32,8 +32,12 @@ def run_job(loader: Loader, job: Job) -> Any:
     return getattr(loader, job[0])(*job[1:])
 
 
-def leave_signals_to_parent(*_: object) -> None:
-    """A terminal or a scheduler sends them to the whole group. The parent saves, and ends these."""
+def tie_to_parent(*_: object) -> None:
+    """A worker ends with its parent, even one that has died before the worker began.
+
+    It leaves signals to the parent, which saves: a terminal or a scheduler sends them to both.
+    """
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
@@ -58,9 +62,8 @@ _loader: Loader  # In a worker.
 def _begin(loader: Loader) -> None:
     global _loader
     _loader = loader
-    leave_signals_to_parent()
+    tie_to_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # By that the pool ends them, if one has died.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:

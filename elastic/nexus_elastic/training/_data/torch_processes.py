@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .loader import Loader
-from .processes import FORK, Job, leave_signals_to_parent, run_job
+from .processes import FORK, Job, run_job, tie_to_parent
 
 
 class TorchProcesses:
@@ -29,7 +29,7 @@ class TorchProcesses:
             sampler=self._jobs(),
             num_workers=count,
             prefetch_factor=1,
-            worker_init_fn=leave_signals_to_parent,
+            worker_init_fn=tie_to_parent,
             multiprocessing_context=FORK,
             generator=torch.Generator(),  # Or it would draw from the global one.
         )
