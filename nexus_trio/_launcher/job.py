@@ -92,7 +92,6 @@ class Job:
         self._saving = trio.CancelScope()  # Around the wait for ranks that save.
         self._time_to_save = _TIME_TO_SAVE if grace is None else 0
         self._savers: set[int] = set()
-        self._has_killed = False
         self._prefix = prefix
         self.failure: Failure | None = None
         self.signal: int | None = None  # The one that ended the job.
@@ -304,7 +303,7 @@ class Job:
                 self._following.cancel()
                 if not self._ranks:
                     self._patience.cancel()
-                elif self._has_killed:
+                elif self._ranks[0].killed_after is not None:
                     self._patience.relative_deadline = 1
             elif number == signal.SIGINT:
                 self._saving.cancel()
@@ -330,7 +329,6 @@ class Job:
             rank.killed_after = trio.current_time() - began
         self._group.kill()
         self._send(signal.SIGKILL)  # A rank may have moved to another group.
-        self._has_killed = True
         if self.signal is not None:
             self._patience.relative_deadline = 1
 
