@@ -9,8 +9,9 @@ from ._engine.collectives.persistent import persist
 from ._engine.links.streams import StreamLink
 from ._engine.persistent import repeat
 from ._fork import on_fork
-from ._member import name_member
+from ._member import name_member, name_rank
 from ._node import Epoch, Node, open_node
+from ._portal import Portal
 from ._schedule.interpreter import run_schedule
 from ._schedule.reduction import Reduction, unify_nans
 from ._schedule.steps import NOTHING, SCRATCH, Copy, Recv, Reduce, Region, Schedule, Send, Step
@@ -31,6 +32,7 @@ __all__ = [
     "Copy",
     "Epoch",
     "Node",
+    "Portal",
     "Recv",
     "Reduce",
     "Reduction",
@@ -51,6 +53,7 @@ __all__ = [
     "keeps_results",
     "leaves_of",
     "name_member",
+    "name_rank",
     "new_token",
     "on_fork",
     "open_node",

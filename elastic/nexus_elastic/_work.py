@@ -11,20 +11,29 @@ from nexus_trio import Communicator
 from ._rollback import Journal, Rollback
 
 T = TypeVar("T")
+Runner = Callable[..., Awaitable[Any]]
 
 
 class Work(Generic[T]):
-    """Without a `rollback` nothing is undone, and `fn` must itself be fit to run again."""
+    """Without a `rollback` nothing is undone, and `fn` must itself be fit to run again.
+
+    It is run by ``await runner(fn, comm, *args)``.
+    """
 
     result: T  # Of the latest attempt that had one.
 
     def __init__(
-        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...], rollback: Rollback | None
+        self,
+        fn: Callable[..., Awaitable[T]],
+        args: tuple[Any, ...],
+        rollback: Rollback | None,
+        runner: Runner,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be an async function, not {type(fn).__name__}")
         self._fn = fn
         self._args = args
+        self._runner = runner
         self._rollback = rollback
         self._journal: Journal | None = None
 
@@ -45,7 +54,7 @@ class Work(Generic[T]):
 
     @trio.lowlevel.disable_ki_protection
     async def _call(self, comm: Communicator) -> None:
-        self.result = await self._fn(comm, *self._args)
+        self.result = await self._runner(self._fn, comm, *self._args)
 
     def undo(self) -> None:
         """The latest attempt has not committed."""

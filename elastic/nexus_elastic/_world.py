@@ -17,7 +17,7 @@ from ._protocol.proposal import Limits
 from ._protocol.words import Call
 from ._rollback import Rollback
 from ._state import check_state
-from ._work import Work
+from ._work import Runner, Work
 
 T = TypeVar("T")
 
@@ -147,7 +147,13 @@ class ElasticWorld:
             admit: Whether waiting joins and leaves take effect first. Pass False where the state
                 is not yet up to date, as in the later steps of one iteration.
         """
-        work = Work(fn, args, self._rollback)
+        return await self._step(fn, args, admit, operator.call)
+
+    @trio.lowlevel.enable_ki_protection
+    async def _step(
+        self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...], admit: bool, runner: Runner
+    ) -> T:
+        work = Work(fn, args, self._rollback, runner)
         call = Call.STEP if admit else Call.STEP_WITHOUT_ADMITTING
         try:
             await self._calls.run(call, f"step({work.name}, admit={bool(admit)})", work)
