@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nexus_trio import Communicator, ConfigError
+from nexus_trio._internal import name_rank as name_process
 
 from ._data.ledger import UNKNOWN
 from ._errors import TrainingError
@@ -18,7 +19,7 @@ logger = logging.getLogger("nexus_trio")
 
 
 def name_rank(comm: Communicator, rank: int) -> str:
-    return f"rank {rank} (host {comm.members[rank].host}, pid {comm.members[rank].pid})"
+    return name_process(rank, comm.members[rank].host, comm.members[rank].pid)
 
 
 def blame(run: Run, comm: Communicator, indices: Sequence[int]) -> Blame:
@@ -69,18 +70,24 @@ def agree_on_rates(
 
 
 def note_update(
-    run: Run, norm: float | None, loss: float, scale: float, culprit: Blame, *, warns: bool
+    run: Run,
+    norm: float | None,
+    loss: float,
+    scale: float,
+    culprit: Callable[[], Blame],
+    *,
+    warns: bool,
 ) -> None:
     """Of one update, with the scaler's `scale` before it. It has no `norm` if it had no weight."""
     if norm is None:
-        run.skips = run.skips.after_empty(culprit)
+        run.skips = run.skips.after_empty(culprit())
     elif is_sound(norm):
         run.skips = run.skips.after_update()
     elif scale <= 1 or not math.isfinite(loss):  # Or else the scaler is finding its level.
-        run.skips = run.skips.after_bad(culprit)
+        run.skips = run.skips.after_bad(blamed := culprit())
         if warns:
             logger.warning(
-                "an update is skipped, since its gradient is not finite: %s", culprit.text
+                "an update is skipped, since its gradient is not finite: %s", blamed.text
             )
 
 

@@ -1,7 +1,7 @@
 """`open_worker`: puts a run together, and sees that it is saved however it ends."""
 
 from collections.abc import AsyncIterator, Callable, MutableMapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from typing import Any
 
 import attrs
@@ -11,6 +11,7 @@ from nexus_trio import Config, Evicted
 from nexus_trio._internal import has_crashed
 from nexus_trio.lowlevel import ungrouped
 
+from .._protocol.proposal import Limits
 from .._world import ElasticWorld, make_limits, open_run
 from ._checkpoints.folder import Folder
 from ._chores.agenda import Chores
@@ -20,6 +21,7 @@ from ._data.prefetch import Prefetcher
 from ._errors import Preempted, TrainingError
 from ._feed import Feed
 from ._late import catching_up
+from ._learner import adapt
 from ._options import Options, PathLike, Validation
 from ._policy import Policy, Sync
 from ._reporting.reporter import Reporter
@@ -116,21 +118,37 @@ async def open_worker(
         timeline_path: A file to which a timeline of all ranks is added, in Chrome's trace format.
     """
     given = locals()
-    options = Options(**{name: given[name] for name in attrs.fields_dict(Options)})
-    limits, signals = make_limits(min_size, max_size), Signals()
-    training = Run(model, optimizer, dataset, options)
+    options = Options(**{name: given[name] for name in given.keys() & attrs.fields_dict(Options)})
+    limits = make_limits(min_size, max_size)
+    training = Run(adapt(model, optimizer, options), dataset, options)
+    reader = Thread("prefetch", wanted=bool(options.prefetch or options.num_workers))
+    async with open_training(training, reader, Rounds, limits, config, run) as worker:
+        yield worker
+
+
+@asynccontextmanager
+async def open_training(
+    training: Run,
+    reader: Thread,
+    kind: type[Rounds],
+    limits: Limits,
+    config: Config | None,
+    run: int | None,
+) -> AsyncIterator[Worker]:
+    """The `reader` loads for both training and validation, since a dataset may need one thread."""
+    options, signals = training.options, Signals()
     folder = None if options.save_path is None else Folder(options.save_path, options.keep)
     async with AsyncExitStack() as stack:
         stack.callback(training.generators.hand_back)
-        stack.callback(signals.remove)
+        handlers = stack.enter_context(ExitStack())  # They outlast the last save.
         if folder is not None:
             stack.callback(folder.release)
         writer = await stack.enter_async_context(aclosing(Thread("checkpoints")))
         saver = Saver(training, folder, writer)
-        prefetchers = await stack.enter_async_context(_open_prefetchers(training))
+        prefetchers = await stack.enter_async_context(_open_prefetchers(training, reader))
         await stack.enter_async_context(_saving_at_exit(training, saver))
         async with catching_up(training, config):
-            key = (model, dataset)
+            key = (training.model.module, training.loader.source.dataset)
             opening = open_run(training, limits, "recover", config, run, key, is_plain=True)
             world = await stack.enter_async_context(opening)
         if not training.has_joined:
@@ -141,8 +159,9 @@ async def open_worker(
         stack.callback(training.model.offer_places, {})
         stack.enter_context(training.optimizer.reserved())
         if folder is not None:
-            signals.install()
-        async with _open_rounds(world, training, saver, *prefetchers, signals, config) as worker:
+            handlers.enter_context(signals.installed())
+        rounds = _open_rounds(kind, world, training, saver, *prefetchers, signals, config)
+        async with rounds as worker:
             yield worker
         if signals.ending is not None:
             await saver.save_alone()
@@ -157,10 +176,11 @@ def _preempted(run: Run, signal: int) -> Preempted:
 
 
 @asynccontextmanager
-async def _open_prefetchers(run: Run) -> AsyncIterator[tuple[Prefetcher, Prefetcher | None]]:
-    """For training and for validation. One thread serves both, since a dataset may need that."""
+async def _open_prefetchers(
+    run: Run, thread: Thread
+) -> AsyncIterator[tuple[Prefetcher, Prefetcher | None]]:
+    """For training and for validation."""
     options, held_out = run.options, None
-    thread = Thread("prefetch", wanted=bool(options.prefetch or options.num_workers))
     async with aclosing(thread):
         if options.validation is not None:
             dataset = options.validation.dataset
@@ -191,6 +211,7 @@ async def _saving_at_exit(run: Run, saver: Saver) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def _open_rounds(
+    kind: type[Rounds],
     world: ElasticWorld,
     run: Run,
     saver: Saver,
@@ -205,7 +226,7 @@ async def _open_rounds(
     run.model.clear_gradients()
     with ungrouped(deeply=False):
         async with trio.open_nursery() as nursery:
-            rounds = Rounds(world, run, Feed(run, training), chores, reporter, signals, nursery)
+            rounds = kind(world, run, Feed(run, training), chores, reporter, signals, nursery)
             worker = Worker(world, run, rounds, saver, reporter, signals, config)
             nursery.start_soon(worker._save_when_told_to_end)
             try:

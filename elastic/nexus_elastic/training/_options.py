@@ -92,6 +92,7 @@ class Options:
     progress: bool | None
     metrics_path: Path | None = attrs.field(converter=_path)
     timeline_path: Path | None = attrs.field(converter=_path)
+    data_loader: Any = None  # The program's own, if these options stand for one.
 
     def __attrs_post_init__(self) -> None:
         if self.save_every and not self.save_path:

@@ -54,6 +54,11 @@ class Sync:
     )
 
 
+@attrs.frozen
+class Steady(Sync):
+    """Without a `global_batch`, it keeps to the sum of the founders' batch sizes."""
+
+
 @attrs.frozen(kw_only=True)
 class Local:
     """What the policies that take local steps have in common."""
@@ -96,3 +101,8 @@ class Async(Local):
 
 
 Policy: TypeAlias = Sync | Cadence | Async
+
+
+def has_global_batch(policy: Policy) -> bool:
+    """Whether every update is one step of the schedule, whatever the membership."""
+    return isinstance(policy, Sync) and (bool(policy.global_batch) or isinstance(policy, Steady))

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ._data import shares
 from ._data.ledger import UNKNOWN, Ledger, Spans, below, count, join, remove, take
 from ._pacing import Pace, quotas, shorten
-from ._policy import Async, Local, Policy, Sync
+from ._policy import Async, Local, Policy, Sync, has_global_batch
 from ._skips import Skips
 
 
@@ -46,6 +46,7 @@ class RoundReport(msgspec.Struct, frozen=True, array_like=True):
     # Its model and its optimizer
     gradients: tuple[int, ...] = ()  # The parameters for which it has one.
     scale: float = 0.0  # What they have yet to be multiplied by, to be its weighted sum.
+    has_streamed: bool = False  # What it has sent of them during its backward pass is final.
     buffers: tuple[tuple[int, int], ...] = ()  # Those that have changed, each with its `Move`.
     extra: bytes = b""  # The digest of the model's extra state.
     rates: tuple[float, ...] = ()
@@ -132,14 +133,14 @@ class Progress(msgspec.Struct, frozen=True):
         if self.max_steps is not None:
             steps = self.max_steps - self.ledger.epoch * self.steps_per_epoch
             window = take(window, steps * self.unit - self.ledger.offset)[0]
-        if isinstance(policy, Sync) and policy.global_batch:
-            window = take(window, policy.global_batch)[0]
+        if has_global_batch(policy):
+            window = take(window, self.unit)[0]
         return window
 
     def applies(self, policy: Policy, reports: Sequence[RoundReport]) -> bool:
         """Whether the reported work is committed. If not, its ranks hold on to it, and go on."""
         now = self._informed_by(reports)
-        if isinstance(policy, Sync) and policy.global_batch:
+        if has_global_batch(policy):
             samples = sum(count(below(each.done, now.ledger.stop)) for each in reports)
             return 0 < samples == count(now._window(policy))
         return any(each.done for each in reports)
@@ -191,7 +192,7 @@ class Progress(msgspec.Struct, frozen=True):
         batches = quotas(self.pace.anchor, seconds) if is_local else [1] * len(reports)
         window = self._window(policy)
         pool = remove(window, join(held))
-        if isinstance(policy, Sync) and policy.global_batch:
+        if has_global_batch(policy):
             amounts = (shares.split_leftover if any(held) else shares.split)(count(pool), sizes)
         else:
             ahead = 2 if isinstance(policy, Async) else 1  # A second quota, for the time in flight.
@@ -209,9 +210,7 @@ class Progress(msgspec.Struct, frozen=True):
     def next_batch(self, policy: Policy, share: int, size: int) -> int:
         """How many samples of its `share` a rank with that batch `size` takes next."""
         is_plain = len(self.seats) == 1 and size == self.unit
-        if (isinstance(policy, Sync) and policy.global_batch) or (
-            share == size + 1 and not is_plain
-        ):
+        if has_global_batch(policy) or (share == size + 1 and not is_plain):
             return shares.even_batch(share, size)
         return size
 

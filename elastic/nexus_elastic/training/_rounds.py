@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -37,6 +38,11 @@ class Exchange(NamedTuple):
     reports: list[RoundReport]
     measure: float = 0.0  # As `Averager.reduce` gives it.
     culprit: Blame | None = None  # If that is not sound.
+    applies: bool = True
+
+
+async def gather_reports(comm: Communicator, own: RoundReport) -> list[RoundReport]:
+    return list(map(_decode, await all_gather_values(comm, msgspec.msgpack.encode(own))))
 
 
 class Rounds:
@@ -149,9 +155,8 @@ class Rounds:
         self._workload.record(batch.indices, weight, loss, seconds, norm)
         self._reporter.note_batch(seconds)
         if is_local and batch.indices:
-            indices = () if norm is not None and is_sound(norm) else batch.indices
-            culprit = health.blame(run, self._world.comm, indices)
-            health.note_update(run, norm, loss, scale, culprit, warns=True)
+            blame = partial(health.blame, run, self._world.comm, batch.indices)
+            health.note_update(run, norm, loss, scale, blame, warns=True)
             if run.skips.is_hopeless(self._options.max_skips, is_end=False, has_learnt=True):
                 self._workload.queue = ()  # So that it reports this, before a good batch hides it.
                 self.requests.ask_for_average()
@@ -271,22 +276,23 @@ class Rounds:
         return report
 
     async def _exchange(self, report: RoundReport) -> Exchange:
-        run, encoded = self._run, msgspec.msgpack.encode(report)
-
         @trio.lowlevel.enable_ki_protection
         async def average(comm: Communicator) -> Exchange:
-            reports = list(map(_decode, await all_gather_values(comm, encoded)))
-            if not run.progress.applies(self._options.policy, reports):
-                return Exchange(reports)
-            await run.buffers.reduce(comm, reports)
-            if is_sound(measure := await run.averager.reduce(comm, reports)):
-                return Exchange(reports, measure)
-            own = health.blame(run, comm, suspects(self._workload.work[: report.steps]))
-            offer = [own.text, own.indices] if run.averager.is_at_fault() else None
-            blames = [Blame(*each) for each in await all_gather_values(comm, offer) if each]
-            return Exchange(reports, measure, health.join_blames(blames))
+            return await self._average(comm, await gather_reports(comm, report))
 
         return await self._world.step(average)
+
+    async def _average(self, comm: Communicator, reports: list[RoundReport]) -> Exchange:
+        run = self._run
+        if not run.progress.applies(self._options.policy, reports):
+            return Exchange(reports, applies=False)
+        await run.buffers.reduce(comm, reports)
+        if is_sound(measure := await run.averager.reduce(comm, reports)):
+            return Exchange(reports, measure)
+        own = health.blame(run, comm, suspects(self._workload.work[: reports[comm.rank].steps]))
+        offer = [own.text, own.indices] if run.averager.is_at_fault() else None
+        blames = [Blame(*each) for each in await all_gather_values(comm, offer) if each]
+        return Exchange(reports, measure, health.join_blames(blames))
 
     async def _land(self, flight: Task[Exchange]) -> bool:
         began = trio.current_time()
@@ -301,7 +307,7 @@ class Rounds:
         before, own = run.progress, reports[comm.rank]
         health.check_data(run, comm, reports)
         update = None
-        if before.applies(self._options.policy, reports):
+        if exchange.applies:
             self._stopwatch.forget(own.times)
             self._stopwatch.switch("computing")
             update = self.last_update = self._apply(exchange)
@@ -321,13 +327,18 @@ class Rounds:
                 self.on_update(update)
         return update is not None
 
+    def _rates_and_scale(self, reports: list[RoundReport]) -> tuple[tuple[float, ...], float]:
+        """Those with which the update is made."""
+        run = self._run
+        return health.agree_on_rates(run, self._world.comm, reports), run.optimizer.scale
+
     def _apply(self, exchange: Exchange) -> Update:
-        run, comm, (reports, measure, culprit) = self._run, self._world.comm, exchange
+        run, comm, (reports, measure, culprit, _) = self._run, self._world.comm, exchange
         epoch, is_local = self.epoch, isinstance(self._options.policy, Local)
         if is_local and culprit is not None:
             text = f"the parameters have ceased to be finite on {culprit.text}"
             raise health.ruin(run, text, culprit.indices)
-        rates, scale = health.agree_on_rates(run, comm, reports), run.optimizer.scale
+        rates, scale = self._rates_and_scale(reports)
         norm = run.commit(reports, measure)
         weight = sum(each.weight for each in reports)
         loss = sum(each.loss for each in reports) / weight if weight else math.nan
@@ -335,9 +346,12 @@ class Rounds:
             norms = [norm for each in reports for norm in each.norms]
         else:
             norms = [] if norm is None else [norm]
-            if culprit is None:
-                culprit = health.blame(run, comm, () if norms else suspects(self._workload.work))
-            health.note_update(run, norm, loss, scale, culprit, warns=comm.rank == 0)
+            indices = () if norms else suspects(self._workload.work)
+
+            def blame() -> Blame:
+                return culprit or health.blame(run, comm, indices)
+
+            health.note_update(run, norm, loss, scale, blame, warns=comm.rank == 0)
         sound = list(filter(is_sound, norms))
         run.skipped += len(norms) - len(sound)
         return Update(

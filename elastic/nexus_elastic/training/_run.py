@@ -16,19 +16,15 @@ from ._checkpoints.weights import check_layout
 from ._data.ledger import UNKNOWN, Ledger
 from ._data.loader import Loader
 from ._history import History
-from ._models.adapt import adapt_model, adapt_optimizer
+from ._learner import Learner
 from ._models.generators import Generators
-from ._models.schedule import Schedule
 from ._models.user_state import UserState
 from ._nested import snapshot
 from ._options import Options, check_equal
 from ._pacing import Pace
 from ._policies.buffers import BufferAverager
 from ._policies.flat import is_finite
-from ._policies.gradients import GradientAverager
-from ._policies.parameters import ParameterAverager
-from ._policies.protocols import Averager
-from ._policy import Async, Local, Sync
+from ._policy import Async, Local, Steady, Sync
 from ._progress import Progress, RoundReport
 from ._skips import Skips
 from ._values import TrainedState, ValidationResult
@@ -38,24 +34,19 @@ class Run:
     """Its methods do no I/O.
 
     Attributes:
+        epochs: As in the options, unless the program gives them later.
         session: What tells this run from any other that has, or has had, its `save_path`.
         is_fit_to_save: False before it has begun, in the middle of an update, and once it has
             ceased to learn.
     """
 
-    def __init__(self, module: Any, optimizer: Any, dataset: Any, options: Options) -> None:
-        policy = options.policy
+    def __init__(self, learner: Learner, dataset: Any, options: Options) -> None:
+        policy, model = options.policy, learner.model
         self.options = options
+        self.epochs = options.epochs
         self.generators = Generators.of_program(options.state)
-        self.model = model = adapt_model(module)
-        self.optimizer = adapt_optimizer(optimizer, model, options)
-        self.schedule = Schedule(self.optimizer, optimizer, options)
+        self.model, self.optimizer, self.schedule, self.averager = learner
         self.user_state = UserState(options.state)
-        self.averager: Averager = (
-            ParameterAverager(model, self.optimizer, policy, bf16=options.bf16_wire)
-            if isinstance(policy, Local)
-            else GradientAverager(model, self.optimizer, bf16=options.bf16_wire)
-        )
         self.buffers = BufferAverager(model, () if isinstance(policy, Local) else model.renormed)
         self.loader = Loader(dataset, model, self.generators, options, training=True)
         self.progress = Progress(
@@ -84,14 +75,14 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        epochs, most = self.options.epochs, self.options.max_steps
+        epochs, most = self.epochs, self.options.max_steps
         if epochs is None or self.loader.source.size == UNKNOWN:
             return most
         return min(epochs * self.progress.steps_per_epoch, UNKNOWN if most is None else most)
 
     @property
     def is_at_end(self) -> bool:
-        epochs, most = self.options.epochs, self.options.max_steps
+        epochs, most = self.epochs, self.options.max_steps
         if epochs is not None and self.progress.ledger.epoch >= epochs:
             return True
         return most is not None and self.progress.steps >= most
@@ -125,7 +116,7 @@ class Run:
         before, policy, norm = self.progress, self.options.policy, None
         after = before.advance(policy, reports, divergence)
         self.is_fit_to_save = False
-        if before.applies(policy, reports):
+        if after.ledger.samples > before.ledger.samples:
             self.generators.seed("update", after.ledger.samples)  # An optimizer may add noise.
             self.buffers.apply()
             norm = self.averager.apply()
@@ -261,7 +252,10 @@ class Run:
 
     def resume(self, saved: dict[str, Any], founders: Sequence[RoundReport], path: str) -> None:
         advice = "Use what that run had, or another save_path."
-        check_equal(self.loader.source.settings(), saved["order"], f"in {path}", advice)
+        ours, theirs = self.loader.source.settings(), saved["order"]
+        if saved["remaining"] == [[0, saved["size"]]]:  # Any order may follow a whole epoch.
+            ours, theirs = ({**each, "length of the order": None} for each in (ours, theirs))
+        check_equal(ours, theirs, f"in {path}", advice)
         check_layout(self.model, saved, f"in {path}", advice)
         if UNKNOWN not in (size := self.loader.source.size, saved["size"]):
             check_equal(
@@ -291,6 +285,8 @@ class Run:
         self.batch_sizes = sorted(set(sizes))
         if saved["batching"] is None:  # Format 1 has not noted it.
             is_same = any(saved["unit"] % size == 0 for size in sizes) or len(self.batch_sizes) > 1
+        elif isinstance(policy, Steady):  # Ranks that had a batch size of their own may be gone.
+            is_same = set(sizes).issubset(saved["batching"][0]) and not saved["batching"][1]
         else:
             is_same = saved["batching"] == self._batching()
         unit = saved["unit"] if saved["samples"] and is_same else sum(sizes)
@@ -334,6 +330,7 @@ class Run:
         skips = Skips(has_learnt=True) if isinstance(self.options.policy, Local) else self.skips
         return state | {
             "settings": self.settings,
+            "epochs": self.epochs,
             "session": self.session,
             "unsaved": self.model.read_unsaved(),
             "progress": msgspec.msgpack.encode((self.progress, skips)),
@@ -345,6 +342,7 @@ class Run:
         kind = tuple[Progress, Skips]
         self.progress, self.skips = msgspec.msgpack.decode(state["progress"], type=kind)
         self.session, self.batch_sizes = state["session"], state["batching"][0]
+        self.epochs = state["epochs"]
         self._load(state)
         self.user_state.write(state["state"])
         self.schedule.join(state, self.total_steps, self.progress.unit)

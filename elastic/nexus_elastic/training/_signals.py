@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -26,18 +26,22 @@ class Signals:
         self._former: dict[int, Any] = {}
         self._token = trio.lowlevel.current_trio_token()
 
-    def install(self) -> None:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Only the main thread can handle signals."""
         if threading.current_thread() is not threading.main_thread() or is_simulated():
+            yield
             return
         ask_for_time_to_save()
         numbers = [signal.SIGTERM, signal.SIGUSR1]
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it is to be ignored.
             numbers.append(signal.SIGHUP)
         self._former = {number: signal.signal(number, self._handle) for number in numbers}
-
-    def remove(self) -> None:
-        for number, former in self._former.items():
-            signal.signal(number, signal.SIG_DFL if former is None else former)
+        try:
+            yield
+        finally:
+            for number, former in self._former.items():
+                signal.signal(number, signal.SIG_DFL if former is None else former)
 
     @trio.lowlevel.enable_ki_protection
     def _handle(self, number: int, frame: FrameType | None) -> None:

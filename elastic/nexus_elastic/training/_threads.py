@@ -2,7 +2,8 @@
 
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import trio
@@ -23,7 +24,14 @@ async def in_thread(fn: Callable[..., T], *args: Any) -> T:
 async def result_of(future: Future[T]) -> T:
     """After a cancellation the work goes on."""
     if not future.done():
-        await trio.to_thread.run_sync(wait, [future], abandon_on_cancel=True)
+        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def wake(_: object) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        future.add_done_callback(wake)
+        await done.wait()
     return future.result()
 
 

@@ -54,7 +54,7 @@ class Chores:
         self._reporter = reporter
         self._comparer = Comparer(world, run)
         self._diagnoser = Diagnoser(world, run, training)
-        self._compares = self._saves = self._saves_best = self._has_ended = False
+        self._compares = self._saves = self._saves_best = False
         self._skips: list[Skips] = []
         self._unreadable: list[tuple[int, Spans]] = []  # With the member that has reported each.
         is_alone = world.comm.size == 1 or run.has_joined
@@ -93,7 +93,7 @@ class Chores:
         if stage is Stage.EPOCH_ENDING:
             return False
         if self._run.is_over:
-            return not self._has_ended
+            return not self.saver.has_ended
         reads = stage is not Stage.BETWEEN_EPOCHS and bool(self._newcomers or self._unreadable)
         return self._compares or self._is_save_due or reads
 
@@ -137,7 +137,7 @@ class Chores:
             self._saves_best = run.history.results[-1] in run.history.records()[-1:]
 
     async def _end(self) -> None:
-        if self._has_ended:
+        if self.saver.has_ended:
             return
         check_learning(self._run, self._skips)  # A validation may have ended it since the round.
         await self._training.pause()
@@ -145,4 +145,3 @@ class Chores:
         _, logs = self._reporter.take_notes()
         self._reporter.logged(await gather(self._world, "gather_logs", logs))
         await self.saver.save_together(is_last=True)
-        self._has_ended = True

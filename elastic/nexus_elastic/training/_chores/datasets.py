@@ -14,7 +14,6 @@ from .._data.ledger import Spans
 from .._data.loader import Key, Unreadable
 from .._data.prefetch import Prefetcher
 from .._data.sketch import Sketch, differences
-from .._errors import TrainingError
 from .._health import name_rank
 from .._run import Run
 from .._steps import gather
@@ -84,7 +83,7 @@ class Diagnoser:
                 self._retry(key)
         elif None in found:
             where = f"on {name_rank(comm, comm.rank)}, though other ranks have no such trouble,"
-            raise _error(own, f"{where} {own.summary}")
+            raise own.as_error(f"{where} {own.summary}")
         else:
             self._leave_out(own, set(own.indices).intersection(*found))
 
@@ -92,7 +91,7 @@ class Diagnoser:
         self._retries = key, self._retries[1] + 1 if self._retries[0] == key else 1
         if failure := self._prefetcher.last_failure:
             if self._retries[1] > _MOST_RETRIES:
-                raise _error(failure, f"a batch fails again and again: {failure.summary}")
+                raise failure.as_error(f"a batch fails again and again: {failure.summary}")
             logger.warning("a batch has failed to load, and is tried again: %s", failure.summary)
 
     def _leave_out(self, failure: Unreadable, indices: set[int]) -> None:
@@ -100,13 +99,7 @@ class Diagnoser:
         left_out, most = indices.union(run.progress.left_out), run.options.max_unreadable
         if not indices or len(left_out) > most:
             advice = f" Mend that, or raise max_unreadable from {most}." if indices else ""
-            raise _error(failure, f"{failure.summary}.{advice}")
+            raise failure.as_error(f"{failure.summary}.{advice}")
         run.progress = replace(run.progress, left_out=tuple(sorted(left_out)))
         if self._world.comm.rank == 0:
             logger.warning("%s. It is left out from now on.", failure.summary)
-
-
-def _error(failure: Unreadable, text: str) -> TrainingError:
-    error = TrainingError(text, samples=failure.indices)
-    error.add_note(failure.traceback)
-    return error

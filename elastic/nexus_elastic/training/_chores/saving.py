@@ -51,8 +51,8 @@ class Saver:
         self._written: tuple[int, ...] = ()  # The revision that this rank has last saved.
         self._state = b""  # The digest of the program's `state` in that.
         self._amendments = 0  # How often that alone has made a new revision.
-        self._frozen: dict[str, Any] | None = None
-        self._has_ended = self._has_had_folder = False
+        self._frozen: tuple[Stamp, dict[str, Any]] | None = None
+        self.has_ended = self._has_had_folder = False
 
     def begin(self, world: ElasticWorld, reporter: Reporter) -> None:
         self._world, self._reporter = world, reporter
@@ -89,14 +89,14 @@ class Saver:
         outcomes = []
         if any(self._folders.values()):
             outcomes = await wait_for_work(self._world, self._falls_to_me, write)
-        self._has_ended = is_last
+        self.has_ended = is_last
         if is_last and self._has_had_folder and (not outcomes or any(outcomes)):
             raise _not_saved(next(filter(None, outcomes), "no rank with a save_path is left"))
         self._saved_at = trio.current_time()
 
     async def save_alone(self) -> None:
         """It waits for no other rank, since they may be gone. Raises `TrainingError`."""
-        if self._folder is None or self._has_ended or not self._run.is_fit_to_save:
+        if self._folder is None or self.has_ended or not self._run.is_fit_to_save:
             return
         if self._written >= self._stamp().revision:
             if self._frozen or self._state == digest(self._run.user_state.read()):
@@ -108,7 +108,7 @@ class Saver:
             await self._begin_write(unless_newer=True)
             if error := await self._finish_write():
                 raise _not_saved(error)
-        samples = self._run.progress.ledger.samples
+        samples = self._stamp().revision[0]
         logger.warning(
             "this rank ends early. Its %s samples are saved in %s", samples, self.folder_name
         )
@@ -116,9 +116,21 @@ class Saver:
     @asynccontextmanager
     async def frozen(self) -> AsyncIterator[None]:
         """While a thread may put other weights in the model, a save takes the run as it was."""
-        self._frozen = await self._copy() if self._folder is not None else None
+        await self.freeze()
         yield  # After an exception they may still be there.
+        self.thaw()
+
+    async def freeze(self) -> None:
+        """Until `thaw`, a save takes the run as it is now."""
+        if self._folder is not None:
+            self._frozen = self._stamp(), await self._copy()
+
+    def thaw(self) -> None:
         self._frozen = None
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen is not None
 
     async def _copy(self) -> dict[str, Any]:
         while self._write is not None:  # There is only one copy.
@@ -128,7 +140,7 @@ class Saver:
 
     async def _begin_write(self, *, is_last: bool = False, unless_newer: bool = False) -> None:
         run, began = self._run, timestamp()
-        state = self._frozen or await self._copy()
+        state = self._frozen[1] if self._frozen else await self._copy()
         if names := run.model.newcomers():
             raise TrainingError(
                 f"{names[0]} has come into the model's state after the run began, and would not "
@@ -139,6 +151,8 @@ class Saver:
         self._write = _Write(began, timestamp() - began, outcome)
 
     def _stamp(self, *, is_last: bool = False) -> Stamp:
+        if self._frozen:
+            return self._frozen[0]
         run = self._run
         measured = len(run.evaluations) + len(run.history.results)
         ending = is_last + run.progress.is_final

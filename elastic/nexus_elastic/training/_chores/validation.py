@@ -22,7 +22,6 @@ from .._checks import to_number, to_weight
 from .._data.loader import Key, Loaded, Unreadable
 from .._data.prefetch import Prefetcher
 from .._data.source import End
-from .._errors import TrainingError
 from .._run import Run
 from .._steps import gather
 
@@ -103,10 +102,8 @@ class _Validation:
     async def exchange(self, world: ElasticWorld, offer: dict[str, Any]) -> None:
         for each in await gather(world, "share_validation", offer):
             if each["failure"]:
-                summary, traceback, indices = each["failure"]
-                error = TrainingError(f"in the validation's dataset, {summary}", samples=indices)
-                error.add_note(traceback)
-                raise error
+                failure = Unreadable(*each["failure"])
+                raise failure.as_error(f"in the validation's dataset, {failure.summary}")
             self._results |= each["results"]
             self._size = min(self._size, each["size"])
 

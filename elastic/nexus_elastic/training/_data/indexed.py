@@ -15,7 +15,7 @@ from .._models.generators import Generators
 from .._nested import copy_arrays, unstack
 from .._options import Options
 from .ledger import Spans
-from .order import LARGEST_TABLE, Cipher, Order, own_order, permutation
+from .order import LARGEST_TABLE, Cipher, Order, Replayed, own_order, permutation
 from .source import Rows, Single
 from .watch import attributes
 
@@ -115,6 +115,9 @@ class Indexed:
             yield index, partial(self._rows, [index], [repeat])
 
     def _rows(self, indices: list[int], repeats: list[int]) -> Rows:
+        has_loader = self._options is not None and self._options.data_loader is not None
+        if indices and has_loader and getattr(self.dataset, "__getitems__", None):
+            return Rows(indices, repeats, self.dataset.__getitems__(list(indices)))
         return Rows(indices, repeats, read_samples(self.dataset, indices) if indices else [])
 
     def _locate(self, spans: Spans, left_out: Collection[int]) -> tuple[list[int], list[int]]:
@@ -148,7 +151,11 @@ class Indexed:
         return f"sample{'s' if len(indices) != 1 else ''} {named}{more}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"table": self._has_table}
+        order = self._options and self._options.order
+        position = {"sampler": order.position()} if isinstance(order, Replayed) else {}
+        return {"table": self._has_table} | position
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._has_table = state["table"]
+        if isinstance(order := self._options and self._options.order, Replayed):
+            order.seek(state.get("sampler"))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import trio
 
+from .._errors import TrainingError
 from .._models.generators import Generators
 from .._models.protocols import Model
 from .._nested import copy_arrays
@@ -41,6 +42,11 @@ class Unreadable(NamedTuple):
     traceback: str
     indices: list[int]  # Those that fail by themselves, once it has been diagnosed.
 
+    def as_error(self, text: str) -> TrainingError:
+        error = TrainingError(text, samples=self.indices)
+        error.add_note(self.traceback)
+        return error
+
 
 class Loader:
     """One thread at a time uses it. Unless it is for `training`, it keeps the samples' order."""
@@ -74,6 +80,7 @@ class Loader:
         self._purpose = "load" if training else "load for validation"
         self._options = options
         self._transform = options.transform if training else None
+        self.worker_init_fn = getattr(options.data_loader, "worker_init_fn", None)
         self.parts = (dataset, self._transform, options.collate_fn)
         # Every worker would draw the same from a generator of theirs, and again in each epoch.
         self._own_generators = generators.apart_from(x for _, x in attributes(self.parts))
@@ -104,7 +111,8 @@ class Loader:
         samples = self._transformed(rows, epoch)
         if self._options.collate_fn is None:
             return self.model.collate(samples)
-        return copy_arrays(self._options.collate_fn(samples))
+        batch = self._options.collate_fn(samples)
+        return copy_arrays(batch) if self._options.data_loader is None else batch
 
     def _transformed(self, rows: Rows, epoch: int) -> list[Any]:
         assert rows.samples is not None

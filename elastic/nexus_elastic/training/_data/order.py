@@ -4,6 +4,7 @@ A checkpoint's position means nothing without these orders, so they must never c
 only from the generator that numpy has frozen.
 """
 
+import abc
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -18,6 +19,16 @@ _ROUNDS = 8
 
 class Order(Protocol):
     def __getitem__(self, places: Array, /) -> Array: ...
+
+
+class Replayed(abc.ABC):
+    """An `order` that follows from that of the epoch before, so that checkpoints must hold it."""
+
+    @abc.abstractmethod
+    def position(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def seek(self, position: dict[str, Any] | None) -> None: ...
 
 
 def frozen_generator(seed: int, *more: int) -> np.random.RandomState:

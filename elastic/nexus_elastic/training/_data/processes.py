@@ -32,7 +32,7 @@ def run_job(loader: Loader, job: Job) -> Any:
     return getattr(loader, job[0])(*job[1:])
 
 
-def tie_to_parent(*_: object) -> None:
+def tie_to_parent() -> None:
     """A worker ends with its parent, even one that has died before the worker began.
 
     It leaves signals to the parent, which saves: a terminal or a scheduler sends them to both.

@@ -8,6 +8,7 @@ that the pipeline moves on.
 import pickle
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -29,7 +30,7 @@ class TorchProcesses:
             sampler=self._jobs(),
             num_workers=count,
             prefetch_factor=1,
-            worker_init_fn=tie_to_parent,
+            worker_init_fn=partial(_begin, loader),
             multiprocessing_context=FORK,
             generator=torch.Generator(),  # Or it would draw from the global one.
         )
@@ -62,6 +63,14 @@ class TorchProcesses:
             deque(() if results is None else results, 0)  # At its end it stops its workers.
         except (RuntimeError, OSError, EOFError):
             return  # One has died, and the others end as the iterator is freed.
+
+
+def _begin(loader: Loader, number: int) -> None:
+    tie_to_parent()
+    # The program's code expects its own dataset there, and not `_Jobs`.
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", loader.source.dataset)
+    if loader.worker_init_fn is not None:
+        loader.worker_init_fn(number)
 
 
 class _Ticket:

@@ -9,6 +9,7 @@ rank 0's script had left it.
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,22 +25,32 @@ class _Generator(NamedTuple):
     original: Any
     seed: Callable[[int], object]
     state: Callable[[], Any]
+    restore: Callable[[Any], object]
 
 
 def _adapt(value: Any) -> _Generator | None:
     if value is random or type(value) is random.Random:
-        return _Generator(value, value.seed, lambda: np.array(value.getstate()[1]))
+        return _Generator(
+            value,
+            value.seed,
+            lambda: np.array(value.getstate()[1]),
+            lambda words: value.setstate((random.Random.VERSION, tuple(words.tolist()), None)),
+        )
     if value is np.random or isinstance(value, np.random.RandomState):
         return _Generator(
-            value, lambda seed: value.seed(seed % 2**32), lambda: value.get_state(False)
+            value,
+            lambda seed: value.seed(seed % 2**32),
+            lambda: value.get_state(False),
+            value.set_state,
         )
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
+        restore = partial(setattr, bits, "state")
         return _Generator(
-            value, lambda seed: setattr(bits, "state", type(bits)(seed).state), lambda: bits.state
+            value, lambda seed: restore(type(bits)(seed).state), lambda: bits.state, restore
         )
     if is_instance(value, "torch", "Generator"):
-        return _Generator(value, value.manual_seed, value.get_state)
+        return _Generator(value, value.manual_seed, value.get_state, value.set_state)
     return None
 
 
@@ -83,7 +94,14 @@ class Generators:
 
     def position(self) -> bytes:
         """It changes when anything draws a number."""
-        return digest([each.state() for _, each in self._all])
+        return digest(self.states())
+
+    def states(self) -> list[Any]:
+        return [each.state() for _, each in self._all]
+
+    def restore(self, states: list[Any]) -> None:
+        for (_, generator), state in zip(self._all, states, strict=True):
+            generator.restore(state)
 
     def hand_back(self) -> None:
         """Leave them alike on the ranks that had them alike, and different on the others."""

@@ -50,9 +50,21 @@ class Schedule:
 
     def _checked(self, scheduler: Any) -> Any:
         check_methods("scheduler", scheduler, "step", "state_dict", "load_state_dict")
-        if _takes_metric(scheduler) and not self._has_metric:
+        if self._takes_metric(scheduler) and not self._has_metric:
             raise TypeError(f"{type(scheduler).__name__} needs a metric: pass a `validation` too")
         return scheduler
+
+    def _takes_metric(self, scheduler: Any) -> bool:
+        parameters = inspect.signature(scheduler.step).parameters.values()
+        needed = [
+            p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+        ]
+        if len(needed) > 1 or {"epoch", "step", "num_updates"}.intersection(needed):
+            raise TypeError(
+                f"a scheduler's step must take nothing or a metric, but this one needs {needed}. "
+                "Call it in `on_update`, and put it in `state`."
+            )
+        return bool(needed)
 
     def _state(self) -> Any:
         return None if self._scheduler is None else self._scheduler.state_dict()
@@ -123,11 +135,9 @@ class Schedule:
         is_scheduled = self._scheduler is not None or state["scheduler"] is not None
         # No state shows what the functions of a `LambdaLR` have become.
         has_functions = any("lr_lambdas" in path for path, _ in leaves(self._state()))
-        replays = is_scheduled and (has_functions or digest(former) != digest(self._recipe))
+        replays = is_scheduled and (has_functions or self._has_changed_from(former))
         if replays:
-            self.advance(0, steps)
-            for metric in metrics:
-                self.observe(metric)
+            self._replay(steps, metrics)
         else:
             self._load_scheduler(state["scheduler"])
         now = self._optimizer.hyperparameters()
@@ -144,6 +154,14 @@ class Schedule:
         chosen = {name: value for name, value in now.items() if is_from_script(name)}
         self._optimizer.set_hyperparameters(self._optimizer.hyperparameters() | chosen)
 
+    def _has_changed_from(self, recipe: dict[str, Any] | None) -> bool:
+        return _differ(recipe, self._recipe)
+
+    def _replay(self, steps: int, metrics: Sequence[float]) -> None:
+        self.advance(0, steps)
+        for metric in metrics:
+            self.observe(metric)
+
     def _build(self, total_steps: int | None, unit: int) -> None:
         if self._factory is not None and self._scheduler is None:
             if total_steps is None:
@@ -152,7 +170,7 @@ class Schedule:
                     "give: pass max_steps, or their lengths"
                 )
             self._scheduler = self._checked(self._factory(total_steps))
-        self._wants_metric = self._scheduler is not None and _takes_metric(self._scheduler)
+        self._wants_metric = self._scheduler is not None and self._takes_metric(self._scheduler)
         self._position = self._count()
         self._recipe = {
             "hyperparameters": self._optimizer.hyperparameters(),
@@ -192,16 +210,3 @@ class Schedule:
 
 def _differ(one: Any, other: Any) -> bool:
     return digest(one) != digest(other)
-
-
-def _takes_metric(scheduler: Any) -> bool:
-    parameters = inspect.signature(scheduler.step).parameters.values()
-    needed = [
-        p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
-    ]
-    if len(needed) > 1 or {"epoch", "step", "num_updates"}.intersection(needed):
-        raise TypeError(
-            f"a scheduler's step must take nothing or a metric, but this one needs {needed}. Call "
-            "it in `on_update`, and put it in `state`."
-        )
-    return bool(needed)

@@ -108,7 +108,7 @@ class TorchModel:
         then serves the next one, where all together would be faulted in anew at every step."""
         if places and not self._has_had_places:
             self._has_had_places = True
-            _keep_freed_blocks()
+            keep_freed_blocks()
         while self._hooks:
             self._hooks.pop().remove()
         for name, array in places.items():
@@ -117,14 +117,15 @@ class TorchModel:
                 self._hooks.append(param.register_post_accumulate_grad_hook(partial(_move, place)))
 
     def take_gradients(self) -> dict[str, Array]:
-        taken = {}
-        for name, param in self.tensors.items():
-            if (gradient := param.grad) is not None:
-                taken[name] = as_array(_real(gradient.to_dense()).cpu())
-                param.grad = None
+        taken = {n: self.take_gradient(n) for n, x in self.tensors.items() if x.grad is not None}
         if not taken:
             raise RuntimeError("no parameter has a gradient: call loss.backward() before step")
         return taken
+
+    def take_gradient(self, name: str) -> Array:
+        param = self.tensors[name]
+        gradient, param.grad = param.grad, None
+        return as_array(_real(gradient.to_dense()).cpu())
 
     def put_gradients(self, gradients: Mapping[str, Array]) -> None:
         for name, array in gradients.items():
@@ -162,7 +163,7 @@ class TorchModel:
         return map_leaves(move, data)
 
 
-def _keep_freed_blocks() -> None:
+def keep_freed_blocks() -> None:
     """glibc hands a large block back to the kernel at once, unless it has freed a larger one of up
     to 32 MiB before. To fault each gradient in anew doubles the time of a backward pass."""
     np.empty(31 * 2**20, np.uint8)

@@ -174,6 +174,7 @@ class BufferAverager:
         return groups["min"] | groups["max"]
 
     def apply(self) -> None:
+        """To call it again changes nothing."""
         values = dict(self._merged)
         for name, moves in self._reported.items():
             if (trend := self._trends.get(name)) is not None:
@@ -184,6 +185,7 @@ class BufferAverager:
         self.committed = self.committed | self._merged
         self.committed_extra = self._merged_extra or self._sealed_extra
         self._put(values, self._merged_extra)
+        self._merged, self._reported = {}, {}
         self._has_work = self._has_work_since_seal
         if not self._has_work:
             self._moves.clear()

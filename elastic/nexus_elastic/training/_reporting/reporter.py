@@ -159,11 +159,7 @@ class Reporter:
             yield _span("average", member, report.arrived, now) | {"tid": 1}
 
     def _draw(self, end: str) -> None:
-        progress, epochs, total = (
-            self._run.progress,
-            self._run.options.epochs,
-            self._run.total_steps,
-        )
+        progress, epochs, total = self._run.progress, self._run.epochs, self._run.total_steps
         line = f"epoch {min(progress.ledger.epoch + 1, epochs or UNKNOWN)}"
         line += f"/{epochs} " if epochs else " "
         if total:
