@@ -8,6 +8,7 @@ from ._engine.causes import Cause, cause_of, clip
 from ._engine.collectives.persistent import persist
 from ._engine.links.streams import StreamLink
 from ._engine.persistent import repeat
+from ._engine.worlds.group import as_group
 from ._fork import on_fork
 from ._member import name_member, name_rank
 from ._node import Epoch, Node, open_node
@@ -42,6 +43,7 @@ __all__ = [
     "Step",
     "StreamLink",
     "UnixSockets",
+    "as_group",
     "ask_for_time_to_save",
     "cause_of",
     "check_scalar",

@@ -13,10 +13,12 @@ end none of the others.
 """
 
 import functools
+import math
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
@@ -95,6 +97,19 @@ class Waiting:
         """For a call that has succeeded, and so must not be cancelled any more."""
         await trio.lowlevel.cancel_shielded_checkpoint()
         self._begin_turn()
+
+    @contextmanager
+    def turn_lent(self) -> Iterator[None]:
+        """While the current task blocks the loop, another thread may `repeat` calls in its name."""
+        yield_at, self.yield_at, self.turn_of = (
+            self.yield_at,
+            math.inf,
+            trio.lowlevel.current_task(),
+        )
+        try:
+            yield
+        finally:
+            self.yield_at = yield_at
 
     def _begin_turn(self) -> None:
         # A rank that yields holds up the others. The ranks of a host share the clock, so with turns

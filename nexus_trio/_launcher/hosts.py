@@ -34,11 +34,11 @@ from .._startup.rendezvous import Rendezvous, open_rendezvous, wait_unless_close
 from .._ungrouped import ungrouped
 from .._witness import Exited, VotedOut
 from .._world import open_world
-from .environment import own_addresses
+from .environment import own_addresses, reserved_store_port
 from .exits import Exit, Standing
 from .lines import Lines, News, Rejoined
 
-_OPTIONS, _EXITS, _VERDICT = range(3)  # Tags.
+_OPTIONS, _EXITS, _VERDICT, _STORE = range(4)  # Tags.
 _OPTION_FOR = {"SIZE": "--hosts", "RANK": "--host-rank", "RENDEZVOUS": "--rendezvous"}
 _SECOND_OPINION = 1.0  # For the ranks' rendezvous to say that the job runs, once it has refused us.
 
@@ -54,6 +54,7 @@ class Hosts:
         assert config.rendezvous is not None
         assert config.rank is not None
         self.address = config.rendezvous
+        self.store_port = 0
         self.has_rejoined = comm.size != config.size
         self.on_rejoin: Callable[[list[int]], None] = lambda slots: None  # Of another launcher.
         self.rendezvous = rendezvous  # Only host 0 has it.
@@ -82,6 +83,12 @@ class Hosts:
                     f"the hosts disagree: this one, host {self._comm.rank}, has {options}, but "
                     f"host {host} ({self.name_of(host)}) has {theirs}. Give every host the same."
                 )
+
+    async def agree_on_store(self, port: int) -> None:
+        """All take host 0's."""
+        if self._comm.rank == 0:
+            await self._tell_all(port, _STORE)
+        self.store_port = await self._comm.recv(0, tag=_STORE) if self._comm.rank else port
 
     async def standing(self, host: str, pid: int) -> Standing:
         """Ask the rendezvous, which is lost with host 0, about a process that has ended."""
@@ -239,6 +246,7 @@ async def open_hosts(
         hosts = Hosts(comm, per_host, config, rendezvous)
         # No host starts a rank before this has come from host 0, whose address is theirs by now.
         await hosts.compare(options)
+        await hosts.agree_on_store(stack.enter_context(reserved_store_port()))
         yield hosts
         finished.set()
 

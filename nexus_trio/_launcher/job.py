@@ -144,7 +144,8 @@ class Job:
             await self._conclude(hosts)
 
     async def _run_slots(self, hosts: Hosts, key: str, witness: str) -> None:
-        variables = environments(self._config, len(self._numbers), hosts.address, key)
+        per_host = len(self._numbers)
+        variables = environments(self._config, per_host, hosts.address, key, hosts.store_port)
         async with trio.open_nursery() as relays:
             async with trio.open_nursery() as slots:
                 for number, environment in zip(self._numbers, variables, strict=True):

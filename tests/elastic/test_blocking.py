@@ -1,5 +1,7 @@
 """An elastic world in a program without an event loop."""
 
+# ruff: noqa: F821 (The ranks' functions see the prelude of processes.py.)
+
 import signal
 
 import numpy as np

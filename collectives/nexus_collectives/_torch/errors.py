@@ -8,21 +8,19 @@ import torch.distributed as dist
 from nexus_trio import CollectiveTimeout, NexusError, PeerFailed
 
 
-def for_pytorch(error: Exception, global_ranks: Sequence[int]) -> Exception:
+def for_pytorch(error: BaseException, global_ranks: Sequence[int]) -> BaseException:
     """A `NexusError` that ``except RuntimeError`` catches too, and that speaks of groups."""
     if not isinstance(error, NexusError):
         return error
     lines = [str(error)]
     if isinstance(error, CollectiveTimeout):
-        lines.append("Under torch.distributed, the limit is the `timeout` of the group or call.")
+        lines.append("Under torch.distributed, the limit is the timeout of the group or call.")
     if isinstance(error, PeerFailed) and error.kind == "left":
         lines.append(
             "Under torch.distributed: it has destroyed the group, or its script has ended."
         )
     if list(global_ranks) != list(range(len(global_ranks))):
-        lines.append(
-            f"These ranks count within the group of the global ranks {list(global_ranks)}."
-        )
+        lines.append(f"This is the group of the global ranks {list(global_ranks)}.")
     ours: type = type(error)
     adapted = _backend_error(ours)("\n".join(lines))
     vars(adapted).update(vars(error))

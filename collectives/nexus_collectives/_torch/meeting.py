@@ -14,6 +14,7 @@ ranks still show each other the cluster key.
 
 import ipaddress
 import logging
+import math
 import os
 import secrets
 import socket
@@ -58,8 +59,9 @@ class _Failure(msgspec.Struct):
 
 def meet(store: dist.Store, rank: int, size: int, timeout: float) -> World:
     """Return once the group's world has formed."""
-    config = Config(rank=rank, size=size, timeout=timeout, detect=False)
-    # A process has a world for each of its groups, so none of them can have a fixed port.
+    # Every wait ends with its group's timeout, which names a silent rank, and never sooner.
+    config = Config(rank=rank, size=size, timeout=timeout, stall_timeout=math.inf, detect=False)
+    # A process may have several worlds, so none of them can have a fixed port.
     config = attrs.evolve(
         config, listen=_without_ports(config.listen), advertise=_without_ports(config.advertise)
     )

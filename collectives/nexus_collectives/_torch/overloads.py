@@ -7,12 +7,18 @@ import functools
 from collections.abc import Callable
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.distributed import ReduceOp
 
 T = TypeVar("T")
+F = TypeVar("F")
+
+
+def eager(method: F) -> F:
+    """As on any backend, `torch.compile` does not look inside."""
+    return cast(F, torch.compiler.disable(method))
 
 
 def overloaded(
@@ -25,6 +31,7 @@ def overloaded(
     """
 
     def decorate(method: Callable[..., T]) -> Callable[..., T]:
+        @eager
         @functools.wraps(method)
         def call(group: object, *args: Any, opts: Any = None, **keywords: Any) -> T:
             first, rest = args[:leading], args[leading:]
@@ -51,5 +58,6 @@ def _options(
     return SimpleNamespace(
         reduceOp=op if type(op) is ReduceOp else ReduceOp(op),
         rootRank=given.get("root", 0),
+        asyncOp=True,
         timeout=given.get("timeout") or timedelta(0),
     )

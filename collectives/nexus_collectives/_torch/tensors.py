@@ -9,11 +9,12 @@ from torch.distributed import ReduceOp
 from nexus_trio import CollectiveMismatch, Communicator
 
 from .._values import all_gather_values
-from .work import Work, without_subclass
+from .aliases import bare
+from .work import Work
 
 T = TypeVar("T")
 
-_OPERATORS = {
+OPERATORS = {
     ReduceOp.SUM: "sum",
     ReduceOp.AVG: "mean",
     ReduceOp.PRODUCT: "prod",
@@ -35,7 +36,7 @@ def only(items: Sequence[T]) -> T:
 def operator_for(options: Any) -> tuple[str, Any]:
     """Our name of the operator, and the factor to apply first, if there is one."""
     op = options.reduceOp
-    if (name := _OPERATORS.get(op.op)) is not None:
+    if (name := OPERATORS.get(op.op)) is not None:
         return name, None
     if op.op == ReduceOp.PREMUL_SUM:
         return "sum", op.factor
@@ -52,7 +53,7 @@ def scaled(tensor: torch.Tensor, factor: Any) -> torch.Tensor:
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """An input's elements in one dimension."""
-    return without_subclass(tensor).detach().reshape(-1)
+    return bare(tensor).detach().reshape(-1)
 
 
 def flat_output(tensor: torch.Tensor, work: Work) -> torch.Tensor:
@@ -94,6 +95,28 @@ def part_lengths(tensor: torch.Tensor, rows: Sequence[int], ranks: int) -> list[
             f"{ranks} ranks"
         )
     return [count * tensor.shape[1:].numel() for count in cuts]
+
+
+async def average_integers(
+    comm: Communicator, reduce: Any, x: torch.Tensor, *args: Any, out: torch.Tensor
+) -> None:
+    """``reduce(comm, x, "mean", *args, out=out)``, rounded towards zero as NCCL has it."""
+    total = torch.empty_like(out, dtype=torch.int64)
+    if await reduce(comm, x.long(), "sum", *args, out=total) is not None:
+        store(out, total.div(comm.size, rounding_mode="trunc"))
+
+
+def add_reduction(
+    work: Work, reduce: Any, x: torch.Tensor, op: str, *args: Any, out: torch.Tensor
+) -> None:
+    if is_integer_average(x, op):
+        work.add(average_integers, reduce, x, *args, out=out)
+    else:
+        work.add(reduce, x, op, *args, out=out)
+
+
+def is_integer_average(x: torch.Tensor, op: str) -> bool:
+    return op == "mean" and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
 
 
 async def sum_sparse(comm: Communicator, tensor: torch.Tensor) -> None:

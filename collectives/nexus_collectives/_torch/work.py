@@ -10,13 +10,15 @@ import torch
 import torch.distributed as dist
 import trio
 
-from nexus_trio import CollectiveTimeout, Communicator
+from nexus_trio import CollectiveTimeout, Communicator, PeerFailed, RemoteError
 
+from .aliases import bare
 from .callbacks import Callbacks
 from .errors import for_pytorch
+from .overloads import eager
 
 if TYPE_CHECKING:
-    from .group import NexusGroup
+    from .channel import Channel
 
 
 class WorkQueue(NamedTuple):
@@ -32,7 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def __init__(
         self,
-        group: "NexusGroup",
+        channel: "Channel",
         name: str,
         queue: WorkQueue,
         outputs: list[torch.Tensor],
@@ -42,14 +44,16 @@ class Work(dist.Work):  # type: ignore[misc]
         self.name = name
         self.queue = queue
         self.source = queue.peer
+        self.needs_everyone = queue.kind == "collective"
         self.steps: list[Callable[[Communicator], Awaitable[object]]] = []
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # To an output, from a buffer.
         self.gpu: torch.device | None = None
-        self._group = group
+        self.channel = channel
+        self.overwritten: list[torch.Tensor] = []  # Autograd is told of these when the call ends.
         self._outputs = outputs
         self._limit = limit
         self._scope = trio.CancelScope()
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._lock = threading.Lock()  # Orders `finish` and `get_future`.
         self._done = False
         self._unfinished = threading.Lock()  # An `Event` would cost a tenth of a small call.
@@ -59,13 +63,15 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def add(self, function: Callable[..., Awaitable[object]], *args: Any, **options: Any) -> None:
         """Add the step ``await function(comm, *args, **options)``."""
-        args = tuple(map(without_subclass, args))
-        options = {name: without_subclass(each) for name, each in options.items()}
+        args = tuple(map(bare, args))
+        options = {name: bare(each) for name, each in options.items()}
         self.steps.append(lambda comm: function(comm, *args, **options))
 
     # For the world's thread
 
-    async def run(self, comm: Communicator) -> Exception | None:
+    async def run(self, comm: Communicator) -> BaseException | None:
+        if self.needs_everyone and self.channel.loss is not None:
+            return self.channel.loss  # A rank that has destroyed the group tells only one call.
         if self._limit is not None:
             self._error = self._overdue(self._limit)
             self._scope.relative_deadline = self._limit
@@ -74,7 +80,11 @@ class Work(dist.Work):  # type: ignore[misc]
                 for step in self.steps:
                     await step(comm)
                 return None
-        except Exception as error:
+        except (PeerFailed, RemoteError) as error:
+            if self.needs_everyone:
+                self.channel.loss = error
+            return error
+        except (Exception, KeyboardInterrupt, SystemExit) as error:  # See `World.repeat`.
             return error
         return self._error
 
@@ -82,13 +92,15 @@ class Work(dist.Work):  # type: ignore[misc]
         self._error = reason
         self._scope.cancel()
 
-    def finish(self, error: Exception | None, callbacks: Callbacks) -> None:
+    def finish(self, error: BaseException | None, callbacks: Callbacks) -> None:
         """Only the first outcome counts."""
         with self._lock:
             if self._done:
                 return
-            self._error = error and for_pytorch(error, self._group.global_ranks)
+            self._error = error and for_pytorch(error, self.channel.global_ranks)
             self.steps.clear()
+            if self.overwritten:
+                torch.autograd.graph.increment_version(self.overwritten)
             promise = self._promise
             self._done = True
             self._unfinished.release()
@@ -102,10 +114,11 @@ class Work(dist.Work):  # type: ignore[misc]
 
     # For PyTorch
 
+    @eager
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As on Gloo, a collective goes on after `timeout`, and a send or a receive does not."""
         if not self._done:
-            self._group.world.check_is_ours()
+            self.channel.world.check_is_ours()
             self._wait(timeout.total_seconds() if timeout else None)
         if self._future is not None:
             with suppress(RuntimeError):
@@ -116,9 +129,9 @@ class Work(dist.Work):  # type: ignore[misc]
     def _wait(self, seconds: float | None) -> None:
         if self.queue.kind == "collective":  # The engine keeps the group's timeout.
             if seconds is not None and not self._ends_within(seconds):
-                raise for_pytorch(self._overdue(seconds), self._group.global_ranks)
-        elif not self._ends_within(seconds := seconds or self._group.timeout):
-            self._group.world.withdraw(self, self._overdue(seconds))
+                raise for_pytorch(self._overdue(seconds), self.channel.global_ranks)
+        elif not self._ends_within(seconds := seconds or self.channel.timeout):
+            self.channel.world.withdraw(self, self._overdue(seconds))
         while not self._ends_within(1.0):
             pass  # A signal that comes just before a lock blocks is seen only when that returns.
 
@@ -130,10 +143,11 @@ class Work(dist.Work):  # type: ignore[misc]
     def _overdue(self, seconds: float) -> CollectiveTimeout:
         peer = self.queue.peer
         return CollectiveTimeout(
-            f"{self.name} on rank {self._group.rank()} was not done after {seconds:g} s",
+            f"{self.name} on rank {self.channel.rank} was not done after {seconds:g} s",
             missing=[] if peer is None else [peer],
         )
 
+    @eager
     def get_future(self) -> torch.futures.Future:
         """A future's `set_exception` works only for Python: DDP would take the exception for the
         result. The one way to fail a future for C++ too is to raise in a `then`."""
@@ -145,6 +159,11 @@ class Work(dist.Work):  # type: ignore[misc]
                 if self._done:
                     self._keep(self._promise)
             return self._future
+
+    def record(self, name: str) -> None:
+        """Have the profiler show the call from now until it is done."""
+        with torch.profiler.record_function(name) as record:
+            self._future = record._call_end_callbacks_on_future(self.get_future())
 
     def result(self) -> list[torch.Tensor]:
         if not self._done:
@@ -159,7 +178,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_success(self) -> bool:
         return self.exception() is None
 
-    def exception(self) -> Exception | None:
+    def exception(self) -> BaseException | None:
         return self._error if self._done else None
 
     def source_rank(self) -> int:
@@ -168,20 +187,3 @@ class Work(dist.Work):  # type: ignore[misc]
         return self.source
 
     _source_rank = source_rank
-
-
-def without_subclass(value: Any) -> Any:
-    """A tensor, or each in a list, as a plain one on the same memory.
-
-    The collectives refuse subclasses. But PyTorch's calls work on the bare elements, on any
-    backend, and the caller keeps its own object.
-    """
-    if isinstance(value, list | tuple):
-        return list(map(without_subclass, value))
-    if type(value) is torch.Tensor or not isinstance(value, torch.Tensor):
-        return value
-    if type(value).__name__ == "AsyncCollectiveTensor":
-        return value.wait()
-    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return value  # It has no memory of its own, as a DTensor has none, and will be refused.
-    return value.detach().as_subclass(torch.Tensor)

@@ -1,7 +1,6 @@
-"""The thread in which a group's event loop runs, from its start to the process's exit.
+"""The thread in which the event loop runs, from its start to the process's exit.
 
-Each group is a world of its own, since each has its own timeout and may be made under a default
-group of another backend.
+The default group and all under it are one world. Under another backend, each group is its own.
 """
 
 import atexit
@@ -14,10 +13,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from types import CoroutineType
 
 import trio
 
 from nexus_trio import Communicator, Config, NexusError, open_world
+from nexus_trio._internal import as_group, repeat
 
 from .callbacks import Callbacks
 from .work import Work, WorkQueue
@@ -33,31 +34,37 @@ class ProcessFailed(Exception):
 
 
 class World:
-    """Any thread but its own may call the public methods."""
+    """Any thread but its own may call the public methods, up to the line that says otherwise."""
 
-    _comm: Communicator
+    comm: Communicator
     _nursery: trio.Nursery
     _token: trio.lowlevel.TrioToken
 
     def __init__(self, config: Config) -> None:
+        self.timeout = config.timeout  # For the others to leave.
         self._config = config
         self._pid = os.getpid()
         self._running = threading.Event()
         self._opened = threading.Event()  # Or has failed to.
         self._crash: BaseException | None = None
-        self._lock = threading.Lock()  # Nothing is submitted after `close`.
-        self._closed = False
+        self._lock = threading.RLock()  # Nothing is submitted after `close`.
+        self.is_closed = False
         self._pending: dict[Work, None] = {}
         self._callbacks = Callbacks()
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lingering = False  # The loop will look at `_orders` without being woken.
+        self._borrower: int | None = None  # The thread that is in `repeat`.
+        self._has_lent = False  # In this spell of lingering.
+        self._half_done: Work | None = None
 
         # For the loop alone.
-        self._queues: dict[WorkQueue, deque[Work]] = {}
+        self._queues: dict[tuple[object, WorkQueue], deque[Work]] = {}  # By channel and queue.
         self._scope = trio.CancelScope()
         self._may_linger = False
+        self._first_order: Callable[[], object] | None = None  # It has ended the lingering.
         self._in_block = False  # The world has formed, and this rank has not begun to leave.
         self._closing = trio.Event()
+        self._queue_ended = trio.Event()
         self._failure: BaseException | None = None
 
         _worlds[self] = None
@@ -74,6 +81,10 @@ class World:
     def check_is_ours(self) -> None:
         if not self.is_ours:
             raise NexusError("a forked child cannot use its parent's process group")
+        if self._borrower == threading.get_ident():
+            raise NexusError(
+                "a signal's handler cannot use a process group in the middle of a call"
+            )
 
     def wait_until_open(self, seconds: float) -> bool:
         opened = self._opened.wait(seconds)
@@ -84,10 +95,41 @@ class World:
     def submit(self, work: Work) -> None:
         self.check_is_ours()
         with self._lock:
-            if self._closed:
+            if self.is_closed:
                 raise NexusError("this process group has been destroyed") from self._crash
             self._pending[work] = None
             self._soon(self._enqueue, work)
+
+    def order(self, action: Callable[[], object]) -> None:
+        """Have the loop run it, in order with the calls that are submitted."""
+        self._soon(lambda: self._in_block and action())
+
+    def repeat(self, work: Work, array: object, *options: object) -> bool:
+        """Make a call that has a persistent request in this thread, while the loop lingers.
+
+        That saves two wake-ups, each of which takes longer than a small call. If the call has to
+        sleep the loop takes it over, with whatever a signal's handler has raised meanwhile.
+        """
+        self.check_is_ours()
+        with self._lock:
+            if not self._lingering or self._pending or self.is_closed:
+                return False
+            if work.channel.is_closed or work.channel.loss:
+                return False
+            try:
+                self._borrower = threading.get_ident()
+                rest = repeat(work.channel.comm, array, None, 0, *options)
+            finally:
+                self._borrower = None
+            if not isinstance(rest, CoroutineType):
+                if rest is not None:
+                    self._has_lent = True
+                    work.finish(None, self._callbacks)
+                return rest is not None
+            work.steps, self._half_done = [lambda _: rest], work
+            self._pending[work] = None
+            self._orders.put(lambda: None)
+        return True
 
     def withdraw(self, work: Work, reason: Exception) -> None:
         """Make a send or a receive fail, unless it is done by now."""
@@ -98,7 +140,7 @@ class World:
         for the group's timeout at most. With a `failure`, only tell them of it."""
         if self.is_ours:
             with self._lock:
-                self._closed = True
+                self.is_closed = True
                 self._soon(self._close, failure)
 
     def join(self) -> None:
@@ -120,7 +162,7 @@ class World:
         except BaseException as error:
             self._crash = error
         with self._lock:
-            self._closed = True
+            self.is_closed = True
         self._running.set()
         self._opened.set()
         for work in list(self._pending):
@@ -132,7 +174,7 @@ class World:
         self._token = trio.lowlevel.current_trio_token()
         self._running.set()
         with self._scope:
-            async with open_world(self._config, on_failure="manual") as self._comm:
+            async with open_world(self._config, on_failure="manual") as self.comm:
                 async with trio.open_nursery() as self._nursery:
                     self._in_block = True
                     self._may_linger = self._peers_can_do_without_loop()
@@ -146,67 +188,94 @@ class World:
         self._closing.set()
         self._may_linger = False
         if failure is None:
-            deadline = trio.current_time() + self._config.timeout
+            deadline = trio.current_time() + self.timeout
             self._scope.deadline = min(self._scope.deadline, deadline)
-            for work in [work for waiting in self._queues.values() for work in waiting]:
-                if work.queue.kind == "recv":  # No one may ever send to it.
-                    self._withdraw(work, _destroyed(work))
+            self.drop_calls(lambda work: work.queue.kind == "recv")  # No one may ever send to it.
         elif self._in_block:
             self._failure = failure
             self._nursery.cancel_scope.cancel()
         else:
             self._scope.cancel()
 
+    def drop_calls(self, is_dropped: Callable[[Work], bool]) -> None:
+        for work in [work for waiting in self._queues.values() for work in reversed(waiting)]:
+            if is_dropped(work):
+                self._withdraw(work, _destroyed(work))
+
+    async def wait_for_sends(self, channel: object) -> None:
+        while any(each is channel and queue.kind == "send" for each, queue in self._queues):
+            await self._queue_ended.wait()
+
     def _enqueue(self, work: Work) -> None:
-        if (waiting := self._queues.get(work.queue)) is not None:
+        if (waiting := self._queues.get(key := _key(work))) is not None:
             waiting.append(work)
             return
-        self._queues[work.queue] = deque([work])
+        self._queues[key] = deque([work])
         with suppress(RuntimeError):  # The world has crashed, and `_run` will fail the call.
-            self._nursery.start_soon(self._work_through, work.queue)
+            self._nursery.start_soon(self._work_through, key)
 
-    async def _work_through(self, key: WorkQueue) -> None:
+    async def _work_through(self, key: tuple[object, WorkQueue]) -> None:
         waiting = self._queues[key]
         while waiting:
-            error = await waiting[0].run(self._comm)
+            error = await waiting[0].run(waiting[0].channel.comm)
             self._finish(waiting.popleft(), error)
-            if not waiting and len(self._queues) == 1 and self._may_linger:
-                self._linger()
+            while not waiting and len(self._queues) == 1 and self._may_linger:
+                has_lent = self._linger()
+                if (work := self._half_done) is not None:
+                    # It has no state in the engine yet, so no other task may run before it.
+                    self._half_done = None
+                    self._queues = {(key := _key(work)): waiting}
+                    waiting.append(work)
+                self._take_orders()
+                if waiting or not has_lent:
+                    break
+                await trio.lowlevel.checkpoint()
         del self._queues[key]
+        self._queue_ended.set()
+        self._queue_ended = trio.Event()
 
     def _peers_can_do_without_loop(self) -> bool:
         """Between calls, that is. A relay must pass frames on, and QUIC must resend lost ones."""
-        transports = {each.transport for each in self._comm.stats().values()}
+        transports = {each.transport for each in self.comm.stats().values()}
         return self._config.topology == "full_mesh" and transports <= {"shm", "tcp"}
 
-    def _linger(self) -> None:
+    def _linger(self) -> bool:
         """Block the loop for a moment, in case another call follows. To hand that one over then
-        takes one wake-up, and none of the loop's passes, which cost more than a small call does."""
-        self._lingering = True
-        try:
-            order = self._orders.get(timeout=_LINGER)
-        except queue.Empty:
-            order = None
-        self._lingering = False
-        if order is not None:
-            order()
-        self._take_orders()
+        takes one wake-up, and none of the loop's passes, which cost more than a small call does.
+
+        Returns whether calls have been made in `repeat` meanwhile.
+        """
+        self._has_lent = False
+        with as_group(self.comm).engine.waiting.turn_lent():
+            self._lingering = True
+            with suppress(queue.Empty):
+                self._first_order = self._orders.get(timeout=_LINGER)
+            with self._lock:
+                self._lingering = False
+        return self._has_lent
 
     def _take_orders(self) -> None:
+        if (order := self._first_order) is not None:
+            self._first_order = None
+            order()
         while not self._orders.empty():
             self._orders.get()()
 
     def _withdraw(self, work: Work, reason: Exception) -> None:
-        waiting = self._queues.get(work.queue, deque())
+        waiting = self._queues.get(_key(work), deque())
         if waiting and work is waiting[0]:
             work.cancel(reason)
         elif work in waiting:
             waiting.remove(work)
             self._finish(work, reason)
 
-    def _finish(self, work: Work, error: Exception | None) -> None:
+    def _finish(self, work: Work, error: BaseException | None) -> None:
         work.finish(error, self._callbacks)
         self._pending.pop(work, None)
+
+
+def _key(work: Work) -> tuple[object, WorkQueue]:
+    return work.channel, work.queue
 
 
 def _destroyed(work: Work, cause: BaseException | None = None) -> NexusError:

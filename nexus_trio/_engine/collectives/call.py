@@ -437,7 +437,7 @@ class CollectiveCall:
             self._raise(state.cause)
 
     def _is_overdue(self, age: float) -> bool:
-        self._overdue = age >= self.group.engine.config.timeout
+        self._overdue = age >= self.group.timeout
         return self._overdue
 
     # Failing

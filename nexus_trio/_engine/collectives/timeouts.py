@@ -41,7 +41,7 @@ async def time_out(
     lines = [f"  {peer.name} {why}" for peer, why in missing.items()]
     text = "\n".join(
         [
-            f"it made no progress for {engine.config.timeout:g} s.",
+            f"it made no progress for {group.timeout:g} s.",
             *(lines or [f"  Every rank is in the call, but {awaited.name} has sent nothing"]),
             "Every rank must make the same calls. If they are only slow, raise NEXUS_TRIO_TIMEOUT.",
         ]

@@ -12,8 +12,9 @@ from ..._errors import NexusError
 from ..._member import Member
 from ..._topology import Graph, Network, subgraph
 from .. import contexts
-from ..causes import Cause
+from ..causes import Cause, raised
 from ..collectives.call import CollectiveCall
+from ..failure import lifeline
 from ..messages.exchange import Exchange
 from ..messages.persistent import persist_message
 from ..peer import Peer
@@ -37,6 +38,7 @@ class Group:
         self.engine = engine
         self.peers = tuple(peers)
         self.context = context
+        self.timeout = engine.config.timeout  # For a collective without progress.
         self.others = tuple(peer for peer in peers if peer is not engine.me)
         self.rank = self.peers.index(engine.me)
         self.size = len(self.peers)
@@ -137,6 +139,12 @@ class Group:
             self.discard()
             engine.inbox.close_context(self.context, self.others)
             engine.calls.tags.close_context(self.context, self.others)
+
+    def desert(self, error: BaseException | None) -> None:
+        """Fail the others' next collective on tag 0, as if this rank had left, or had raised."""
+        me, calls = self.engine.me, self.engine.calls
+        cause = lifeline.left(me) if error is None else raised(me.member, me.name, error)
+        calls.close(calls.open((self.context, 0), self.others, False), cause)
 
     def retire(self) -> None:
         self.is_retired = True

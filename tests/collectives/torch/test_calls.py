@@ -195,6 +195,10 @@ def compare_with_gloo():
         dist.all_reduce(x, Op.PREMUL_SUM(factor))
         dist.all_reduce_coalesced([y], Op.PREMUL_SUM(factor))
         check([x, y, part[0]], [expected, expected, expected[rank]], "PREMUL_SUM")
+    dist.gather(data(2), expected := blanks(2) if rank == last else None, last, gloo)
+    dist.group.WORLD.gather_single(found := torch.empty(2 * size), data(2), root=last).wait()
+    if rank == last:
+        check(found, torch.cat(expected), "gather_single")
     ragged = [data(n + 1, seed=n) for n in range(size)]
     dist.reduce_scatter(part := torch.empty(rank + 1), ragged)
     check(part, list(map(total, ragged))[rank], "ragged reduce_scatter")

@@ -43,7 +43,7 @@ def test_a_mistake_fails_one_call_on_every_rank_and_the_next_works(processes):
             (dist.all_to_all_single, (out, x), (out, x, None, [1, 1, 2]), "split as [1, 1, 2]"),
             (dist.all_gather_into_tensor, (out, x[:1]), (out, x), "does not hold"),
             (dist.reduce_scatter, (out[:1], list(x)), (out[:1], [x]), "each of 3 ranks"),
-            (dist.all_reduce, (x,), (x.long(), dist.ReduceOp.AVG), "mean of int64"),
+            (dist.all_reduce, (x,), (x.bool(), dist.ReduceOp.AVG), "mean of bool"),
         ]:
             error = raised(call, *(wrong if rank == 1 else right))
             expect((TypeError, ValueError) if rank == 1 else CollectiveAborted, error, phrase)
@@ -69,8 +69,9 @@ def test_a_mistake_fails_one_call_on_every_rank_and_the_next_works(processes):
 
         hasty = dist.new_group(timeout=timedelta(seconds=3))
         error = too_late(dist.all_reduce, x, group=hasty)
-        assert expect(CollectiveTimeout, error, "rank 2 (", "`timeout`").missing == (2,)
-        assert "keeps the timeout" in str(raised(hasty.set_timeout, timedelta(seconds=9)))
+        assert expect(CollectiveTimeout, error, "rank 2 (", "the timeout of").missing == (2,)
+        hasty.set_timeout(timedelta(seconds=1))
+        assert "no progress for 1 s" in str(too_late(dist.all_reduce, x, group=hasty))
         patient, moment = dist.new_group(), timedelta(seconds=0.1)
         error = too_late(dist.barrier, patient, timeout=moment)
         expect((CollectiveTimeout, CollectiveAborted), error)

@@ -1,5 +1,7 @@
 """The gradients travel while the backward pass goes on."""
 
+# ruff: noqa: F821 (The ranks' functions see the prelude of processes.py.)
+
 
 def test_the_last_layers_are_summed_before_the_first_has_its_gradient(processes):
     def main():

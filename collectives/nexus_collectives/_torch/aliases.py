@@ -1,0 +1,40 @@
+"""The tensors and arrays that stand for the caller's during a call, on the same memory."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils import dlpack
+
+from nexus_trio.lowlevel import as_array
+
+
+def bare(value: Any) -> Any:
+    """A tensor, or each in a list, as a plain one.
+
+    The collectives refuse subclasses. But PyTorch's calls work on the bare elements, on any
+    backend. On the CPU it has a storage of its own too, since one that numpy has viewed can never
+    be resized again, and FSDP resizes its own all the time.
+    """
+    if isinstance(value, list | tuple):
+        return list(map(bare, value))
+    if not isinstance(value, torch.Tensor):
+        return value
+    if type(value) is not torch.Tensor:
+        if type(value).__name__ == "AsyncCollectiveTensor":
+            return bare(value.wait())
+        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return value  # It has no memory of its own, as a DTensor has none, and will be refused.
+        value = value.detach().as_subclass(torch.Tensor)
+    if value.is_cpu and value.layout == torch.strided and not (value.is_conj() or value.is_neg()):
+        with suppress(BufferError, RuntimeError):  # The call will say what is wrong with it.
+            return dlpack.from_dlpack(dlpack.to_dlpack(value))
+    return value
+
+
+def as_host_array(tensor: torch.Tensor) -> Any:
+    """A numpy array where one will do, since only those have persistent requests."""
+    alias = bare(tensor)
+    with suppress(TypeError):
+        return alias if alias.is_cuda else as_array(alias)
+    return alias
