@@ -201,7 +201,7 @@ def test_ranks_on_several_hosts_meet_through_any_store(processes, hosts):
 
 
 def test_the_example_in_the_docs_runs(processes):
-    (script,) = write_files("pytorch.md", processes.folder)
+    (script,) = write_files("pytorch-backend.md", processes.folder)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = finish(processes.start(*torchrun, "--nproc-per-node=2", script, env=ENV))
     assert result.returncode == 0, result.stderr
