@@ -1,14 +1,16 @@
 """Times the training policies, and draws the plot for the docs.
 
 Unequal ranks: three train on the digits, and take 10, 30 and 30 ms for a batch. The policies take
-turns, and each round has another seed. Equal ranks: `Sync` and DistributedDataParallel on Gloo take
-turns in one job, on a network of 10 million parameters, and must end with the same weights. Then
-that network is trained with Adam, and saved every ten steps.
+turns, and each round has another seed. Equal ranks: `open_run`, or `Sync`, and
+DistributedDataParallel on Gloo take turns in one job, on a network of 10 million parameters, and
+must end with the same weights. Then that network is trained with Adam, and saved every ten steps.
 
 Run it with nothing else running.
 """
 
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -26,7 +28,8 @@ FATAL_STEP = 100
 
 def job(ranks: int, *arguments: Any) -> Any:
     launcher = [sys.executable, "-m", "nexus_trio", "run", "--no-prefix", f"-n{ranks}", "--min=2"]
-    return json.loads(subprocess.check_output([*launcher, RANK, json.dumps(arguments)]))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return json.loads(subprocess.check_output([*launcher, RANK, json.dumps(arguments)], env=env))
 
 
 def train_digits(policy: str, seed: int, fatal_step: int | None = None) -> tuple[float, list[Any]]:
@@ -53,13 +56,12 @@ def compare_policies(rounds: int) -> None:
 
 
 def compare_with_ddp() -> None:
-    print("\n| Milliseconds for a step | `Sync` | DDP | Ratio | DDP with bucket views | Ratio |")
+    print("\n| Milliseconds for a step | Ours | DDP | Ratio | DDP with bucket views | Ratio |")
     print("|---|---:|---:|---:|---:|---:|")
-    for ranks in (2, 4):
-        with tempfile.TemporaryDirectory() as folder:
-            ours, *peers = job(ranks, "ddp", f"{folder}/store")
+    for way, ranks in itertools.product(("open_run", "Sync"), (2, 4)):
+        ours, *peers = job(ranks, way)
         cells = " | ".join(f"{each * 1e3:.0f} | {ours / each:.2f}" for each in peers)
-        print(f"| {ranks} ranks | {ours * 1e3:.0f} | {cells} |")
+        print(f"| `{way}`, {ranks} ranks | {ours * 1e3:.0f} | {cells} |")
 
 
 def time_checkpoints() -> None:

@@ -91,20 +91,11 @@ async def save_often(folder: str) -> None:
         print(json.dumps([statistics.median(gaps), statistics.median(writes)]))
 
 
-async def race_ddp(store: str) -> None:
-    import torch
-    import torch.distributed as dist
+async def race_ddp() -> None:
     from torch import nn
 
-    rank, size = (int(os.environ[f"NEXUS_TRIO_{name}"]) for name in ("RANK", "SIZE"))
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    ours, optimizer = make()
-    peers = [
-        (nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=is_view), own)
-        for is_view, (model, own) in [(False, make()), (True, make())]
-    ]
-    rows = torch.randn(BATCH * size * ROUNDS * STEPS, 1000)
-    dataset = torch.utils.data.TensorDataset(rows, rows.roll(1, 1))
+    size = int(os.environ["WORLD_SIZE"])
+    (ours, optimizer), peers, dataset = make(), open_peers(), noise(size * ROUNDS * STEPS)
     times: list[list[float]] = [[], [], []]
     async with training.open_worker(ours, optimizer, dataset, batch_size=BATCH) as worker:
         await worker.next_plan()
@@ -125,13 +116,69 @@ async def race_ddp(store: str) -> None:
                     own.step()
                     own.zero_grad()
                 samples.append(await all_reduce(worker.comm, time.perf_counter() - began, "max"))
+    conclude(ours, peers, times)
+
+
+def race_ddp_in_loop() -> None:
+    """Each round is an epoch, and all three run the same loop over the same kind of loader."""
+    import torch.distributed as dist
+    from torch import nn
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    from nexus_elastic.pytorch import open_run
+
+    def time_epoch(model: Any, optimizer: Any, loader: Any) -> float:
+        dist.barrier()
+        began = time.perf_counter()
+        for x, y in loader:
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+        return time.perf_counter() - began
+
+    (ours, optimizer), peers = make(), open_peers()
+    dataset = noise(dist.get_world_size() * STEPS)
+    shared = DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset, shuffle=False))
+    rounds = []
+    with open_run() as run:
+        prepared = run.prepare(ours, optimizer, shared)
+        for _ in run.epochs(ROUNDS):
+            own = [time_epoch(*prepared), *(time_epoch(*each, shared) for each in peers)]
+            rounds.append(list(map(max, zip(*run.gather(own), strict=True))))
+    conclude(ours, peers, list(zip(*rounds, strict=True)))
+
+
+def noise(batches: int) -> Any:
+    import torch
+
+    rows = torch.randn(BATCH * batches, 1000)
+    return torch.utils.data.TensorDataset(rows, rows.roll(1, 1))
+
+
+def open_peers() -> list[tuple[Any, Any]]:
+    """DistributedDataParallel on Gloo, with its defaults and with bucket views."""
+    import torch
+
+    torch.distributed.init_process_group("gloo")
+    return [
+        (torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=is_view), own)
+        for is_view, (model, own) in [(False, make()), (True, make())]
+    ]
+
+
+def conclude(ours: Any, peers: list[tuple[Any, Any]], times: Any) -> None:
+    import torch
+
     for ddp, _ in peers:
         torch.testing.assert_close(ours.state_dict(), ddp.module.state_dict())
-    dist.destroy_process_group()
-    if rank == 0:
+    if torch.distributed.get_rank() == 0:
         print(json.dumps([statistics.median(each) / STEPS for each in times]))
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     name, *arguments = json.loads(sys.argv[1])
-    trio.run({"digits": train_digits, "ddp": race_ddp, "saving": save_often}[name], *arguments)
+    if name == "open_run":
+        race_ddp_in_loop()
+    else:
+        trio.run({"digits": train_digits, "Sync": race_ddp, "saving": save_often}[name], *arguments)
