@@ -1,6 +1,6 @@
 """Sums the gradients bucket by bucket, while the backward pass is making the later ones.
 
-The ranks must agree on the buffer's layout before they know which parameters the pass will reach.
+The ranks must agree on the buckets before they know which parameters the pass will reach.
 So they go by the last two updates. If that turns out wrong, or a gradient changes after it has been
 sent, all is summed again. The bits are the same either way.
 """
@@ -13,8 +13,9 @@ import trio
 from nexus_trio import Communicator
 
 from ..training._models.protocols import Optimizer
-from ..training._models.torch_model import TorchModel, keep_freed_blocks
-from ..training._policies.gradients import BUCKET, GradientAverager
+from ..training._models.torch_model import TorchModel
+from ..training._policies.gradients import GradientAverager
+from ..training._policies.layout import PIECE, Bucket
 from ..training._progress import RoundReport
 
 
@@ -28,43 +29,34 @@ class Buckets(GradientAverager):
         soon: Has the loop's thread call a function.
     """
 
-    _bucket_between_hosts = 4 * BUCKET
     _model: TorchModel
     soon: Callable[[Callable[[], None]], None]
 
     def __init__(self, model: TorchModel, optimizer: Optimizer, *, bf16: bool) -> None:
         super().__init__(model, optimizer, bf16=bf16)
-        self.is_worth_streaming = sum(x.numel() for x in model.tensors.values()) > 2 * BUCKET
+        self.is_worth_streaming = sum(x.numel() for x in model.tensors.values()) > 2 * PIECE
         self.comes_twice = False
         self._taken: set[str] = set()  # In this backward pass.
-        self._awaited: list[str] = []  # The parts of `_own` up to the last that it has yet to fill.
-        self._filled_from = 0
-        self._filled = trio.Event()  # Further than before.
+        self._is_over = True  # That pass.
+        self._awaited: Sequence[str] = ()  # The bucket for which the loop waits.
+        self._filled = trio.Event()
         self._is_steady = self._has_streamed = False
         self._loss_scale = 1.0
-        keep_freed_blocks()
 
     # During a backward pass
 
     def begin(self, weight: float) -> None:
         self.scale = self.scale or weight
-        self._taken, self._awaited = set(), list(self._own.parts)
-        self._filled_from = self._own.array.size
+        self._taken, self._is_over = set(), False
 
     def take(self, name: str, weight: float) -> None:
-        """The gradient is moved while it is in the cache, and its memory serves the next."""
         gradient = self._model.take_gradient(name)
         if not weight:
             return
         self.comes_twice |= name in self._taken
-        self._taken.add(name)
         self._add(name, gradient, weight)
-        if name in self._own.parts:
-            self._put_in_place(name)
-        before = self._filled_from
-        while self._awaited and self._awaited[-1] in self._taken:
-            self._filled_from -= self._own.parts[self._awaited.pop()].size
-        if (self._filled_from - 1) // BUCKET < (before - 1) // BUCKET:
+        self._taken.add(name)
+        if name in self._awaited and self._taken.issuperset(self._awaited):
             self.soon(self._wake)
 
     def _wake(self) -> None:
@@ -76,15 +68,14 @@ class Buckets(GradientAverager):
 
     # In an average
 
-    def forecast(self) -> tuple[int, ...]:
+    def forecast(self, comm: Communicator) -> tuple[int, ...]:
         """The parameters that this rank is ready to stream."""
-        names = self._own.parts if self._is_steady and not self.comes_twice else ()
-        return tuple(self._numbers[name] for name in names)
+        names = list(self._layout.total.parts)
+        is_ready = self._is_steady and not self.comes_twice and self._layout.suits(names, comm)
+        return tuple(self._numbers[name] for name in names) if is_ready else ()
 
     def seal(self) -> tuple[int, ...]:
-        for name in self._own.parts.keys() - self._held.keys():
-            self._put_in_place(name)
-        self._filled_from = 0
+        self._is_over = True
         self._wake()
         return super().seal()
 
@@ -96,12 +87,13 @@ class Buckets(GradientAverager):
         if self._has_streamed:
             await self._sum(comm, forecasts)
 
-    async def _wait_until_filled(self, start: int) -> None:
-        while self._filled_from > start:
+    async def _wait_for(self, bucket: Bucket) -> None:
+        self._awaited = bucket.names
+        while not (self._is_over or self._taken.issuperset(bucket.names)):
             await self._filled.wait()
 
     async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
-        is_steady = self._used_by(reports) == list(self._own.parts)
+        is_steady = self._layout.suits(self._used_by(reports), comm)
         if not (is_steady and self._has_streamed and all(each.has_streamed for each in reports)):
             await super().reduce(comm, reports)
         self._is_steady = is_steady
@@ -111,17 +103,17 @@ class Buckets(GradientAverager):
 
     def lend_zeros(self) -> None:
         """For an iteration that makes no update, whose code still expects gradients."""
-        self._total.array.fill(0)
-        parts = self._total.parts
+        self._layout.total.array.fill(0)
+        parts = self._layout.total.parts
         zeros = {n: parts[n] if n in parts else np.zeros_like(x) for n, x in self._held.items()}
         self._model.put_gradients(zeros)
 
     def lend_total(self) -> None:
         self._loss_scale = self._optimizer.scale
-        self._model.put_gradients(self._total.parts)
+        self._model.put_gradients(self._layout.total.parts)
 
     def apply(self) -> float | None:
         """The program has made the update."""
         self.discard()
         self._model.clear_gradients()
-        return self._norm / self._loss_scale if self._total.parts else None
+        return self._norm / self._loss_scale if self._layout.total.parts else None

@@ -17,7 +17,7 @@ from ..training import Batch, TrainingError
 from ..training import _health as health
 from ..training._chores.agenda import Stage
 from ..training._chores.saving import Saver
-from ..training._data.ledger import count, join, take
+from ..training._data.ledger import Spans, count, join, take
 from ..training._data.loader import Key
 from ..training._options import check_equal
 from ..training._progress import RoundReport
@@ -167,11 +167,9 @@ class LoopRounds(Rounds):
     def _streams(self, comm: Communicator) -> bool:
         return self._buckets.is_worth_streaming and comm.size > 1
 
-    def _forecast(self, done: Any, weight: float) -> RoundReport:
-        buckets, size = self._buckets, self._options.batch_size
-        return RoundReport(
-            self._me, size, done, weight=weight, gradients=buckets.forecast(), scale=buckets.scale
-        )
+    def _forecast(self, done: Spans, weight: float) -> RoundReport:
+        size = self._options.batch_size
+        return RoundReport(self._me, size, done, weight=weight, scale=self._buckets.scale)
 
     async def _advance_early(self, forecast: RoundReport, reported: trio.Event) -> bool:
         with trio.CancelScope() as self._scope:
@@ -189,10 +187,12 @@ class LoopRounds(Rounds):
 
         @trio.lowlevel.enable_ki_protection
         async def average(comm: Communicator) -> Exchange:
-            forecasts = await gather_reports(comm, forecast) if self._streams(comm) else []
-            await self._buckets.stream(
-                comm, forecasts if progress.applies(policy, forecasts) else []
-            )
+            forecasts = []
+            if self._streams(comm):
+                own = replace(forecast, gradients=self._buckets.forecast(comm))
+                forecasts = await gather_reports(comm, own)
+            applies = progress.applies(policy, forecasts)
+            await self._buckets.stream(comm, forecasts if applies else [])
             if not reported.is_set():
                 await reported.wait()
             own = replace(self._own_report, has_streamed=not self._buckets.comes_twice)

@@ -156,7 +156,6 @@ async def open_training(
         elif folder is not None:
             await in_thread(folder.claim, training.session)
         stack.callback(training.schedule.note_use)
-        stack.callback(training.model.offer_places, {})
         stack.enter_context(training.optimizer.reserved())
         if folder is not None:
             handlers.enter_context(signals.installed())

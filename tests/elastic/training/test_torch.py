@@ -262,8 +262,6 @@ def test_batches_are_moved_to_the_models_device():
 
 
 def test_large_gradients_are_summed_in_shared_memory_that_no_fork_has_to_copy(processes):
-    """They are moved there during the backward pass, also where they accumulate."""
-
     async def main(batch_size):
         import torch
 
@@ -279,22 +277,25 @@ def test_large_gradients_are_summed_in_shared_memory_that_no_fork_has_to_copy(pr
 
         (model, optimizer), (reference, _) = pair = make(), make()
         options = {"batch_size": batch_size, "epochs": 2, "policy": Sync(8)}
-        moved = 0
+        shared = []
+
+        def look(*_):
+            shared.append(is_shared(gradient := model[1].weight.grad.numpy()))
+            if not (child := os.fork()):
+                os._exit(int(gradient.any()))
+            assert gradient.any() and os.waitpid(child, 0)[1] == 0
+
+        optimizer.register_step_pre_hook(look)
         async with open_worker(model, optimizer, samples(27), **options) as worker:
             while await worker.next_plan():
                 while batch := await worker.next_batch():
                     for _ in range(2):
                         ((loss := squared_error(model, batch.data)) / 2).backward()
-                    if is_shared(gradient := model[1].weight.grad.numpy()):
-                        moved += 1
-                        if not (child := os.fork()):
-                            os._exit(int(gradient.any()))
-                        assert gradient.any() and os.waitpid(child, 0)[1] == 0
                     await worker.step(loss)
         plain_loop(*pair[1], samples(27), 8, 2)
         torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-12)
         squared_error(model, samples(1)[0]).backward()
-        assert moved > 3 and not is_shared(model[1].weight.grad.numpy())
+        assert shared == [True] * 8 and not is_shared(model[1].weight.grad.numpy())
 
     for ranks, batch_size in ((2, 4), (3, 2)):
         processes.check(ranks, main, batch_size)

@@ -67,9 +67,6 @@ class NumpyModel:
         names = {*self.module.params, *getattr(self.module, "buffers", ())}
         return sorted(names.difference(self.params, self.buffers))
 
-    def offer_places(self, places: Mapping[str, Array]) -> None:
-        """The program fills `grads` itself."""
-
     def take_gradients(self) -> dict[str, Array]:
         taken = {}
         for name, param in self.module.params.items():

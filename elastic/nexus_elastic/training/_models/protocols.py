@@ -54,9 +54,6 @@ class Model(Protocol):
     def newcomers(self) -> list[str]:
         """What has come into its state since it was adapted."""
 
-    def offer_places(self, places: Mapping[str, Array]) -> None:
-        """Backward passes may leave their gradients in these arrays, until others are offered."""
-
     def take_gradients(self) -> dict[str, Array]:
         """The caller owns them, and the model is left with none."""
 

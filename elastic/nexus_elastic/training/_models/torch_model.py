@@ -1,9 +1,10 @@
 """The adapter for a `torch.nn.Module`."""
 
+import ctypes
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from .._digest import digest
 from .._nested import leaves, map_leaves, snapshot
 from .names import unwrapped
 
-_WORTH_MOVING = 2**17  # Bytes. The allocator keeps smaller blocks by itself.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_WORTH_KEEPING, _LARGEST_BLOCK = 2**20, 2**25  # Bytes. glibc allows no larger threshold.
 
 
 class TorchModel:
@@ -56,8 +58,7 @@ class TorchModel:
             for each in module.modules()
             if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag) and each.max_norm
         }
-        self._hooks: list[Any] = []
-        self._has_had_places = False
+        self._has_taken = False
         self.renormed = [name for name, each in self.tensors.items() if id(each) in limited]
 
     def _tensor(self, name: str) -> Any:
@@ -103,19 +104,6 @@ class TorchModel:
     def newcomers(self) -> list[str]:
         return [key for key in self.module.state_dict() if unwrapped(key) not in self._keys]
 
-    def offer_places(self, places: Mapping[str, Array]) -> None:
-        """Each gradient is moved there as soon as it is made, while it is in the cache. Its memory
-        then serves the next one, where all together would be faulted in anew at every step."""
-        if places and not self._has_had_places:
-            self._has_had_places = True
-            keep_freed_blocks()
-        while self._hooks:
-            self._hooks.pop().remove()
-        for name, array in places.items():
-            param, place = self.tensors[name], to_tensor(array)
-            if param.requires_grad and array.nbytes >= _WORTH_MOVING and _fits(param, place):
-                self._hooks.append(param.register_post_accumulate_grad_hook(partial(_move, place)))
-
     def take_gradients(self) -> dict[str, Array]:
         taken = {n: self.take_gradient(n) for n, x in self.tensors.items() if x.grad is not None}
         if not taken:
@@ -123,6 +111,9 @@ class TorchModel:
         return taken
 
     def take_gradient(self, name: str) -> Array:
+        if not self._has_taken:
+            self._has_taken = True
+            _keep_freed_memory(sum(x.nbytes for x in self.tensors.values() if x.is_cpu))
         param = self.tensors[name]
         gradient, param.grad = param.grad, None
         return as_array(_real(gradient.to_dense()).cpu())
@@ -163,10 +154,14 @@ class TorchModel:
         return map_leaves(move, data)
 
 
-def keep_freed_blocks() -> None:
-    """glibc hands a large block back to the kernel at once, unless it has freed a larger one of up
-    to 32 MiB before. To fault each gradient in anew doubles the time of a backward pass."""
-    np.empty(31 * 2**20, np.uint8)
+def _keep_freed_memory(nbytes: int) -> None:
+    """glibc would hand each step's gradients back to the kernel, and to fault them in anew doubles
+    the time of a backward pass. Settings of the user's own stay."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None and not is_tuned and nbytes >= _WORTH_KEEPING:
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
+        mallopt(_M_TRIM_THRESHOLD, min(2 * (nbytes + _LARGEST_BLOCK), 2**31 - 1))
 
 
 def _is_constant(leaf: Any) -> bool:
@@ -197,12 +192,6 @@ def _with_constants(value: Any, own: Any) -> Any:
 
 def _fits(param: Any, gradient: Any) -> bool:
     return bool(param.dtype == gradient.dtype and param.is_cpu and param.is_contiguous())
-
-
-def _move(place: Any, param: Any) -> None:
-    gradient = param.grad
-    if gradient is not None and gradient.layout == torch.strided and not gradient.requires_grad:
-        param.grad = place if gradient is place else place.copy_(gradient)
 
 
 def _real(tensor: Any) -> Any:
