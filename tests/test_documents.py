@@ -14,8 +14,10 @@ _FENCED = re.compile(r"^```(\w*)\n.*?^```$", re.DOTALL | re.MULTILINE)
 
 
 def test_the_readme_has_no_block_that_no_test_runs():
-    """The first is run below and in test_examples.py, and the others in test_packaging.py."""
-    assert _FENCED.findall((ROOT / "README.md").read_text()) == ["sh", "python", "console"]
+    """The first is run below and in test_examples.py, the next two in
+    elastic/pytorch/test_docs.py, and the others in test_packaging.py."""
+    languages = _FENCED.findall((ROOT / "README.md").read_text())
+    assert languages == ["sh", "diff", "sh", "python", "console"]
     lines = code_blocks(README, "sh")[0].splitlines()
     assert [shlex.split(each, comments=True) for each in lines] == [
         ["make", "demo"],

@@ -30,6 +30,7 @@ PACKAGES = ["nexus_trio", "nexus_collectives", "nexus_elastic", "nexus_transport
 # The same goes for a class that a public signature names and no module exports.
 HANDED_OUT = {
     "Batch",
+    "BlockingElasticWorld",
     "Change",
     "ElasticWorld",
     "EpochPlan",
@@ -38,6 +39,7 @@ HANDED_OUT = {
     "QuicConnection",
     "QuicListener",
     "QuicStream",
+    "Run",
     "Simulation",
     "StepOutcome",
     "TrainedState",

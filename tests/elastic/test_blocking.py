@@ -10,6 +10,7 @@ import trio
 
 from nexus_collectives import all_reduce
 from nexus_elastic import open_blocking_elastic_world
+from support.docs_code import write_files
 from support.processes import finish
 
 
@@ -71,3 +72,9 @@ def test_a_step_that_raises_is_taken_back_and_the_world_goes_on():
             world.request_leave(5)
     with pytest.raises(trio.ClosedResourceError, match="open_blocking_elastic_world"):
         world.boundary()
+
+
+def test_the_program_in_the_docs_converges(processes):
+    (script,) = write_files("elastic.md", processes.folder)
+    job = processes.command("run", "-n2", "--no-prefix", script)
+    assert (job.returncode, job.stdout.split()) == (0, ["1.0000"] * 2)
