@@ -11,6 +11,8 @@ from ._engine.persistent import repeat
 from ._engine.worlds.group import as_group
 from ._fork import on_fork
 from ._member import name_member, name_rank
+from ._monitor.curves import Curves
+from ._monitor.messages import Checkpoint, History, Pace, Training
 from ._node import Epoch, Node, open_node
 from ._portal import Portal
 from ._schedule.interpreter import run_schedule
@@ -30,9 +32,13 @@ __all__ = [
     "SCRATCH",
     "Builder",
     "Cause",
+    "Checkpoint",
     "Copy",
+    "Curves",
     "Epoch",
+    "History",
     "Node",
+    "Pace",
     "Portal",
     "Recv",
     "Reduce",
@@ -42,6 +48,7 @@ __all__ = [
     "Send",
     "Step",
     "StreamLink",
+    "Training",
     "UnixSockets",
     "as_group",
     "ask_for_time_to_save",

@@ -56,6 +56,7 @@ async def run_local(
             key=key,
             listen=LOOPBACK,
             advertise=LOOPBACK,
+            monitor=False,  # Nobody else has this key.
         )
         started = False
         try:

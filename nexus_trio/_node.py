@@ -28,6 +28,7 @@ from ._engine.peer import Peer
 from ._engine.worlds.elastic import ElasticEngine
 from ._errors import NexusError
 from ._member import Member, name_member
+from ._monitor.monitor import Monitor
 from ._rank import open_rank
 from ._site import SITE
 from ._startup.linker import Linker
@@ -93,8 +94,10 @@ class Node:
         config: Its settings.
         me: Its own `Member`.
         address: What a joiner can take for its `Config.rendezvous`.
+        monitor: What answers an operator's commands.
     """
 
+    monitor: Monitor
     _driver: Driver
     _nursery: trio.Nursery
 
@@ -296,9 +299,15 @@ class _ElasticWorld(Generic[T]):
     """The side of a `Node` that faces the core."""
 
     def __init__(
-        self, drive: Callable[[Node], T], aborts: bool, config: Config, place: Place
+        self,
+        drive: Callable[[Node], T],
+        aborts: bool,
+        config: Config,
+        place: Place,
+        monitor: Monitor,
     ) -> None:
         self.node = node = Node(config, place, self, aborts)
+        node.monitor = monitor
         self.engine = node._engine
         self.driver = node._driver = driver = drive(node)
         self.leave, self.on_loss = driver.leave, driver.on_loss

@@ -1,7 +1,7 @@
 """The block of one rank, and the tasks behind it: what fixed and elastic worlds have in common."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Generic, Protocol, TypeVar
 
 import trio
@@ -12,7 +12,8 @@ from ._engine.connection import CloseNotice
 from ._engine.worlds.engine import Engine
 from ._errors import NexusError
 from ._fork import end_child
-from ._site import SITE
+from ._monitor.monitor import Monitor
+from ._site import SITE, is_simulated
 from ._startup.join import join_world
 from ._startup.messages import Blame, Refusal
 from ._startup.place import Place
@@ -38,12 +39,13 @@ class WorldDriver(Protocol):
 
 
 T = TypeVar("T", bound=WorldDriver)
+Start = Callable[[Config, Place, Monitor], T]
 
 
 @asynccontextmanager
 async def open_rank(
     config: Config | None,
-    start: Callable[[Config, Place], T],
+    start: Start[T],
     *,
     elastic: bool,
     run: int | None = None,
@@ -109,13 +111,12 @@ class _Rank(Generic[T]):
     """The tasks behind one block. No cancellation reaches them, so that shielded clean-up in the
     block can still communicate, and the peers are always told why it ended."""
 
-    def __init__(
-        self, config: Config, start: Callable[[Config, Place], T], run: RunEntry | None
-    ) -> None:
+    def __init__(self, config: Config, start: Start[T], run: RunEntry | None) -> None:
         self.refusal: Refusal | None = None  # Why the world must end, if its home has said so.
         self._config = config
         self._start = start
         self._run = run
+        self._monitor = Monitor(config)
         self._scope = trio.CancelScope(shield=True)
         self._opened = trio.Event()
         self._driver: T | None = None
@@ -123,11 +124,13 @@ class _Rank(Generic[T]):
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
-        with self._scope:
-            async with join_world(
-                self._config, elastic=self._run is not None, run=self._run
-            ) as place:
-                self._driver = self._start(self._config, place)
+        config, run, monitor = self._config, self._run, self._monitor
+        answering = monitor if config.monitor and not is_simulated() else None
+        joining = join_world(config, elastic=run is not None, run=run, monitor=answering)
+        with self._scope, closing(monitor):
+            async with joining as place:
+                self._driver = self._start(config, place, monitor)
+                monitor.show(place, self._driver.engine)
                 place.on_refusal = self._give_way
                 self._opened.set()
                 await self._driver.run()

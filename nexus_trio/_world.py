@@ -10,6 +10,7 @@ from ._config.settings import Config
 from ._engine.causes import Cause
 from ._engine.worlds.fixed import FixedEngine
 from ._errors import NexusError
+from ._monitor.monitor import Monitor
 from ._rank import open_rank
 from ._startup.place import Place
 
@@ -39,7 +40,7 @@ async def open_world(
 
 
 class _FixedWorld:
-    def __init__(self, config: Config, place: Place, *, aborts: bool) -> None:
+    def __init__(self, config: Config, place: Place, _: Monitor, *, aborts: bool) -> None:
         me, profiles = place.me.profile, [info.profile for info in place.infos]
         self.engine = FixedEngine(config, me, profiles, place.connections, aborts=aborts)
         self.run = self.engine.run

@@ -82,7 +82,11 @@ async def open_run(
     async with open_node(drive, config, aborts=aborts, run=run, retry_key=retry_key) as calls:
         try:
             await calls.enter()
-            yield ElasticWorld(calls, None if is_plain else Rollback(state))
+            world = ElasticWorld(calls, None if is_plain else Rollback(state))
+            calls.node.monitor.min_size = limits.min_size
+            if not is_plain:
+                calls.node.monitor.commands["drain"] = world.request_leave
+            yield world
         finally:
             calls.view.feed.end(None)
 

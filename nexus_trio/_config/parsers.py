@@ -70,6 +70,14 @@ def parse_switch(value: object) -> bool:
     return _SWITCHES[text]
 
 
+def parse_monitor(value: object) -> bool | int:
+    if (text := str(value).strip().lower()) in _SWITCHES:
+        return _SWITCHES[text]
+    if not (re.fullmatch("[0-9]{1,5}", text) and 1 < int(text) < 2**16):
+        raise ValueError("expected 1, 0 or a port")
+    return int(text)
+
+
 def parse_topology(value: object) -> str:
     return canonical_topology(parse_text(value))
 

@@ -64,6 +64,8 @@ class Config:
         transports: Names or classes, in order of preference.
         listen: ``host`` or ``host:port`` on which transports listen.
         advertise: ``host`` or ``host:port`` that peers are told in its place; several with commas.
+        monitor: Whether this rank answers ``nexus-trio status``, or else the first port to try for
+            that.
         topology: ``full_mesh``, ``k_regular:K`` or ``hypercube``: who has links to whom.
         timeout: Seconds that start-up or a collective may go without progress.
         unreachable_timeout: Seconds until a host that does not answer has failed.
@@ -81,6 +83,7 @@ class Config:
     transports: tuple[str | type, ...] = _setting(parsers.parse_transports, DEFAULT_TRANSPORTS)
     listen: str | None = _setting(parsers.parse_address)
     advertise: str | None = _setting(parsers.parse_addresses)
+    monitor: bool | int = _setting(parsers.parse_monitor, True)
     topology: str = _setting(parsers.parse_topology, "full_mesh")
     timeout: float = _setting(parse_seconds, 600.0)
     unreachable_timeout: float = _setting(parse_seconds, 10.0)
@@ -101,6 +104,7 @@ class Config:
         transports: str | type | Sequence[str | type] | None = None,
         listen: str | None = None,
         advertise: str | None = None,
+        monitor: bool | int | None = None,
         topology: str | None = None,
         timeout: float | str | timedelta | None = None,
         unreachable_timeout: float | str | timedelta | None = None,

@@ -1,19 +1,30 @@
-"""What this rank is doing, in words for other ranks' error messages."""
+"""What this rank is doing, in words for other ranks' error messages and for its monitor."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from .causes import clip
 from .peer import Peer
+from .record import CallRecord, clock
 from .waiting import Waiting
+
+# A call's name, or else the tag, destination and sources from which to make it.
+Description: TypeAlias = str | tuple[int, Peer | None, Sequence[Peer]]
 
 
 class Activity:
     __slots__ = ("__dict__", "last_call")  # For persistent requests to read.
 
-    def __init__(self, waiting: Waiting) -> None:
-        # A call's name, or else the tag, destination and sources from which to make it.
-        self.last_call: str | tuple[int, Peer | None, Sequence[Peer]] | None = None
+    def __init__(self, waiting: Waiting, *, keeps_record: bool) -> None:
+        self.last_call: Description | None = None
+        self.record = CallRecord[Description]() if keeps_record else None
+        self.ticked_at = clock()  # When the event loop was last seen to run.
         self._waiting = waiting
+
+    def note(self, call: Description) -> None:
+        self.last_call = call
+        if self.record is not None:
+            self.record.note(call)
 
     def describe(self) -> str:
         last = self.last_call
@@ -23,9 +34,12 @@ class Activity:
         elif last is None:
             text = "running its own code, and has made no call yet"
         else:
-            last = last if isinstance(last, str) else name_exchange(*last)
-            text = f"running its own code, and its last call was {last}"
+            text = f"running its own code, and its last call was {name_call(last)}"
         return clip(text, 300)
+
+
+def name_call(call: Description) -> str:
+    return call if isinstance(call, str) else name_exchange(*call)
 
 
 def name_exchange(tag: int, dest: Peer | None, sources: Sequence[Peer]) -> str:

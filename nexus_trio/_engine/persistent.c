@@ -37,20 +37,31 @@ static bool load_conditions(Request *self, PyObject *conditions) {
     return true;
 }
 
+/* The record has a view of its marks, so they cannot move. */
+static bool load_record(Request *self, PyObject *marks) {
+    if (marks == Py_None) return true;
+    bool fits = PyByteArray_Check(marks) && PyByteArray_Size(marks) == sizeof(Marks) &&
+                PyList_Check(self->calls) && PyList_Size(self->calls) == KEPT_CALLS;
+    if (!fits) return PyErr_BadArgument();
+    self->marks = (Marks *)PyByteArray_AsString(marks);
+    return true;
+}
+
 static bool load(Request *self) {
-    PyObject *comm, *conditions, *activity, *head, *details;
+    PyObject *comm, *conditions, *activity, *marks, *head, *details;
     int kind;
-    if (!PyArg_ParseTuple(self->arguments, "O!O!OO!O!OOOSiOiO!", &PyLong_Type, &comm, &PyTuple_Type,
-                          &self->options, &self->dtype, &PyTuple_Type, &self->shape, &PyTuple_Type,
-                          &conditions, &self->waiting, &activity, &self->description, &head,
-                          &self->tries, &self->resume, &kind, &PyTuple_Type, &details)) {
+    if (!PyArg_ParseTuple(self->arguments, "O!O!OO!O!OOOOOSiOiO!", &PyLong_Type, &comm,
+                          &PyTuple_Type, &self->options, &self->dtype, &PyTuple_Type, &self->shape,
+                          &PyTuple_Type, &conditions, &self->waiting, &activity, &self->calls,
+                          &marks, &self->description, &head, &self->tries, &self->resume, &kind,
+                          &PyTuple_Type, &details)) {
         return false;
     }
     self->comm = PyLong_AsVoidPtr(comm);
     self->kind = kind;
     PyBytes_AsStringAndSize(head, &self->head, &self->head_size);
     if (self->head_size < HEAD_SIZE || self->head_size > MAX_HEAD) return PyErr_BadArgument();
-    return load_conditions(self, conditions) &&
+    return load_conditions(self, conditions) && load_record(self, marks) &&
            bind_slot(&self->turn_of, self->waiting, "turn_of") &&
            bind_slot(&self->yield_at, self->waiting, "yield_at") &&
            bind_slot(&self->asleep, self->waiting, "asleep") &&
@@ -93,10 +104,25 @@ void make_head(const Request *request, char *head, long long number) {
     for (int i = 0; i < 8; i++) head[HEAD_NUMBER + i] = (char)(number >> 8 * i);
 }
 
+static void note_call(const Request *request, double time) {
+    Marks *marks = request->marks;
+    size_t place = (size_t)marks->latest % KEPT_CALLS;
+    if (PyList_GetItem(request->calls, (Py_ssize_t)place) != request->description) {
+        place = (place + 1) % KEPT_CALLS;
+        marks->latest = (double)place;
+        marks->counts[place] = 0;
+        PyList_SetItem(request->calls, (Py_ssize_t)place, Py_NewRef(request->description));
+    }
+    marks->counts[place] += 1;
+    marks->times[place] = time;
+}
+
 PyObject *finish(const Call *call) {
     const Request *request = call->request;
+    double time = now();
     store(request->last_call, Py_NewRef(request->description));
-    if (now() <= PyFloat_AsDouble(*request->yield_at)) return Py_NewRef(done);
+    if (request->marks != NULL) note_call(request, time);
+    if (time <= PyFloat_AsDouble(*request->yield_at)) return Py_NewRef(done);
     return PyObject_CallMethodObjArgs(request->waiting, name_let_others_run, NULL);
 }
 

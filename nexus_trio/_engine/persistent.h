@@ -3,7 +3,12 @@
 #pragma once
 #include "executor.h"
 
-enum { MOST_CONDITIONS = 8 };
+enum { MOST_CONDITIONS = 8, KEPT_CALLS = 8 };
+
+/* `CallRecord.marks`, in record.py. */
+typedef struct {
+    double latest, counts[KEPT_CALLS], times[KEPT_CALLS];
+} Marks;
 
 typedef struct {
     PyObject **count, **base; /* The tag's. */
@@ -31,6 +36,8 @@ typedef struct {
     size_t condition_count;
     PyObject **turn_of, **yield_at, **asleep, **last_call;
     PyObject *waiting, *description, *resume;
+    PyObject *calls; /* The record's, if one is kept. */
+    Marks *marks;
     char *head;
     Py_ssize_t head_size;
     int tries;

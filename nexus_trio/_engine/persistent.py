@@ -91,7 +91,9 @@ class Requests(dict[int, Any]):
         """
         layout = (None, ()) if array is None else (array.dtype, array.shape)
         call = (self._comm_id, options, *layout)
-        engine = (tuple(conditions), self._waiting, self._activity)
+        record = self._activity.record
+        ring = (None, None) if record is None else (record.calls, record.marks)
+        engine = (tuple(conditions), self._waiting, self._activity, *ring)
         request = native.Request(*call, *engine, description, head, tries, resume, kind, details)
         self[native.request_key(array, *options)] = request
 

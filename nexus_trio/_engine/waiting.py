@@ -12,7 +12,6 @@ line has the next one tested. That misses nobody, since what cannot end the firs
 end none of the others.
 """
 
-import functools
 import math
 import os
 import time
@@ -27,13 +26,12 @@ import trio
 from .._site import is_simulated
 from .links.driver import LinkDriver
 from .peer import Peer
+from .record import WaitingShare, clock
 
 MAX_POLLING_TIME = 0.005  # The longest that a poll keeps the event loop from other tasks.
 CROWD = 16  # With so many tasks asleep, polling only keeps this rank's next call waiting.
 _TURN = 200e-6  # How long calls that need not wait may go on before they let other tasks run.
 _REST = 0.005  # How long after the last poll of its link a reader goes back to work.
-
-_clock = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)  # The executor reads it too.
 
 yield_processor: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -47,6 +45,8 @@ class Wait:
     # The watchdog calls this with the age of the wait, and wakes the task if it returns True.
     overdue: Callable[[float], bool] | None
     peers: Sequence[Peer]
+    call: object  # The collective call that it is in, for the monitor.
+    began: float = attrs.Factory(clock)
     since: float = attrs.Factory(trio.current_time)  # When `age` was last brought up to date.
     task: trio.lowlevel.Task = attrs.Factory(trio.lowlevel.current_task)
     age: float = 0.0
@@ -75,6 +75,7 @@ class Waiting:
         self.resting: dict[LinkDriver, None] = {}  # Those whose reader rests.
         # A plain dict takes ever longer to find its first key, as the ones before it are deleted.
         self._lines: dict[Hashable, OrderedDict[Wait, None]] = {}
+        self.share = WaitingShare()
         self._rest_began = trio.lowlevel.ParkingLot()
         # The task whose calls need not yield, and until when. A simulation must not depend on the
         # real clock, so there no task has the turn.
@@ -87,7 +88,7 @@ class Waiting:
 
         A pass through trio's scheduler takes as long as several small calls.
         """
-        if _clock() > self.yield_at or trio.lowlevel.current_task() is not self.turn_of:
+        if clock() > self.yield_at or trio.lowlevel.current_task() is not self.turn_of:
             await trio.lowlevel.checkpoint()
             self._begin_turn()
         else:
@@ -114,12 +115,12 @@ class Waiting:
     def _begin_turn(self) -> None:
         # A rank that yields holds up the others. The ranks of a host share the clock, so with turns
         # that end at its multiples they all yield at once.
-        self.yield_at = (_clock() // _TURN + 1) * _TURN
+        self.yield_at = (clock() // _TURN + 1) * _TURN
         self.turn_of = trio.lowlevel.current_task() if self._gives_turns else None
 
     def is_long_overdue(self) -> bool:
         """Whether even a call that is making progress must let other tasks run."""
-        return self._gives_turns and _clock() > self.yield_at + MAX_POLLING_TIME
+        return self._gives_turns and clock() > self.yield_at + MAX_POLLING_TIME
 
     def poll(
         self, ready: Callable[[], object], peers: Sequence[Peer], tries: int, reading: bool = True
@@ -155,12 +156,13 @@ class Waiting:
         overdue: Callable[[float], bool] | None = None,
         lines: Sequence[Hashable] = (),
         watching: bool = False,
+        call: object = None,
     ) -> None:
         """Sleep until `ready()` has been true. It may be false again when this returns.
 
         It needs frames from `peers`, and watches them if it is `watching` or stands in no line.
         """
-        wait = Wait(ready, describe, overdue, peers)
+        wait = Wait(ready, describe, overdue, peers, call)
         wait.review()
         lists: list[dict[Any, None]] = [
             self.asleep,
@@ -174,10 +176,12 @@ class Waiting:
             peer.driver.sleepers += 1
         for driver in list(self.resting):
             driver.resume_reader()
+        self.share.add_sleepers(counts := describe is not None)
         try:
             await wait.over.wait()
             self._begin_turn()
         finally:
+            self.share.add_sleepers(-counts)
             for peer in peers:
                 peer.driver.sleepers -= 1
             for waits in lists:

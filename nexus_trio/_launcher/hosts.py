@@ -235,7 +235,7 @@ async def open_hosts(
         with _in_terms_of_launchers():
             comm = await _meet(nursery, config, per_host, bound, finished)
         if comm is None:
-            alone = attrs.evolve(config, size=1, rank=0)
+            alone = attrs.evolve(config, size=1, rank=0, monitor=False)
             comm = await keep(nursery, open_world(alone, on_failure="manual"), finished)
         if bound is not None:
             rendezvous = await stack.enter_async_context(
@@ -254,7 +254,7 @@ async def open_hosts(
 def _own_config(config: Config, per_host: int) -> Config:
     addresses = own_addresses(config, per_host) if config.size != 1 else {}
     job = f"{config.job or ''} launchers"
-    return attrs.evolve(config, job=job, topology="full_mesh", **addresses)
+    return attrs.evolve(config, job=job, topology="full_mesh", monitor=False, **addresses)
 
 
 async def _meet(

@@ -117,12 +117,11 @@ class Job:
     def _key(self) -> str:
         one_host = self._config.size == 1
         try:
-            # At an address that the user chose, joiners may call that were started by hand.
-            return cluster_key(self._config, or_host_key=one_host and not self._on_loopback)
+            return cluster_key(self._config, or_host_key=one_host)
         except ConfigError as error:
             if not one_host or not isinstance(error.__cause__, OSError):
                 raise
-            return new_key()  # There is no home to keep one in, and these ranks need none.
+            return new_key()  # There is nowhere to keep one, and these ranks need none.
 
     async def _run_among_hosts(self, key: str) -> None:
         async with open_hosts(

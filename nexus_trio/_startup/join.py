@@ -41,6 +41,7 @@ from .messages import (
     Waiting,
     too_late,
 )
+from .monitored import Monitor
 from .place import Place
 from .round import complete_info, new_origin
 from .runs import RunEntry
@@ -53,7 +54,11 @@ logger = logging.getLogger("nexus_trio")
 
 @asynccontextmanager
 async def join_world(
-    config: Config, *, elastic: bool = False, run: RunEntry | None = None
+    config: Config,
+    *,
+    elastic: bool = False,
+    run: RunEntry | None = None,
+    monitor: Monitor | None = None,
 ) -> AsyncIterator[Place]:
     """`run` is for an elastic world, and is by default the next of this process."""
     run = (run or RunEntry(config)) if elastic else None
@@ -62,6 +67,9 @@ async def join_world(
         if config.transports != DEFAULT_TRANSPORTS:
             load_transports(config)  # A mistake should not wait for the first real run to show.
         me = msgspec.structs.replace(_rank_info(config, b"", {}, None), id=0)
+        if monitor is not None and config.rendezvous is not None:  # Otherwise it needs no key.
+            monitor.prepare(credentials := Credentials(cluster_key(config), config.job))
+            monitor.open(me := msgspec.structs.replace(me, token=credentials.token), str)
         yield Place(me, [me], [])
         return
     raise_limit()
@@ -71,8 +79,10 @@ async def join_world(
     key, deadline = cluster_key(config), trio.current_time() + config.timeout
     while True:
         credentials = Credentials(key, config.job, config.encrypt)
+        if monitor is not None:
+            monitor.prepare(credentials)
         async with trio.open_nursery() as nursery:
-            mesh = Mesh(nursery, config, credentials, elastic=elastic)
+            mesh = Mesh(nursery, config, credentials, monitor, elastic=elastic)
             meeting, place = None, None
             if alone and run is not None:
                 place = await _found_alone(config, credentials, mesh, run)
@@ -102,6 +112,8 @@ async def _found_alone(
     info = _rank_info(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
     if mesh.ran_out.is_set():
         raise TransportUnavailable(describe_shortage("this process"))
+    if mesh.monitor is not None:
+        mesh.monitor.open(info, lambda: "it waits to hear from a world that has outlived it")
     address = await mesh.open_door(info)
     info = msgspec.structs.replace(info, rank=0, homes=[address] if port else [])
     if run.previous is not None and run.previous.ended:
@@ -259,6 +271,8 @@ class _Meeting:
 
     async def _converse(self, channel: Channel) -> Place:
         info = _rank_info(self._config, self._token, await self._listen(channel), self._run)
+        if self._mesh.monitor is not None:
+            self._mesh.monitor.open(info, self._status)
         await self._say(channel, info)
         roster = await self._hear(channel, Roster | Formed)
         if isinstance(roster, Formed):
@@ -301,7 +315,7 @@ class _Meeting:
         addresses = await self._mesh.listen(own, own)
         for host in others:
             for name, more in (await self._mesh.listen(host, host)).items():
-                addresses[name] += more
+                addresses.setdefault(name, []).extend(more)
         return addresses
 
     async def _connect(self, roster: Roster) -> list[Connection]:

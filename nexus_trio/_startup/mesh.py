@@ -43,7 +43,9 @@ from .endpoints import listen_on_tcp
 from .keeper import keep
 from .listening import open_listener
 from .local import LOCAL, LocalSockets
-from .messages import Answer, Chosen, Hello, RankInfo, Running
+from .messages import MONITOR, Answer, Chosen, Hello, Locate, Located, RankInfo, Running
+from .monitored import Monitor
+from .rendezvous import as_seen_over
 
 T = TypeVar("T")
 
@@ -52,6 +54,8 @@ T = TypeVar("T")
 _ROOM_FOR_A_LINK = 3
 
 logger = logging.getLogger("nexus_trio")
+
+_Opening = Hello | RankInfo | Running | Locate
 
 
 class Declined(Exception):
@@ -81,8 +85,16 @@ class Mesh:
     """Every connection that is complete, whichever end dialed, comes out of `connections`."""
 
     def __init__(
-        self, nursery: trio.Nursery, config: Config, credentials: Credentials, *, elastic: bool
+        self,
+        nursery: trio.Nursery,
+        config: Config,
+        credentials: Credentials,
+        monitor: Monitor | None,
+        *,
+        elastic: bool,
     ) -> None:
+        self.monitor = monitor
+        self.members: Callable[[], list[RankInfo]] = list
         self.callers = Callers()
         self.unwanted: Container[int] = ()  # The ids of those whose calls are declined.
         self.hosts: dict[str, str] = {}  # An address of each machine, as far as that is known.
@@ -122,6 +134,11 @@ class Mesh:
             else:
                 local = transport.traits.same_host
                 addresses[name] = [address] if local else self._advertised(address, own_address)
+        # Without a port it still answers on its own host.
+        with suppress(OSError):
+            if self.monitor is not None and (port := self.monitor.listen(host)):
+                told = self._advertised(join_address(host, port), own_address)
+                addresses[MONITOR] = [join_address(split_address(x)[0], port) for x in told]
         return addresses
 
     async def open_door(self, info: RankInfo) -> str:
@@ -190,7 +207,10 @@ class Mesh:
     async def _accept(self, name: str, channel: Channel) -> None:
         """If this raises, the dialer finds the stream closed and tries its next transport."""
         limit_silence(channel.stream, self._config.unreachable_timeout)
-        hello: Hello | RankInfo | Running = await channel.receive(Hello | RankInfo | Running)
+        hello: _Opening = await channel.receive(_Opening)
+        if isinstance(hello, Locate):
+            await channel.send(Located(as_seen_over(channel, self.members())))
+            return
         if isinstance(hello, Running):
             await self.on_beacon(channel, hello)
             return

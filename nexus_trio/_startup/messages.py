@@ -17,7 +17,8 @@ A `RankInfo` for an earlier run is refused, and one for a later run waits.
 
 A beacon opens with `Running`, and repeats it at each change of members. The world's home answers
 `Heard`. It sends a `Refusal` to the beacons and members of a world that must end for an older one.
-A launcher opens with `Inquiry`, and `nexus_trio._launcher.lines` shows the rest.
+A launcher opens with `Inquiry`, and `nexus_trio._launcher.lines` shows the rest. An operator's
+command sends `Locate`, to a rendezvous or to any rank, and is answered with `Located`.
 
 Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. The first is the
 lifeline, on which the dialer says `Chosen` once it has a link that works. A device link takes a
@@ -39,6 +40,8 @@ from .._errors import (
 )
 from .._member import Member
 from .._printable import printable
+
+MONITOR = "its monitor"  # In `RankInfo.addresses`, in place of a transport's name.
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
@@ -153,6 +156,15 @@ class Running(msgspec.Struct, frozen=True, tag=True):
 
 class Inquiry(msgspec.Struct, frozen=True, tag=True):
     process: tuple[str, int] | None = None
+
+
+class Locate(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Located(msgspec.Struct, frozen=True, tag=True):
+    infos: list[RankInfo]  # Some may have gone.
+    is_launcher: bool = False  # Whether it takes an `Inquiry`.
 
 
 class Over(msgspec.Struct, frozen=True, tag=True):

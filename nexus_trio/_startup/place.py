@@ -26,6 +26,8 @@ class Place:
     connections: list[Connection]  # To its neighbours.
     mesh: Mesh | None = None
     _rendezvous: Channel | None = None
+    # The latest epoch and its members, in one value since the monitor's thread reads it.
+    roster: tuple[int, list[RankInfo]] = attrs.field(init=False)
     # The rest is for elastic worlds.
     address: str = ""  # Where a joiner can ask this rank.
     on_refusal: Callable[[Refusal], None] = lambda _: None  # The world must end for an older one.
@@ -33,6 +35,15 @@ class Place:
     _run: RunEntry | None = None
     _beacon: Beacon | None = None
     _hung_up: trio.Event = attrs.Factory(trio.Event)
+
+    def __attrs_post_init__(self) -> None:
+        self.roster = -1, self.infos
+        if self.mesh is not None:
+            self.mesh.members = self.members
+
+    def members(self) -> list[RankInfo]:
+        """With all the addresses that are known here."""
+        return list(map(self.mesh.locate, self.roster[1])) if self.mesh else self.infos
 
     async def tell(self, message: Blame | RankInfo | Over) -> None:
         """Tell the rendezvous, if it is still there."""
@@ -48,13 +59,13 @@ class Place:
     def note_epoch(self, number: int, infos: list[RankInfo]) -> None:
         """Call this with the members of each epoch of an elastic world."""
         assert self._run is not None
-        assert self.mesh is not None
         assert self.me.origin is not None
+        self.roster = number, infos
         self._run.note_epoch(self.me, number, infos)
         if self._beacon is None:
             return
         if keeps_beacon(self.me, infos):
-            self._beacon.show(Running(self.me.origin, number, list(map(self.mesh.locate, infos))))
+            self._beacon.show(Running(self.me.origin, number, self.members()))
         else:
             self._beacon.show(None)
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import chain
 from math import inf
 
 import trio
@@ -31,6 +32,8 @@ from .messages import (
     Go,
     Heard,
     Inquiry,
+    Locate,
+    Located,
     Over,
     RankInfo,
     Refusal,
@@ -46,6 +49,8 @@ _CLOSING_TIME = 2.0  # How long a rendezvous that is about to close waits to hav
 _STRAGGLERS = 2.0  # How long a later run that has `SIZE` ranks waits for more former members.
 
 logger = logging.getLogger("nexus_trio")
+
+_Opening = RankInfo | Running | Inquiry | Locate
 
 
 class Rendezvous:
@@ -80,7 +85,7 @@ class Rendezvous:
         self._callers = callers
         self._only_run = only_run
         self._beacons = beacons
-        self._has_formed_fixed = False  # Whether a world that takes no joiners has formed.
+        self._last_fixed: list[RankInfo] = []  # The ranks of the last world that takes no joiners.
         self._last_member: RankInfo | None = None  # The latest to enter an elastic world.
         self._rounds: dict[int, Round] = {}  # The latest for each run. A fixed world is run 0.
         self._forming: list[Round] = []
@@ -184,7 +189,7 @@ class Rendezvous:
     def accepts_call(self) -> bool:
         """False once it has served its only world, and is about to close."""
         if self._only_run is not None and (
-            self._has_formed_fixed or (self.is_over and self._has_seen(self._only_run))
+            self._last_fixed or (self.is_over and self._has_seen(self._only_run))
         ):
             return False
         self.directory.unidentified += 1
@@ -194,8 +199,12 @@ class Rendezvous:
         return self._last_member is not None and self._last_member.run >= run
 
     async def attend(self, channel: Channel) -> None:
-        info: RankInfo | Running | Inquiry = await channel.receive(RankInfo | Running | Inquiry)
+        info: _Opening = await channel.receive(_Opening)
         self.directory.unidentified -= 1
+        if isinstance(info, Locate):
+            infos = as_seen_over(channel, self._known_ranks())
+            await channel.send(Located(infos, self.on_inquiry is not None))
+            return
         if isinstance(info, Inquiry):
             if self.on_inquiry is not None:
                 await self.on_inquiry(channel, info)
@@ -234,6 +243,14 @@ class Rendezvous:
             self.directory.remove(channel)
             if info.has_moved_on:
                 self.directory.notify()
+
+    def _known_ranks(self) -> list[RankInfo]:
+        """Of the world that is running, and of any that is forming."""
+        if self._for_launchers:
+            return []
+        rounds = self._rounds.values()
+        seated = [each.infos or [seat.info for seat in each.seats] for each in rounds]
+        return self.directory.members() or [*self._last_fixed, *chain(*seated)]
 
     # Elastic worlds
 
@@ -373,7 +390,7 @@ class Rendezvous:
     def _note_formed(self, round_: Round) -> None:
         assert round_.infos is not None
         if not round_.is_elastic:
-            self._has_formed_fixed = True
+            self._last_fixed = round_.infos
             return
         for seat in sorted(round_.seats, key=lambda seat: seat.rank or 0):
             self._enrol(seat.channel, round_.infos[seat.rank or 0])
@@ -415,12 +432,17 @@ async def wait_unless_closed(event: trio.Event, channel: Channel) -> None:
             nursery.cancel_scope.cancel()
 
 
+def as_seen_over(channel: Channel, infos: list[RankInfo]) -> list[RankInfo]:
+    """The caller reaches those on this host by the address by which it has reached this process."""
+    machine, host = SITE.get().machine, own_host(channel.stream)
+    return [locate(each, host) if each.machine == machine else each for each in infos]
+
+
 async def refer(
     channel: Channel, info: RankInfo, members: list[RankInfo], *, at_home: bool = False
 ) -> None:
     """Answer a process that has arrived at a running elastic world."""
-    machine, host = SITE.get().machine, own_host(channel.stream)
-    members = [locate(each, host) if each.machine == machine else each for each in members]
+    members = as_seen_over(channel, members)
     run = members[0].run
     if (disagreement := info.disagreement(members[0])) is not None:
         await channel.send(Refusal("config", disagreement))

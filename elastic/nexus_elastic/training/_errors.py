@@ -25,6 +25,7 @@ class Preempted(SystemExit):
     """A `signal` has ended this rank's part in the run, which is saved. `state` is its result.
 
     Unless it is caught, the process exits with 128 plus the signal's number, and no traceback.
+    After ``nexus-trio drain`` it is raised as for SIGTERM, but the process exits with 0.
     """
 
     __module__ = "nexus_elastic.training"

@@ -1,7 +1,7 @@
 """`open_worker`: puts a run together, and sees that it is saved however it ends."""
 
-from collections.abc import AsyncIterator, Callable, MutableMapping
-from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, MutableMapping
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import attrs
@@ -139,6 +139,7 @@ async def open_training(
     options, signals = training.options, Signals()
     folder = None if options.save_path is None else Folder(options.save_path, options.keep)
     async with AsyncExitStack() as stack:
+        stack.enter_context(_well_if_drained(signals))
         stack.callback(training.generators.hand_back)
         handlers = stack.enter_context(ExitStack())  # They outlast the last save.
         if folder is not None:
@@ -167,6 +168,17 @@ async def open_training(
             raise _preempted(training, signals.ending)
     if signals.ending is not None:  # It has come while this rank was leaving.
         raise _preempted(training, signals.ending)
+
+
+@contextmanager
+def _well_if_drained(signals: Signals) -> Iterator[None]:
+    """No launcher is to take it for a failure. The world is left as after a signal, at once."""
+    try:
+        yield
+    except Preempted as ending:
+        if signals.is_drained:
+            ending.code = 0
+        raise
 
 
 def _preempted(run: Run, signal: int) -> Preempted:

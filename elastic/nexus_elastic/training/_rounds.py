@@ -19,8 +19,8 @@ from ._feed import Feed
 from ._models.protocols import is_sound
 from ._policy import Async, Local
 from ._progress import RoundReport, Wishes
-from ._reporting.reporter import Reporter, timestamp
-from ._reporting.stopwatch import Stopwatch
+from ._reporting.reporter import Reporter
+from ._reporting.stopwatch import Stopwatch, timestamp
 from ._requests import Requests
 from ._run import Run
 from ._signals import Signals

@@ -22,6 +22,8 @@ class Signals:
     def __init__(self) -> None:
         self.ending: int | None = None  # The first such signal. More only keep the process alive.
         self.has_ended = trio.Event()
+        self.is_drained = False  # An operator has ended it, as if by SIGTERM.
+        self._wants_drain = False
         self.on_save: Callable[[], None] = lambda: None
         self._former: dict[int, Any] = {}
         self._token = trio.lowlevel.current_trio_token()
@@ -42,6 +44,15 @@ class Signals:
         finally:
             for number, former in self._former.items():
                 signal.signal(number, signal.SIG_DFL if former is None else former)
+
+    def ask_for_drain(self) -> None:
+        self._wants_drain = True
+
+    def heed_drain(self) -> None:
+        """Between two batches, where a program in another thread is changing nothing."""
+        if self._wants_drain and self.ending is None:
+            self.ending, self.is_drained = signal.SIGTERM, True
+            self.has_ended.set()
 
     @trio.lowlevel.enable_ki_protection
     def _handle(self, number: int, frame: FrameType | None) -> None:

@@ -53,6 +53,11 @@ class Worker:
         self._is_busy = self._is_closed = self._is_finished = False
         self._saved = trio.Event()  # After SIGTERM.
         signals.on_save = self.request_save
+        monitor = world._node.monitor
+        monitor.trainer = reporter.outlook
+        monitor.commands.update(drain=signals.ask_for_drain, stop=self.request_stop)
+        if run.options.save_path is not None:
+            monitor.commands["save"] = self.request_save
         if run.options.on_update is not None:
             rounds.on_update = partial(run.options.on_update, self)
 
@@ -223,6 +228,8 @@ class Worker:
                 "flight, call step(0, weight=0)."
             )
         self._is_busy = True
+        if name:
+            self._signals.heed_drain()
         try:
             if shielded:
                 await trio.lowlevel.cancel_shielded_checkpoint()

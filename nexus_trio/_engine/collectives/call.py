@@ -23,6 +23,7 @@ from ..causes import Cause, clip
 from ..frames import HEAD, Kind
 from ..gpu.channel import bring
 from ..peer import Peer
+from ..record import clock
 from ..waiting import CROWD
 from .calls import WINDOW, WINDOW_STEP
 from .protocols import CallGroup
@@ -56,6 +57,7 @@ class CollectiveCall:
         "_queued",
         "_salt",
         "_windows",
+        "began",
         "group",
         "head",
         "rank",
@@ -69,6 +71,7 @@ class CollectiveCall:
         self.rank = group.rank
         self.size = group.size
         self.group = group
+        self.began = clock()
         self._salt = group.engine.calls.tag_salt  # 0, except after an elastic step has failed.
         self.state = group.engine.calls.open(
             (group.context, tag ^ self._salt), group.others, is_counted
@@ -181,7 +184,7 @@ class CollectiveCall:
         if len(encoded) > _MAX_SIGNATURE:
             raise ValueError(f"a call's signature has at most {_MAX_SIGNATURE} bytes")
         self.head = state.head(_CHUNK) + encoded
-        engine.activity.last_call = signature
+        engine.activity.note(signature)
         engine.calls.sign(state, encoded)
         if engine.peers.anyone_gone:
             # A rank that left cannot have finished this call, since it never heard from this one.
@@ -425,14 +428,15 @@ class CollectiveCall:
             await waiting.sleep(
                 lambda: state.cause or ready(),
                 (peer,),
-                lambda: f"{self._name()}, for {peer.name}",
+                lambda: f"{self.name()}, for {peer.name}",
                 self._is_overdue,
                 (state,) if line is None else (state, line),
                 watching=not reading and line is None,
+                call=self,
             )
             self._moved = 0
             if self._overdue and state.cause is None and not ready():
-                await time_out(self.group, state, peer, self._name)
+                await time_out(self.group, state, peer, self.name)
         if state.cause is not None:
             self._raise(state.cause)
 
@@ -442,7 +446,7 @@ class CollectiveCall:
 
     # Failing
 
-    def _name(self) -> str:
+    def name(self) -> str:
         tag = self.state.tag
         signature = (self.state.signature or b"a collective").decode()
         call = f"call {self.number}" if tag.is_from_start else "a call"
@@ -450,7 +454,7 @@ class CollectiveCall:
 
     def _raise(self, cause: Cause) -> NoReturn:
         self.group.check_open()
-        raise self.group.error(cause, self._name())
+        raise self.group.error(cause, self.name())
 
     def _cause_for(self, error: BaseException) -> Cause:
         """What to tell the others about a call that ends in `error`."""

@@ -44,6 +44,9 @@ class Tags:
     def find_or_add(self, key: tuple[int, int]) -> Tag:
         return self._known.get(key) or self._known.setdefault(key, Tag(key))
 
+    def known(self) -> list[Tag]:
+        return list(self._known.values())
+
     def in_use(self, context: int) -> Iterable[Tag]:
         """Among them are all that have an open call."""
         return self._in_use[context].tags.values() if context in self._in_use else ()
@@ -97,7 +100,7 @@ class Tags:
             self._drop_if_blank(tag)
 
     def peer_failed(self, peer: Peer) -> None:
-        for tag in list(self._known.values()):
+        for tag in self.known():
             if tag.leads.pop(peer, 0):
                 self._drop_if_blank(tag)
 

@@ -12,6 +12,7 @@ from .. import frames
 from ..causes import Cause
 from ..frames import Kind
 from ..peer import Handler, Peer
+from ..record import clock
 from .protocols import Membership
 
 WARN_AFTER = 30.0
@@ -46,6 +47,7 @@ class Watchdog:
             self._check_peers(self._listened(now - last_tick))
             self._check_waits(now)
             self._engine.tick()
+            self._engine.activity.ticked_at = clock()
             last_tick = now
 
     def _listened(self, elapsed: float) -> float:

@@ -75,7 +75,7 @@ class Exchange:
             await self._invite(self._sources[0])
 
         key = (group.context, self._tag)
-        engine.activity.last_call = self._given_name or (self._tag, dest, self._sources)
+        engine.activity.note(self._given_name or (self._tag, dest, self._sources))
         self._check()
         had_backlog = dest is not None and dest.driver.backlog
         try:

@@ -46,7 +46,7 @@ class Engine(abc.ABC):
         self.me = Peer(me, "loop", LoopLink(), self.waiting, self._dispatch)
         self.peers = Peers(self.me)
         self.lifecycle = Lifecycle(self.me, aborts=aborts)
-        self.activity = Activity(self.waiting)
+        self.activity = Activity(self.waiting, keeps_record=bool(config.monitor))
         self.groups: dict[int, OpenGroup] = {}  # By context.
 
         self.inbox = Inbox(config.max_unread, self.groups, self.waiting)

@@ -19,7 +19,8 @@ from .._checkpoints.staging import Staging
 from .._digest import digest
 from .._errors import TrainingError
 from .._progress import RoundReport
-from .._reporting.reporter import Reporter, timestamp
+from .._reporting.reporter import Reporter
+from .._reporting.stopwatch import timestamp
 from .._run import Run
 from .._steps import wait_for_work
 from .._threads import Thread, result_of
@@ -184,7 +185,8 @@ class Saver:
     def _report(self) -> None:
         assert self._write is not None
         (began, held_up, outcome), self._write = self._write, None
-        path, _, seconds = outcome.result()
+        path, error, seconds = outcome.result()
+        self._reporter.outlook.note_checkpoint(began, path, error)
         fields = {"path": path, "held_up": held_up, "writing": seconds}
         self._reporter.done("checkpoint", began, began + held_up + seconds, fields)
 

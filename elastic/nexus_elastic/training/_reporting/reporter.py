@@ -4,49 +4,40 @@ All that they show is in the ranks' reports. So they cost no message, and go on 
 """
 
 import math
-import os
-import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import trio
-
 from nexus_elastic import ElasticWorld
 from nexus_trio import Member
-from nexus_trio.lowlevel import is_simulated
 
-from .._data.ledger import UNKNOWN
 from .._policy import Local
 from .._progress import RoundReport
 from .._run import Run
 from .._values import Update
+from .bar import draw, is_on_terminal
 from .files import Lines, Trace
+from .outlook import Outlook
+from .stopwatch import timestamp
 
 _REDRAW = 0.1  # Seconds.
-_WIDTH = 20
 
 Logs = tuple[tuple[int, dict[str, float]], ...]
-
-
-def timestamp() -> float:
-    return trio.current_time() if is_simulated() else time.time()
 
 
 class Reporter:
     def __init__(self, world: ElasticWorld, run: Run) -> None:
         options = run.options
+        self.outlook = Outlook(run)
         self._world = world
         self._run = run
         self._members: Sequence[Member] = world.comm.members
         self._metrics = options.metrics_path and Lines(options.metrics_path)
         self._timeline = options.timeline_path and Trace(options.timeline_path)
-        on_terminal = os.isatty(2) or "NEXUS_LAUNCHER_ON_TERMINAL" in os.environ
-        self._has_bar = on_terminal if options.progress is None else options.progress
+        self._has_bar = is_on_terminal() if options.progress is None else options.progress
         self._drawn = -math.inf
-        self._loss = math.nan
         self._named: set[int] = set()
         self._batches: list[tuple[float, float]] = []
         self._logs: deque[tuple[int, dict[str, float]]] = deque()
@@ -72,7 +63,7 @@ class Reporter:
         batches, self._batches = tuple(self._batches), []
         return batches, tuple(self._logs.popleft() for _ in range(len(self._logs)))
 
-    # What rank 0 writes
+    # What all ranks add to their outlooks, and rank 0 writes
 
     def logged(self, logs: Iterable[Logs]) -> None:
         """Of all ranks. Values for one step and one name are averaged."""
@@ -86,15 +77,14 @@ class Reporter:
 
     def averaged(self, reports: Sequence[RoundReport], update: Update | None) -> None:
         before, self._members = self._members, self._world.comm.members
-        if not self._is_writer:
-            return
         self.logged(each.logs for each in reports)
         if before != self._members:
             self._note_change(before)
-        if self._timeline:
+        if self._timeline and self._is_writer:
             self._timeline.add(list(self._events(reports)))
         if update is not None:
-            self._loss, pace = update.loss, self._run.progress.pace
+            self.outlook.note_update(update, self._world.comm.rank)
+            pace = self._run.progress.pace
             local = {"anchor": pace.anchor, "divergence": pace.divergence}
             self._measure(
                 "average",
@@ -109,7 +99,7 @@ class Reporter:
                 waiting=[each.waiting for each in update.ranks],
                 **(local if isinstance(self._run.options.policy, Local) else {}),
             )
-        if self._has_bar and time.monotonic() > self._drawn + _REDRAW:
+        if self._has_bar and self._is_writer and time.monotonic() > self._drawn + _REDRAW:
             self._draw("\r")
 
     @contextmanager
@@ -130,17 +120,19 @@ class Reporter:
             self._drawn = -math.inf
 
     def _measure(self, event: str, **fields: Any) -> None:
+        progress = self._run.progress
+        position = {"step": progress.steps, "samples": progress.ledger.samples}
+        self.outlook.curves.add(entry := {"event": event, "time": timestamp()} | position | fields)
         if self._metrics and self._is_writer:
-            progress = self._run.progress
-            position = {"step": progress.steps, "samples": progress.ledger.samples}
-            self._metrics.add([{"event": event, "time": timestamp()} | position | fields])
+            self._metrics.add([entry])
 
     def _note_change(self, before: Sequence[Member]) -> None:
-        gone = [_label(each) for each in before if each not in self._members]
+        ranks = [rank for rank, each in enumerate(before) if each not in self._members]
+        gone = [_label(before[rank]) for rank in ranks]
         joined = [_label(each) for each in self._members if each not in before]
         change = {"size": len(self._members), "gone": gone, "joined": joined}
-        self._measure("change", **change)
-        if self._timeline:
+        self._measure("change", **change, gone_ranks=ranks)
+        if self._timeline and self._is_writer:
             mark = _mark("change", self._members[0], timestamp()) | {"s": "g", "args": change}
             self._timeline.add([mark])
 
@@ -159,16 +151,7 @@ class Reporter:
             yield _span("average", member, report.arrived, now) | {"tid": 1}
 
     def _draw(self, end: str) -> None:
-        progress, epochs, total = self._run.progress, self._run.epochs, self._run.total_steps
-        line = f"epoch {min(progress.ledger.epoch + 1, epochs or UNKNOWN)}"
-        line += f"/{epochs} " if epochs else " "
-        if total:
-            share = min(1, progress.steps / total)
-            line += f"[{('#' * int(share * _WIDTH)).ljust(_WIDTH, '.')}] {share:4.0%}"
-        else:
-            line += f"step {progress.steps}"
-        line += f"  loss {self._loss:<9.4g} {len(self._members)} rank(s)"
-        print(line, end=end, file=sys.stderr, flush=True)
+        draw(self.outlook.training(), len(self._members), end)
         self._drawn = time.monotonic()
 
 

@@ -1,11 +1,18 @@
 """Adds up where a rank's time goes."""
 
+import time
 from typing import Literal
 
 import trio
 
+from nexus_trio.lowlevel import is_simulated
+
 Activity = Literal["loading", "computing", "waiting"]
 Times = tuple[float, float, float]
+
+
+def timestamp() -> float:
+    return trio.current_time() if is_simulated() else time.time()
 
 
 class Stopwatch:

@@ -1,0 +1,162 @@
+"""``nexus-trio status``."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import click
+import msgspec
+import trio
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ..._monitor.messages import PastCall, Training
+from ..._operator.observer import NoJob, Observer, SeveralJobs
+from ..._operator.status import RankStatus, Status
+from ..._operator.verdict import judge
+from ..._operator.words import duration, ranges
+from ..tables import new_table, open_console
+from .target import EPILOG, with_observer
+
+_INTERVAL = 1.0  # Seconds.
+_CALLS_SHOWN = 3
+_COLOURS = {"well": "green", "running": "green", "waiting": "yellow", "slow": "yellow"}
+_COLOURS |= {"blocked": "cyan", "starting": "cyan"}
+
+
+@click.command(epilog=EPILOG)
+@with_observer
+@click.option("--watch", is_flag=True, help="Keep it up to date, until the job ends.")
+@click.option("--json", "as_json", is_flag=True, help="Print one object on a line.")
+def status(observer: Observer, watch: bool, as_json: bool) -> None:
+    """Show what each rank of a running job is doing, and which holds the others up."""
+    trio.run(_show, observer, watch, as_json)
+
+
+async def _show(observer: Observer, watch: bool, as_json: bool) -> None:
+    console = open_console()
+
+    def show(now: Status) -> None:
+        click.echo(msgspec.json.encode(now)) if as_json else console.print(_render(now))
+
+    try:
+        now = judge(await observer.survey())
+    except SeveralJobs as several:
+        jobs = list(map(judge, several.jobs))
+        click.echo(msgspec.json.encode({"jobs": jobs})) if as_json else console.print(_list(jobs))
+        return
+    if not watch:
+        show(now)
+    elif as_json or not console.is_terminal:
+        show(now)
+        while later := await _next(observer):
+            show(later)
+    else:
+        with Live(_render(now, is_live=True), console=console, auto_refresh=False) as live:
+            while later := await _next(observer):
+                live.update(_render(later, is_live=True), refresh=True)
+
+
+async def _next(observer: Observer) -> Status | None:
+    said = ""
+    while True:
+        await trio.sleep(_INTERVAL)
+        try:
+            return judge(await observer.survey())
+        except NoJob as error:
+            if error.has_ended and said:  # A later run has had time to begin.
+                click.echo("The job has ended.", err=True)
+                return None
+            if not error.has_ended and str(error) != said:
+                click.echo(error, err=True)
+            said = str(error)
+
+
+def _list(jobs: list[Status]) -> RenderableType:
+    table = new_table("id", "script", "name", "ranks", "for", "verdict", numeric=("ranks", "for"))
+    for job in jobs:
+        cells = job.id, job.script, job.name or "", str(len(job.ranks)), duration(job.seconds)
+        table.add_row(*cells, _verdict(job))
+    return Group(table, "", f"Choose one by its id: nexus-trio status {jobs[0].id}")
+
+
+def _verdict(status: Status) -> Text:
+    assert status.verdict is not None
+    return Text(status.verdict.text, f"bold {_COLOURS.get(status.verdict.kind, 'red')}")
+
+
+def _render(status: Status, *, is_live: bool = False) -> RenderableType:
+    """A live view is cut off at the bottom of the screen, so there the verdict comes first."""
+    parts = [*_heading(status), "", _table(status.ranks), "", *_last_calls(status.ranks)]
+    return Group(_verdict(status), "", *parts) if is_live else Group(*parts, "", _verdict(status))
+
+
+def _heading(status: Status) -> Iterator[RenderableType]:
+    name = f" ({status.name})" if status.name else ""
+    hosts = len({rank.host for rank in status.ranks})
+    world = "an elastic" if status.is_elastic else "a fixed"
+    yield Text.assemble(
+        (f"Job {status.id}{name}, {status.script}", "bold"),
+        f": {world} world of {len(status.ranks)} on {hosts} host(s), for {duration(status.seconds)}",
+    )
+    if status.address and status.is_elastic:
+        yield f"Add workers: nexus-trio run --join {status.address} -n 1 {status.script}"
+    elif status.address:
+        yield f"From another host: nexus-trio status {status.address}"
+    if status.training is not None:
+        yield _progress(status.training)
+
+
+def _progress(training: Training) -> Table:
+    total = training.total_steps
+    facts = [
+        f"step {training.step:,}{f' of {total:,}' if total else ''}",
+        f"epoch {training.epoch + 1}{f' of {training.epochs}' if training.epochs else ''}",
+        "" if training.loss is None else f"loss {training.loss:.4g}",
+        f"{training.throughput:,.0f} samples/s" if training.throughput else "",
+        f"{duration(training.seconds_left)} left" if training.seconds_left else "",
+    ]
+    line = Table.grid(padding=(0, 1))
+    bar = [ProgressBar(total, min(total, training.step), width=20)] if total else []
+    line.add_row(*bar, ", ".join(filter(None, facts)))
+    return line
+
+
+def _table(ranks: list[RankStatus]) -> Table:
+    speed = ["samples/s"] if any(rank.pace for rank in ranks) else []
+    numeric = ("rank", "pid", "for", "waits", *speed)
+    headers = ["rank", "host", "pid", "transport", "state", "in", "for", "waiting for", "waits"]
+    table = new_table(*headers, *speed, numeric=numeric)
+    for rank in ranks:
+        table.add_row(
+            *(str(rank.rank), rank.host, str(rank.pid), ", ".join(rank.transports)),
+            Text(rank.state, _COLOURS.get(rank.state, "bold red")),
+            rank.detail or (rank.call if rank.state == "waiting" else rank.where) or "",
+            "" if rank.seconds is None else duration(rank.seconds),
+            ranges(rank.waiting_for),
+            "" if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
+            *[f"{rank.pace.speed:,.0f}" if rank.pace else "" for _ in speed],
+        )
+    return table
+
+
+def _last_calls(ranks: list[RankStatus]) -> Iterator[RenderableType]:
+    """Ranks that have made the same calls share their lines."""
+
+    def names(rank: RankStatus) -> list[str]:
+        return [each.call for each in rank.last_calls[:_CALLS_SHOWN]]
+
+    table = new_table("ranks", "last calls, the latest first", "ago", numeric=("ago",))
+    groups = groupby(sorted(filter(names, ranks), key=names), names)
+    for alike in sorted((list(each) for _, each in groups), key=lambda each: each[0].rank):
+        label = ranges(each.rank for each in alike)
+        for call in alike[0].last_calls[:_CALLS_SHOWN]:
+            table.add_row(label, _name_run(call), duration(call.seconds_ago))
+            label = ""
+    yield table if table.rows else "No rank has made a call."
+
+
+def _name_run(call: PastCall) -> str:
+    return call.call if call.count == 1 else f"{call.call}, {call.count:,} times"
