@@ -134,6 +134,7 @@ class Portal(Generic[T]):
         future.add_done_callback(self._wake_owner)
         while not (future.done() or self._closed.done()) or not self._errands.empty():
             self._errands.get()()
+        self._wake_owner(None)  # In a signal's handler, this may have taken an outer wait's.
 
     def _run_loop(self, manager: AbstractAsyncContextManager[T]) -> None:
         try:

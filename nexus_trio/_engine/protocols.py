@@ -26,6 +26,7 @@ class EngineCore(Protocol):
 
 class GroupCore(Protocol):
     context: int
+    timeout: float
     persistent_requests: Requests
 
     @property

@@ -7,6 +7,7 @@ An exit code cannot tell a rank that has left from one that has finished, nor a 
 crashed from one that came too late. The rendezvous can, and `Standing` is its word.
 """
 
+import math
 from collections.abc import Collection
 from typing import Literal
 
@@ -14,6 +15,8 @@ import attrs
 import msgspec
 
 Fate = Literal["finished", "left", "failed", "replaced", "too late", "behind"]
+
+_SURVIVED = 3.0  # Seconds. A death that is followed by no other for so long has not ended the job.
 
 
 class Standing(msgspec.Struct, frozen=True):
@@ -55,6 +58,8 @@ class ExitLog:
         self._anyone_finished = False
         self._deaths: dict[int, Exit] = {}  # The latest that counts in each slot, oldest first.
         self._empty: set[int] = set()  # Slots in which a death was not made good.
+        self._survived: set[int] = set()  # Those of them after which the job went on.
+        self._last_failure = -math.inf
 
     @property
     def remaining(self) -> int:
@@ -85,7 +90,7 @@ class ExitLog:
             return "replaced"
         return "failed"
 
-    def record(self, exit: Exit) -> None:
+    def record(self, exit: Exit, now: float) -> None:
         self._anyone_finished |= exit.fate == "finished"
         self._last = exit
         if exit.fate in ("left", "failed", "behind"):
@@ -95,6 +100,9 @@ class ExitLog:
             self._deaths[exit.rank] = exit
         if exit.fate == "failed":
             self._empty.add(exit.rank)
+            if not self.has_failed and now > self._last_failure + _SURVIVED:
+                self._survived = self._empty - {exit.rank}
+            self._last_failure = now
             self.has_failed |= self.remaining < self._minimum
 
     def lose_touch(self, slots: Collection[int]) -> None:
@@ -119,7 +127,8 @@ class ExitLog:
 
     def first_cause(self, blames: dict[int, int]) -> Exit:
         """The first rank to exit may only have been the quickest to react: follow its blame."""
-        exit = next(exit for exit in self._deaths.values() if exit.rank in self._empty)
+        causes = self._empty - self._survived or self._empty
+        exit = next(exit for exit in self._deaths.values() if exit.rank in causes)
         blames = dict(blames)
         while (blamed := blames.pop(exit.rank, None)) in self._deaths:
             exit = self._deaths[blamed]

@@ -271,7 +271,7 @@ class Job:
         await self._say(f"lost touch with the launcher of host {host} ({name}). Ranks here go on.")
 
     async def _note(self, hosts: Hosts, exit: Exit) -> None:
-        self._exit_log.record(exit)
+        self._exit_log.record(exit, trio.current_time())
         if hosts.rendezvous is not None:
             hosts.rendezvous.rank_exited(
                 exit.rank,

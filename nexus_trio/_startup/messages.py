@@ -221,8 +221,8 @@ def too_late(run: int, current: int | None) -> Refusal:
     return Refusal(
         "over" if current is None else "late",
         f"it has come for run {run}, but {news}. A process counts its calls of open_elastic_world, "
-        "open_worker and train from 0, and joins only the run with that number. Catch PeerFailed "
-        "and go on to the next call, or say which run this call belongs to with `run=`.",
+        "open_run, open_worker and train from 0, and joins only the run with that number. Catch "
+        "PeerFailed and go on to the next call, or say which run this call belongs to with `run=`.",
     )
 
 

@@ -3,10 +3,12 @@
 # ruff: noqa: F821 (The ranks' functions see the prelude of processes.py.)
 
 import signal
+import threading
 
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 from nexus_collectives import all_reduce
 from nexus_elastic import open_blocking_elastic_world
@@ -78,3 +80,23 @@ def test_the_program_in_the_docs_converges(processes):
     (script,) = write_files("elastic.md", processes.folder)
     job = processes.command("run", "-n2", "--no-prefix", script)
     assert (job.returncode, job.stdout.split()) == (0, ["1.0000"] * 2)
+
+
+def test_a_signals_handler_may_make_a_call_during_another():
+    over = trio.Event()
+
+    async def interrupt_and_wait(comm):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        await over.wait()
+
+    async def end_the_other(comm):
+        over.set()
+        await trio.testing.wait_all_tasks_blocked()
+
+    with open_blocking_elastic_world() as world:
+        former = signal.signal(signal.SIGUSR1, lambda *_: world.run(end_the_other))
+        try:
+            world.run(interrupt_and_wait)
+        finally:
+            signal.signal(signal.SIGUSR1, former)
+    assert over.is_set()

@@ -595,18 +595,18 @@ async def test_blame_goes_by_the_launchers_numbers_when_the_ranks_have_moved_up(
 
 def test_a_replacement_that_was_left_behind_is_no_survivor():
     exit_log = ExitLog(2, 1, 9)
-    exit_log.record(Exit(1, "the first to die", "", -9, "replaced"))
+    exit_log.record(Exit(1, "the first to die", "", -9, "replaced"), 0)
     fate = exit_log.judge(1, Standing("running", behind=True), outsider=True, ending=False)
-    exit_log.record(Exit(1, "its replacement", "", 1, fate, outsider=True))
+    exit_log.record(Exit(1, "its replacement", "", 1, fate, outsider=True), 0)
     assert not exit_log.has_failed
-    exit_log.record(Exit(0, "the last member", "", -9, "failed"))
+    exit_log.record(Exit(0, "the last member", "", -9, "failed"), 0)
     assert exit_log.has_failed
 
 
 def test_a_restarted_launcher_whose_ranks_were_all_left_behind_has_failed():
     exit_log = ExitLog(2, 1, 9)
     exit_log.lose_touch([])
-    exit_log.record(Exit(1, "its rank", "", 1, "replaced"))
-    exit_log.record(Exit(1, "the replacement", "", 1, "behind", outsider=True))
+    exit_log.record(Exit(1, "its rank", "", 1, "replaced"), 0)
+    exit_log.record(Exit(1, "the replacement", "", 1, "behind", outsider=True), 0)
     exit_log.close()
     assert (exit_log.has_failed, exit_log.first_cause({}).name) == (True, "its rank")

@@ -196,7 +196,7 @@ def act(action, run):
     elif action == "stop":
         run.request_stop()
     else:
-        raise {"raise": KeyError, "catch": Caught}[action](action)
+        raise {"raise": KeyError, "catch": Caught, "exit": SystemExit}[action]()
 
 
 class Job:

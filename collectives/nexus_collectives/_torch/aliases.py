@@ -27,8 +27,11 @@ def bare(value: Any) -> Any:
             return value  # It has no memory of its own, as a DTensor has none, and will be refused.
         value = value.detach().as_subclass(torch.Tensor)
     if value.is_cpu and value.layout == torch.strided and not (value.is_conj() or value.is_neg()):
+        if not value.untyped_storage().nbytes() and value.numel():
+            raise ValueError("the tensor's storage has been freed")
         with suppress(BufferError, RuntimeError):  # The call will say what is wrong with it.
-            return dlpack.from_dlpack(dlpack.to_dlpack(value))
+            # Detached, it keeps the storage even if the caller's tensor is given other `data`.
+            return dlpack.from_dlpack(dlpack.to_dlpack(value.detach()))
     return value
 
 

@@ -35,6 +35,7 @@ class Channel:
         self.ranks = ranks
         self.rank = rank
         self.global_ranks = global_ranks
+        self.is_default = not global_ranks
         self.timeout = timeout
         self.is_whole_world = is_whole_world
         self.is_closed = False

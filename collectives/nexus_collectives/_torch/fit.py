@@ -42,13 +42,12 @@ def _adjust() -> None:
     if not torch.cuda.device_count():  # Or `ShardedTensor` would put its buffers on a GPU.
         DEVICES.remove("cuda")
 
-    # DDP's `join` gives its reducer a `Work`. C++ keeps only its own half of one that is written in
-    # Python, and would wait for that for ever. So it gets one that is wholly C++.
+    from .work import Work
+
+    # DDP's `join` gives its reducer a `Work`, and keeps no reference to it.
     original = dist.Reducer._set_forward_pass_work_handle
 
     def set_handle(reducer: Any, work: Any, *args: Any) -> Any:
-        if type(work).__module__.startswith(__package__):
-            work = torch._C._distributed_c10d._create_work_from_future(work.get_future())
-        return original(reducer, work, *args)
+        return original(reducer, work.in_cpp() if isinstance(work, Work) else work, *args)
 
     dist.Reducer._set_forward_pass_work_handle = set_handle

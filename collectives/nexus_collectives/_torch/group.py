@@ -80,10 +80,10 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         """Only the default group waits, so ranks may destroy their other groups in any order."""
-        if self.channel.global_ranks:
-            self.channel.close(current_failure())
-        else:
+        if self.channel.is_default:
             close_all(current_failure())
+        else:
+            self.channel.close(current_failure())
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.channel.set_timeout(timeout.total_seconds())
@@ -124,6 +124,9 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def getGroupName(self) -> str:
         return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
 
     def getGroupDesc(self) -> str:
         return self._description
@@ -382,11 +385,11 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
         """
         limit = opts.timeout.total_seconds()  # Negative where it is not set.
         work = Work(self.channel, name, _COLLECTIVES, outputs, limit if limit > 0 else None)
-        work.overwritten = outputs if copies else []
+        work.overwritten, work.is_blocking = outputs if copies else [], not opts.asyncOp
         try:
             yield work
         except Exception as error:
-            work.steps.clear()
+            work.steps, work.overwritten = [], []
             work.add(_refuse, ValueError(f"its {name} was refused: {error}"))
             self.channel.submit(work)
             raise
@@ -403,14 +406,18 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
         return work
 
     def _repeat(self, tensors: Tensors, opts: Any, name: str, *options: object) -> Work | None:
-        """Make a blocking call in the caller's own thread, if `World.repeat` can."""
+        """Make a blocking call in the caller's own thread, if `World.run_here` can."""
         if opts.asyncOp or len(tensors) > 1 or opts.timeout > _NONE:
             return None
         if torch.autograd._profiler_enabled():
             return None
         work = Work(self.channel, name, _COLLECTIVES, tensors)
-        array = as_host_array(tensors[0]) if tensors else None
-        return work if self.channel.world.repeat(work, array, name, *options) else None
+        work.is_blocking = True
+        try:
+            array = as_host_array(tensors[0]) if tensors else None
+        except ValueError:  # The usual way tells the other ranks.
+            return None
+        return work if self.channel.world.run_here(work, array, name, *options) else None
 
 
 def _joined(lists: list[Tensors]) -> Tensors:

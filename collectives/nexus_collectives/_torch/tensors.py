@@ -8,6 +8,7 @@ from torch.distributed import ReduceOp
 
 from nexus_trio import CollectiveMismatch, Communicator
 
+from .._barrier import vote
 from .._values import all_gather_values
 from .aliases import bare
 from .work import Work
@@ -101,6 +102,7 @@ async def average_integers(
     comm: Communicator, reduce: Any, x: torch.Tensor, *args: Any, out: torch.Tensor
 ) -> None:
     """``reduce(comm, x, "mean", *args, out=out)``, rounded towards zero as NCCL has it."""
+    await vote(comm, "an average of integers", False)  # Or it could pair with another's sum.
     total = torch.empty_like(out, dtype=torch.int64)
     if await reduce(comm, x.long(), "sum", *args, out=total) is not None:
         store(out, total.div(comm.size, rounding_mode="trunc"))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import trio
 
-from nexus_trio import CollectiveTimeout, Communicator, PeerFailed, RemoteError
+from nexus_trio import CollectiveTimeout, Communicator, NexusError, PeerFailed, RemoteError
 
 from .aliases import bare
 from .callbacks import Callbacks
@@ -47,6 +47,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self.needs_everyone = queue.kind == "collective"
         self.steps: list[Callable[[Communicator], Awaitable[object]]] = []
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # To an output, from a buffer.
+        self.is_blocking = False  # Its caller has no handle on it.
         self.gpu: torch.device | None = None
         self.channel = channel
         self.overwritten: list[torch.Tensor] = []  # Autograd is told of these when the call ends.
@@ -84,7 +85,7 @@ class Work(dist.Work):  # type: ignore[misc]
             if self.needs_everyone:
                 self.channel.loss = error
             return error
-        except (Exception, KeyboardInterrupt, SystemExit) as error:  # See `World.repeat`.
+        except (Exception, KeyboardInterrupt) as error:  # Ctrl-C comes with `World.run_here`.
             return error
         return self._error
 
@@ -119,7 +120,12 @@ class Work(dist.Work):  # type: ignore[misc]
         """As on Gloo, a collective goes on after `timeout`, and a send or a receive does not."""
         if not self._done:
             self.channel.world.check_is_ours()
-            self._wait(timeout.total_seconds() if timeout else None)
+            try:
+                self._wait(timeout.total_seconds() if timeout else None)
+            except BaseException:
+                if not self._done and (self.is_blocking or self.queue.kind == "recv"):
+                    self._give_up()
+                raise
         if self._future is not None:
             with suppress(RuntimeError):
                 self._future.wait()
@@ -134,6 +140,12 @@ class Work(dist.Work):  # type: ignore[misc]
             self.channel.world.withdraw(self, self._overdue(seconds))
         while not self._ends_within(1.0):
             pass  # A signal that comes just before a lock blocks is seen only when that returns.
+
+    def _give_up(self) -> None:
+        """A signal's handler has raised. If the script goes on, its tensor must be its own again."""
+        self.channel.world.withdraw(self, NexusError(f"{self.name} was interrupted"))
+        while not self._ends_within(1.0):
+            pass
 
     def _ends_within(self, seconds: float) -> bool:
         if self._unfinished.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
@@ -159,6 +171,14 @@ class Work(dist.Work):  # type: ignore[misc]
                 if self._done:
                     self._keep(self._promise)
             return self._future
+
+    def in_cpp(self) -> dist.Work:
+        """C++ keeps only its own half of a `Work` that is written in Python, and would wait for
+        that for ever. This one is wholly C++."""
+        return torch._C._distributed_c10d._create_work_from_future(self.get_future())
+
+    def boxed(self) -> Any:
+        return self.in_cpp().boxed()
 
     def record(self, name: str) -> None:
         """Have the profiler show the call from now until it is done."""

@@ -3,10 +3,12 @@
 The default group and all under it are one world. Under another backend, each group is its own.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes ten times as long.
 import atexit
 import multiprocessing.util
 import os
 import queue
+import signal
 import sys
 import threading
 from collections import deque
@@ -24,6 +26,7 @@ from .callbacks import Callbacks
 from .work import Work, WorkQueue
 
 _LINGER = 0.02
+_SIGNALS = [number for number in range(1, 32) if number != signal.SIGINT]
 
 # Those of this process that have not ended. A forked child inherits the entries, not the threads.
 _worlds: dict["World", None] = {}
@@ -47,13 +50,12 @@ class World:
         self._running = threading.Event()
         self._opened = threading.Event()  # Or has failed to.
         self._crash: BaseException | None = None
-        self._lock = threading.RLock()  # Nothing is submitted after `close`.
-        self.is_closed = False
+        self.is_closed = self._has_ended = False
         self._pending: dict[Work, None] = {}
         self._callbacks = Callbacks()
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lingering = False  # The loop will look at `_orders` without being woken.
-        self._borrower: int | None = None  # The thread that is in `repeat`.
+        self._lending = threading.Lock()  # The loop lingers for as long as a caller holds it.
         self._has_lent = False  # In this spell of lingering.
         self._half_done: Work | None = None
 
@@ -81,10 +83,6 @@ class World:
     def check_is_ours(self) -> None:
         if not self.is_ours:
             raise NexusError("a forked child cannot use its parent's process group")
-        if self._borrower == threading.get_ident():
-            raise NexusError(
-                "a signal's handler cannot use a process group in the middle of a call"
-            )
 
     def wait_until_open(self, seconds: float) -> bool:
         opened = self._opened.wait(seconds)
@@ -93,34 +91,34 @@ class World:
         return opened
 
     def submit(self, work: Work) -> None:
+        """It takes no lock, since a signal's handler may make a call in the middle of it."""
         self.check_is_ours()
-        with self._lock:
-            if self.is_closed:
-                raise NexusError("this process group has been destroyed") from self._crash
-            self._pending[work] = None
-            self._soon(self._enqueue, work)
+        if self.is_closed:
+            raise NexusError("this process group has been destroyed") from self._crash
+        self._pending[work] = None
+        self._soon(self._enqueue, work)
+        if self._has_ended:
+            self._finish(work, _destroyed(work, self._crash))
 
     def order(self, action: Callable[[], object]) -> None:
         """Have the loop run it, in order with the calls that are submitted."""
         self._soon(lambda: self._in_block and action())
 
-    def repeat(self, work: Work, array: object, *options: object) -> bool:
+    def run_here(self, work: Work, array: object, *options: object) -> bool:
         """Make a call that has a persistent request in this thread, while the loop lingers.
 
         That saves two wake-ups, each of which takes longer than a small call. If the call has to
-        sleep the loop takes it over, with whatever a signal's handler has raised meanwhile.
+        sleep the loop takes it over, with a `KeyboardInterrupt` that has come meanwhile.
         """
         self.check_is_ours()
-        with self._lock:
+        if _handler_may_run():  # It might use the group, and would wait for this call for ever.
+            return False
+        with self._lending:
             if not self._lingering or self._pending or self.is_closed:
                 return False
             if work.channel.is_closed or work.channel.loss:
                 return False
-            try:
-                self._borrower = threading.get_ident()
-                rest = repeat(work.channel.comm, array, None, 0, *options)
-            finally:
-                self._borrower = None
+            rest = repeat(work.channel.comm, array, None, 0, *options)
             if not isinstance(rest, CoroutineType):
                 if rest is not None:
                     self._has_lent = True
@@ -132,16 +130,15 @@ class World:
         return True
 
     def withdraw(self, work: Work, reason: Exception) -> None:
-        """Make a send or a receive fail, unless it is done by now."""
+        """Make a call fail, unless it is done by now."""
         self._soon(self._withdraw, work, reason)
 
     def close(self, failure: BaseException | None = None) -> None:
         """Begin to leave: finish the calls that were made, and wait for the other ranks to leave,
         for the group's timeout at most. With a `failure`, only tell them of it."""
         if self.is_ours:
-            with self._lock:
-                self.is_closed = True
-                self._soon(self._close, failure)
+            self.is_closed = True
+            self._soon(self._close, failure)
 
     def join(self) -> None:
         self._thread.join()
@@ -161,8 +158,7 @@ class World:
             pass
         except BaseException as error:
             self._crash = error
-        with self._lock:
-            self.is_closed = True
+        self.is_closed = self._has_ended = True
         self._running.set()
         self._opened.set()
         for work in list(self._pending):
@@ -188,7 +184,8 @@ class World:
         self._closing.set()
         self._may_linger = False
         if failure is None:
-            deadline = trio.current_time() + self.timeout
+            timeouts = [self.timeout, *(work.channel.timeout for work in list(self._pending))]
+            deadline = trio.current_time() + max(timeouts)
             self._scope.deadline = min(self._scope.deadline, deadline)
             self.drop_calls(lambda work: work.queue.kind == "recv")  # No one may ever send to it.
         elif self._in_block:
@@ -207,6 +204,9 @@ class World:
             await self._queue_ended.wait()
 
     def _enqueue(self, work: Work) -> None:
+        if self._closing.is_set():
+            self._finish(work, _destroyed(work))
+            return
         if (waiting := self._queues.get(key := _key(work))) is not None:
             waiting.append(work)
             return
@@ -243,14 +243,14 @@ class World:
         """Block the loop for a moment, in case another call follows. To hand that one over then
         takes one wake-up, and none of the loop's passes, which cost more than a small call does.
 
-        Returns whether calls have been made in `repeat` meanwhile.
+        Returns whether calls have been made in `run_here` meanwhile.
         """
         self._has_lent = False
         with as_group(self.comm).engine.waiting.turn_lent():
             self._lingering = True
             with suppress(queue.Empty):
                 self._first_order = self._orders.get(timeout=_LINGER)
-            with self._lock:
+            with self._lending:
                 self._lingering = False
         return self._has_lent
 
@@ -272,6 +272,15 @@ class World:
     def _finish(self, work: Work, error: BaseException | None) -> None:
         work.finish(error, self._callbacks)
         self._pending.pop(work, None)
+
+
+def _handler_may_run() -> bool:
+    """In this thread, and other than Python's own for Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    on_ctrl_c = _signal.getsignal(signal.SIGINT)
+    is_custom = callable(on_ctrl_c) and on_ctrl_c is not signal.default_int_handler
+    return is_custom or any(map(callable, map(_signal.getsignal, _SIGNALS)))
 
 
 def _key(work: Work) -> tuple[object, WorkQueue]:

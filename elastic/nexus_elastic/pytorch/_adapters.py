@@ -39,6 +39,9 @@ class LoopSchedule(Schedule):
 
     Args:
         replicas: As `LoaderOrder` has them.
+
+    Attributes:
+        begun_epoch: The last in which the program has come to its inner loop.
     """
 
     steps_per_epoch: Callable[[], int]
@@ -47,6 +50,7 @@ class LoopSchedule(Schedule):
         self, optimizer: TorchOptimizer, key: Any, options: Options, replicas: int | None
     ) -> None:
         super().__init__(optimizer, key, options)
+        self.begun_epoch = -1
         self._replicas = replicas
         self._calls: list[list[Any]] = []  # Each is a count, the arguments, and those with a name.
         self._has_other_replicas = False
@@ -90,6 +94,9 @@ class LoopSchedule(Schedule):
         finally:
             scheduler.__class__ = kind
 
+    def count_calls(self) -> int:
+        return sum(count for count, *_ in self._calls)
+
     def _note_call(self, args: Sequence[Any], named: dict[str, Any]) -> None:
         call = [list(map(_plain, args)), {name: _plain(each) for name, each in named.items()}]
         if self._calls and self._calls[-1][1:] == call:
@@ -100,14 +107,16 @@ class LoopSchedule(Schedule):
     # State
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"scheduler calls": self._calls, "replicas": self._replicas}
+        own = {"scheduler calls": self._calls, "replicas": self._replicas}
+        return super().state_dict() | own | {"begun epoch": self.begun_epoch}
 
     def join(self, state: dict[str, Any], total_steps: int | None, unit: int) -> None:
-        self._calls = state["scheduler calls"]
+        self._calls, self.begun_epoch = state["scheduler calls"], state["begun epoch"]
         super().join(state, total_steps, unit)
 
     def resume(self, state: dict[str, Any], *args: Any, steps: int, **named: Any) -> None:
         calls, replicas = state.get("scheduler calls"), state.get("replicas")
+        self.begun_epoch = state.get("begun epoch", -1)
         # `train` steps its scheduler once for each update, and so is a new one taken to be.
         self._calls = [[steps, [], {}]] if calls is None or state["scheduler"] is None else calls
         self._has_other_replicas = bool(replicas and self._replicas and replicas != self._replicas)

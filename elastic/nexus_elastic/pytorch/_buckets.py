@@ -20,13 +20,13 @@ from ..training._progress import RoundReport
 
 
 class Buckets(GradientAverager):
-    """The program's thread calls `begin`, `take` and the `lend` methods, and the loop's the rest.
+    """The program's thread calls `begin`, `take` and the `lend` methods, and trio's the rest.
 
     Attributes:
         is_worth_streaming: It is the same on all ranks.
         comes_twice: A backward pass has made one gradient in several parts, as reentrant
             checkpoints do for a shared parameter.
-        soon: Has the loop's thread call a function.
+        soon: Has trio's thread call a function.
     """
 
     _model: TorchModel
@@ -38,7 +38,8 @@ class Buckets(GradientAverager):
         self.comes_twice = False
         self._taken: set[str] = set()  # In this backward pass.
         self._is_over = True  # That pass.
-        self._awaited: Sequence[str] = ()  # The bucket for which the loop waits.
+        self._reached: set[str] = set()  # By it, even if its weight is 0.
+        self._awaited: Sequence[str] = ()  # The bucket for which trio waits.
         self._filled = trio.Event()
         self._is_steady = self._has_streamed = False
         self._loss_scale = 1.0
@@ -47,10 +48,11 @@ class Buckets(GradientAverager):
 
     def begin(self, weight: float) -> None:
         self.scale = self.scale or weight
-        self._taken, self._is_over = set(), False
+        self._taken, self._reached, self._is_over = set(), set(), False
 
     def take(self, name: str, weight: float) -> None:
         gradient = self._model.take_gradient(name)
+        self._reached.add(name)
         if not weight:
             return
         self.comes_twice |= name in self._taken
@@ -94,7 +96,7 @@ class Buckets(GradientAverager):
 
     async def reduce(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
         is_steady = self._layout.suits(self._used_by(reports), comm)
-        if not (is_steady and self._has_streamed and all(each.has_streamed for each in reports)):
+        if not (is_steady and self._has_streamed) or any(each.came_twice for each in reports):
             await super().reduce(comm, reports)
         self._is_steady = is_steady
         return self._norm
@@ -105,7 +107,8 @@ class Buckets(GradientAverager):
         """For an iteration that makes no update, whose code still expects gradients."""
         self._layout.total.array.fill(0)
         parts = self._layout.total.parts
-        zeros = {n: parts[n] if n in parts else np.zeros_like(x) for n, x in self._held.items()}
+        read = self._model.read
+        zeros = {n: parts[n] if n in parts else np.zeros_like(read(n)) for n in self._reached}
         self._model.put_gradients(zeros)
 
     def lend_total(self) -> None:

@@ -29,6 +29,7 @@ class Interception:
         self._listener = listener
         self._params = params
         self._unhooked = dict(params)
+        self._handles: list[Any] = []
         self._thread = threading.current_thread()
         self._stack = ExitStack()
         self._is_in_backward = self._is_in_step = False
@@ -64,9 +65,17 @@ class Interception:
     def _hook_gradients(self) -> None:
         """A frozen parameter takes no hook, but may be thawed at any time."""
         for name in [name for name, param in self._unhooked.items() if param.requires_grad]:
-            hook = functools.partial(lambda name, _: self._listener.on_gradient(name), name)
+            hook = functools.partial(self._on_gradient, name)
             handle = self._unhooked.pop(name).register_post_accumulate_grad_hook(hook)
             self._stack.callback(handle.remove)
+            self._handles.append(handle)
+        for handle in self._handles:  # Ours takes the gradient, so the program's own come first.
+            if len(hooks := handle.hooks_dict_ref()) > 1:
+                hooks[handle.id] = hooks.pop(handle.id)
+
+    def _on_gradient(self, name: str, param: Any) -> None:
+        if param.grad is not None:
+            self._listener.on_gradient(name)
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **named: Any) -> None:
         """Hooks alone could not tell the end of a pass from that of a reentrant checkpoint's. Nor

@@ -21,11 +21,12 @@ from nexus_trio._internal import Portal
 from ..training import Batch, TrainingError, Worker
 from ..training._checks import to_weight
 from ..training._models.protocols import is_sound
-from ..training._nested import leaves, snapshot
+from ..training._nested import leaves
 from ..training._run import Run
 from ._buckets import Buckets
 from ._interrupts import Interrupts
 from ._rounds import LoopRounds
+from ._undo import Undo
 
 logger = logging.getLogger("nexus_trio")
 
@@ -57,6 +58,8 @@ class Iterations:
         self.phase = Phase.OUTSIDE
         self.updated = False
         self.interrupts = Interrupts()
+        self.undo = Undo(run)
+        self.backward_passes = 0
         self._portal = portal
         self._run = run
         self._rounds = worker._rounds
@@ -65,15 +68,18 @@ class Iterations:
         self._end_if_told = end_if_told
         self._batch = Batch(None, [])
         self._weight = 0.0
+        self._graph_mark = 0  # Autograd's count of nodes, as the iteration began.
+        self._skipped_nodes = range(0)  # Those made for batches since the last backward pass.
+        self._position = 0, 0  # The epoch and the samples committed, as the iteration began.
         self._is_in_backward = False
         self._is_torn = False  # The optimizer has begun its step, and has not finished.
         self._failure: Exception | None = None  # It is raised again, should the program catch it.
         self._take_back: Callable[[], None] = lambda: None
-        self._rates: tuple[float, ...] | None = None  # At the first `step` of this update.
+        self._rates: dict[object, tuple[float, ...]] = {}  # At the first `step` of this update.
         self._has_scheduled = False  # In this iteration.
         self._schedules_updates: bool | None = None  # Or else epochs. None until it has been seen.
 
-    def _refuse(self, text: str) -> NoReturn:
+    def refuse(self, text: str) -> NoReturn:
         self._failure = TrainingError(text)
         raise self._failure
 
@@ -81,14 +87,13 @@ class Iterations:
 
     def next_batch(self) -> Batch | None:
         self.end()
-        has_scheduler = self._run.options.scheduler is not None
-        self._rounds.has_epilogue = bool(self._run.options.state) or (
-            has_scheduler and not self._schedules_updates
-        )
         batch = self._portal.call(self._worker.next_batch)
         self._end_if_told()
         if batch is not None:
             self._run.model.clear_gradients()
+            self.undo.begin_iteration()
+            self._graph_mark = torch.autograd._get_sequence_nr()
+            self._position = self._rounds.epoch, self._run.progress.ledger.samples
             self.phase, self._batch, self.updated = Phase.FORWARD, batch, False
             self._weight = 0 if self._rounds.is_padding else len(batch.indices)
         return batch
@@ -106,13 +111,17 @@ class Iterations:
         """The program has come to the end of its loop's body."""
         if self._failure is not None:
             raise self._failure
+        self.undo.end_prologue()
         if self.phase is Phase.FORWARD:  # It has skipped the batch.
             self.phase = Phase.OUTSIDE
+            self.undo.keep()
+            first = self._skipped_nodes.start if self._skipped_nodes else self._graph_mark
+            self._skipped_nodes = range(first, torch.autograd._get_sequence_nr())
             self._portal.call(self._worker.step, 0, weight=0)
         elif self.phase is Phase.ACCUMULATED:
             self._take_back()
         elif self.phase is Phase.UPDATING and self._is_sound and self._has_gradients:
-            self._refuse(
+            self.refuse(
                 "an iteration has ended without optimizer.step(). To accumulate gradients, step in "
                 "every iteration, and pass a larger global_batch to open_run. To skip an update, "
                 "call optimizer.zero_grad() after backward."
@@ -123,7 +132,8 @@ class Iterations:
 
     def _commit(self) -> None:
         self._schedules_updates = self._schedules_updates or self._has_scheduled
-        self.phase, self._rates = Phase.OUTSIDE, None
+        self.phase = Phase.OUTSIDE
+        self.undo.keep()
         self._portal.call(self._rounds.commit_update)
         self.interrupts.release()
 
@@ -131,6 +141,7 @@ class Iterations:
         """The program is leaving the run, perhaps from the middle of its loop's body."""
         run, phase = self._run, self.phase
         self._rounds.end_padding()
+        self.undo.abandon_prologue()
         if phase is Phase.STEPPED and not self._is_torn and (is_orderly or self._is_update_whole):
             self._commit()
         elif phase in (Phase.ACCUMULATED, Phase.UPDATING):
@@ -155,6 +166,12 @@ class Iterations:
     # The backward pass
 
     def around_backward(self, run: Callable[[], None], roots: Any) -> None:
+        if self.phase is Phase.FORWARD and _reaches(roots, self._skipped_nodes):
+            self.refuse(
+                "this loss belongs to an earlier batch, which has been counted as skipped. Take "
+                "the next batch only after backward and optimizer.step(). To load ahead, give the "
+                "DataLoader workers."
+            )
         self._is_in_backward = True
         try:
             run()
@@ -174,14 +191,16 @@ class Iterations:
         if self._failure is not None:
             raise self._failure
         if not self._is_in_backward:
-            self._refuse("call loss.backward() in the thread that has called run.prepare")
+            self.refuse("call loss.backward() in the thread that has called run.prepare")
         if self.phase is Phase.FORWARD:
             self.phase = Phase.BACKWARD
+            self.backward_passes += 1
+            self._skipped_nodes = range(0)
             if not self._rounds.is_padding:
                 self._buckets.begin(self._weight)
                 self._portal.soon(self._rounds.begin_step, self._weight)
         elif self.phase is not Phase.BACKWARD:
-            self._refuse(
+            self.refuse(
                 "this is a second backward pass for one batch, but the gradients of the first have "
                 "gone to the other ranks. Add the losses up, and call backward once."
             )
@@ -214,18 +233,12 @@ class Iterations:
         self.phase, self.updated, self._take_back = Phase.UPDATING, True, take_back
 
     def _pass_over_update(self) -> None:
-        run, scaler = self._run, self._run.options.scaler
-        hyperparameters, state = run.optimizer.hyperparameters(), snapshot(run.user_state.read())
-        scaling = scaler and scaler.state_dict()
-
         def take_back() -> None:
-            run.optimizer.set_hyperparameters(hyperparameters)
-            run.user_state.write(state)
-            if scaling:
-                scaler.load_state_dict(scaling)
-            run.is_fit_to_save = True
+            self.undo.take_back()
+            self._run.is_fit_to_save = True
 
-        run.is_fit_to_save = False
+        self._run.is_fit_to_save = False
+        self.undo.pass_over_update()
         self._buckets.lend_zeros()
         self.phase, self._take_back = Phase.ACCUMULATED, take_back
 
@@ -250,18 +263,19 @@ class Iterations:
                 "loader that run.prepare has returned, once for each of run.epochs(n)."
             )
         if self.phase in (Phase.FORWARD, Phase.STEPPED):
-            self._refuse("an iteration has one loss.backward(), and then one optimizer.step()")
+            self.refuse("an iteration has one loss.backward(), and then one optimizer.step()")
         rates = self._run.optimizer.rates()
-        if self._rates not in (None, rates):
-            self._refuse(
-                f"the learning rate has gone from {list(self._rates or ())} to {list(rates)} "
+        if (first := self._rates.get(self._position, rates)) != rates:
+            self.refuse(
+                f"the learning rate has gone from {list(first)} to {list(rates)} "
                 "within one update, which may take several iterations. Work it out from run.steps, "
                 "or pass a scheduler to run.prepare."
             )
-        self._rates = rates
+        self._rates = {self._position: rates}
         self._optimizer._opt_called = True  # Or a scheduler would warn of a step that is left out.
         if self.phase is Phase.ACCUMULATED:
             return None
+        self.undo.note_step()
         self.phase, self._is_torn = Phase.STEPPED, True
         result = step() if self._is_sound else None
         self._is_torn = False
@@ -271,7 +285,7 @@ class Iterations:
         """In an iteration without an update, the prepared one never gets this far."""
         is_ours = self.phase is Phase.ACCUMULATED and scheduler.optimizer is self._optimizer
         if is_ours and not any(x is scheduler for x in (self._run.options.state or {}).values()):
-            self._refuse(
+            self.refuse(
                 f"this {type(scheduler).__name__} would run too fast, since an update may take "
                 "several iterations. Pass it to run.prepare, or put it in `state`."
             )
@@ -279,9 +293,22 @@ class Iterations:
     def may_schedule(self) -> bool:
         """The program calls ``scheduler.step`` inside an iteration."""
         if self.phase is Phase.FORWARD:
-            self._refuse(
+            self.refuse(
                 "call scheduler.step() after optimizer.step(). Before backward, it is not known "
                 "whether this iteration makes an update."
             )
         self._has_scheduled = self.updated
         return self.updated
+
+
+def _reaches(roots: Any, numbers: range) -> bool:
+    """Whether the graph behind `roots` has a node with one of these sequence numbers."""
+    nodes = [getattr(each, "grad_fn", None) for _, each in leaves(roots)] if numbers else []
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            if node._sequence_nr() in numbers:
+                return True
+            seen.add(node)
+            nodes += [each for each, _ in node.next_functions]
+    return False

@@ -56,6 +56,7 @@ class Loop:
         self._stack = stack
         self._place = Place.BEFORE
         self._epoch = 0
+        self._open_loops: dict[object, int] = {}  # The backward passes before each inner one.
         self._is_unfit = False  # To be saved, only because its epilogue is under way.
         self._portal = portal = Portal[Worker]("open_run")
         parts.buckets.soon = portal.soon
@@ -92,9 +93,13 @@ class Loop:
             self.iterations.leave(is_orderly=False)
             raise
         else:
+            # In the middle of an iteration, it has more likely caught an error of this rank's own.
+            is_break = self.iterations.phase in (Phase.OUTSIDE, Phase.STEPPED)
             self.iterations.leave(is_orderly=True)
             if not (self._rounds.is_terminated or self._rounds.has_failed):
                 self._end_epilogue()
+                if is_break and not self._rounds.is_over:
+                    self.member.request_stop()
         finally:
             self._place = Place.AFTER
 
@@ -136,19 +141,24 @@ class Loop:
             return
         self._portal.call(self._rounds.begin_epochs, count)
         while plan := self._portal.call(self.worker.next_plan):
-            self._epoch, self._place = plan.epoch, Place.PROLOGUE
+            self._epoch, self._place, self._open_loops = plan.epoch, Place.PROLOGUE, {}
+            self.iterations.undo.begin_prologue(plan.epoch)
             yield plan.epoch
             self.iterations.end()
             if self._place is not Place.EPILOGUE:
-                self._check_inner_loop_is_over()
+                self._check_inner_loop_is_over(is_last=plan.epoch + 1 == count)
             self._end_epilogue()
         self._end_if_told()
         self._portal.call(self.worker.finish)
         self._place = Place.AFTER
 
-    def _check_inner_loop_is_over(self) -> None:
+    def _check_inner_loop_is_over(self, *, is_last: bool) -> None:
         rounds = self._rounds
-        if rounds.epoch == self._epoch and not (rounds.is_over or rounds.is_stopping):
+        if rounds.epoch != self._epoch or rounds.is_over or rounds.is_stopping:
+            return
+        if is_last:
+            self.member.request_stop()
+        else:
             raise TrainingError(
                 f"epoch {self._epoch} has samples left, and each must count. Let the loop over the "
                 "prepared loader run to its end. To end the run sooner, pass max_steps to "
@@ -158,20 +168,34 @@ class Loop:
     def _batches(self) -> Iterator[Any] | None:
         """None if the loader is not wanted for training, and so is to be the plain one."""
         is_training = self._place in (Place.PROLOGUE, Place.INNER) and torch.is_grad_enabled()
-        return self._inner_loop() if is_training else None
+        if not is_training:
+            return None
+        passes = self.iterations.backward_passes
+        is_nested = any(before < passes for before in self._open_loops.values())
+        return None if is_nested else self._inner_loop()
 
     def _inner_loop(self) -> Iterator[Any]:
-        self._place, epoch = Place.INNER, self._epoch
-        batch = self.iterations.peeked_batch() or self.iterations.next_batch()
-        while batch is not None:
-            self._is_latecomer = False
-            yield batch.data
-            if (self._place, self._epoch) != (Place.INNER, epoch):  # Another iterator has ended it.
-                return
-            batch = self.iterations.next_batch()
+        iterations, epoch, me = self.iterations, self._epoch, object()
+        # It may be inside another, or else the other has only had a look at the first batch.
+        may_be_nested, passes = bool(self._open_loops), iterations.backward_passes
+        self._place, self._open_loops[me] = Place.INNER, passes
+        try:
+            batch = iterations.peeked_batch() or iterations.next_batch()
+            while batch is not None:
+                self._is_latecomer = False
+                yield batch.data
+                if (self._place, self._epoch) != (Place.INNER, epoch):  # Another has ended it.
+                    return
+                if may_be_nested and passes == iterations.backward_passes:
+                    iterations.refuse(
+                        "a second loop over the prepared loader would use up the samples of the "
+                        "first. If it does not train, put it under torch.no_grad()."
+                    )
+                batch = iterations.next_batch()
+        finally:
+            self._open_loops.pop(me, None)
         self._place, self._is_latecomer = Place.EPILOGUE, False
-        is_whole = self._rounds.epoch > epoch
-        if is_whole and self._rounds.has_epilogue and not self._rounds.saver.is_frozen:
+        if self._rounds.epoch > epoch and not self._rounds.saver.is_frozen:
             self._is_unfit, self.run.is_fit_to_save = True, False
 
     def _end_epilogue(self) -> None:
@@ -187,7 +211,7 @@ class Loop:
         if self._place is Place.BEFORE:
             return not (ledger.samples or self._is_latecomer)
         if self._place is Place.PROLOGUE:
-            return not (ledger.offset or self._is_latecomer)
+            return not self.iterations.undo.is_repeating
         return self._place is Place.AFTER or ledger.epoch > self._epoch
 
     def gather(self, value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The rounds of a program that makes its updates itself. All of this runs in the loop's thread.
+"""The rounds of a program that makes its updates itself. All of this runs in trio's thread.
 
 They differ from `train`'s in two ways. The step of the elastic world begins with the backward pass
 of this rank's last batch. And its result stays `pending` until the program has made the update.
@@ -26,7 +26,7 @@ from ..training._steps import gather
 from ..training._task import Task
 from ._buckets import Buckets
 
-_MOST_PADDINGS = 10  # For one update.
+_LEAST_TRIES = 10  # At padding for one update. The program may skip a batch by chance.
 
 
 class Pending(NamedTuple):
@@ -40,14 +40,13 @@ class LoopRounds(Rounds):
     Attributes:
         is_padding: The batch in flight counts for nothing. It only takes the program through an
             update for which this rank has had no samples.
-        has_epilogue: What the program does after its inner loop may belong in a checkpoint.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         assert isinstance(self._run.averager, Buckets)
         self.pending: Pending | None = None
-        self.is_padding = self.has_epilogue = False
+        self.is_padding = False
         self._buckets = self._run.averager
         self._paddings = 0  # Loaded for the pending update.
         self._padding = ExitStack()
@@ -95,17 +94,20 @@ class LoopRounds(Rounds):
         if self.pending is None:
             return await super().load()
         ledger, left_out = self._run.progress.ledger, self._run.progress.left_out
-        done = [each.done for each in self.pending.exchange.reports if each.weight]
-        for spans in islice(cycle(done), self._paddings, _MOST_PADDINGS):
+        rest, batches = join(x.done for x in self.pending.exchange.reports if x.weight), []
+        while rest:
+            spans, rest = take(rest, self._options.batch_size)
+            batches.append(spans)
+        for spans in islice(cycle(batches), self._paddings, max(len(batches), _LEAST_TRIES)):
             self._paddings += 1
-            key = Key(ledger.epoch, take(spans, self._options.batch_size)[0], left_out)
+            key = Key(ledger.epoch, spans, left_out)
             _, batch = await self._feed.get(lambda _, key=key: iter([key]))  # type: ignore[misc]
             if batch is not None and batch.indices:
                 self.is_padding = True
                 self._padding.enter_context(self._run.buffers.unchanged())
                 return batch
         raise TrainingError(
-            f"this rank cannot follow the others' update: on {_MOST_PADDINGS} batches that they "
+            f"this rank cannot follow the others' update: on {self._paddings} batches that they "
             "have trained on, it has not come to backward()"
         )
 
@@ -151,8 +153,8 @@ class LoopRounds(Rounds):
             await self.catch_up(Stage.IN_EPOCH)
             applied = await super().advance()
         progress = self._run.progress
-        if self.pending and self.has_epilogue and count(progress.ledger.due) <= progress.unit:
-            # A resume from after this update would pass over the epilogue.
+        if self.pending and count(progress.ledger.due) <= progress.unit:
+            # A resume from after this update would pass over the code after the inner loop.
             await self.saver.freeze()
         self._stopwatch.switch("computing")
         return applied
@@ -195,7 +197,7 @@ class LoopRounds(Rounds):
             await self._buckets.stream(comm, forecasts if applies else [])
             if not reported.is_set():
                 await reported.wait()
-            own = replace(self._own_report, has_streamed=not self._buckets.comes_twice)
+            own = replace(self._own_report, came_twice=self._buckets.comes_twice)
             reports = await gather_reports(comm, own)
             if any(each.wishes.stop for each in reports):  # That rank may have left its loop.
                 reports = [replace(each, done=()) for each in reports]

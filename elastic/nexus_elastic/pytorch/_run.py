@@ -40,8 +40,9 @@ def open_run(
 ) -> Iterator["Run"]:
     """Found a training run, resume it from a checkpoint, or join it if it is under way.
 
-    A rank that leaves the block early leaves the run, and the others take over its samples. With a
-    `save_path` it saves first, and after SIGTERM it raises `Preempted`.
+    A ``break`` between two iterations that ends the block stops the run on all ranks. A rank that
+    ends the block early in any other way leaves the run, and the others take over its samples. With
+    a `save_path` either saves first. After SIGTERM the block raises `Preempted`.
 
     Args:
         global_batch: The samples in every update but an epoch's last. By default it is the sum of

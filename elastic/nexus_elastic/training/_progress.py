@@ -46,7 +46,7 @@ class RoundReport(msgspec.Struct, frozen=True, array_like=True):
     # Its model and its optimizer
     gradients: tuple[int, ...] = ()  # The parameters for which it has one.
     scale: float = 0.0  # What they have yet to be multiplied by, to be its weighted sum.
-    has_streamed: bool = False  # What it has sent of them during its backward pass is final.
+    came_twice: bool = False  # A gradient has changed after it may have been sent.
     buffers: tuple[tuple[int, int], ...] = ()  # Those that have changed, each with its `Move`.
     extra: bytes = b""  # The digest of the model's extra state.
     rates: tuple[float, ...] = ()

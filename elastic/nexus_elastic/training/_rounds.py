@@ -133,6 +133,7 @@ class Rounds:
                 self.requests.ask_for_average()
             return None
         self._run.buffers.begin_batch()
+        self._run.averager.set_aside()
         if not batch.indices:  # All its samples are left out.
             self.record(batch, 0, 0)
             return None

@@ -16,7 +16,6 @@ class CallEngine(EngineCore, Protocol):
 class CallGroup(GroupCore, Protocol):
     rank: int
     size: int
-    timeout: float
     peers: tuple[Peer, ...]
     others: tuple[Peer, ...]
     ranks: dict[Peer, int]

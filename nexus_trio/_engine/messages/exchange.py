@@ -270,7 +270,7 @@ class Exchange:
         if self._deadlocked_since is None:
             self._deadlocked_since = age
         age -= self._deadlocked_since
-        self._deadlock_expired = age >= self._engine.config.timeout
+        self._deadlock_expired = age >= self._group.timeout
         if age >= _DEADLOCK_WARNING and not self._deadlock_logged:
             self._deadlock_logged = True
             logger.warning("%s is stuck: %s", self._operation(), self._deadlock())

@@ -38,7 +38,7 @@ class Group:
         self.engine = engine
         self.peers = tuple(peers)
         self.context = context
-        self.timeout = engine.config.timeout  # For a collective without progress.
+        self.timeout = engine.config.timeout  # For a call without progress.
         self.others = tuple(peer for peer in peers if peer is not engine.me)
         self.rank = self.peers.index(engine.me)
         self.size = len(self.peers)

@@ -251,6 +251,82 @@ def test_small_blocking_calls_stay_right_in_the_callers_thread(processes):
     check_ranks(processes, 2, main)
 
 
+def test_a_signals_handler_may_use_the_group_and_destroy_it(processes):
+    def main():
+        def on_alarm(*_):
+            dist.all_reduce(x := torch.ones(1), group=own)
+            assert x.item() == 1
+            if len(alarms) == 40:
+                dist.destroy_process_group()
+                os._exit(0)
+            alarms.append(signal.setitimer(signal.ITIMER_REAL, 0.003))
+
+        init(seconds=5)
+        alarms, own = [], [dist.new_group([each]) for each in range(size)][rank]
+        signal.signal(signal.SIGALRM, on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, 0.003)
+        raised(lambda: [dist.all_reduce(torch.zeros(2)) for _ in iter(int, 1)])
+
+    check_ranks(processes, 2, main)
+
+
+def test_a_call_that_a_handler_has_interrupted_writes_no_more(processes):
+    def main():
+        def on_alarm(*_):
+            raise TimeoutError
+
+        init()
+        x = torch.ones(2)
+        if rank:
+            dist.recv(torch.zeros(1), 0)
+        else:
+            signal.signal(signal.SIGALRM, on_alarm)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+        assert ("gave up" if rank else "TimeoutError") in repr(raised(dist.all_reduce, x))
+        x.fill_(10)
+        if not rank:
+            dist.send(torch.zeros(1), 1)
+        dist.all_reduce(x)
+        assert x.tolist() == [20, 20]
+
+    check_ranks(processes, 2, main)
+
+
+def test_no_call_reads_freed_memory_or_pairs_with_another_kind(processes):
+    def main():
+        init()
+        whole, part = torch.zeros(2**23), torch.full((2**22,), rank + 1.0)
+        if rank:
+            dist.recv(torch.zeros(1), 0)
+        work = dist.all_gather_single(whole, part, async_op=True)
+        part.data = torch.zeros(1)
+        if not rank:
+            dist.send(torch.zeros(1), 1)
+        assert dist.Work.unbox(work.boxed()).wait() and whole.unique().tolist() == [1, 2]
+
+        (freed := torch.ones(4)).untyped_storage().resize_(16 * rank)
+        assert "freed" in str(raised(dist.all_reduce, freed))
+        op = dist.ReduceOp.AVG if rank else dist.ReduceOp.SUM
+        assert "different calls" in str(raised(dist.all_reduce, torch.tensor([4]), op))
+        raised(dist.group.WORLD.allgather, [[None, None]], [part])
+        dist.barrier()
+
+    check_ranks(processes, 2, main)
+
+
+def test_a_subgroups_long_timeout_holds_beside_a_short_one_and_at_the_end(processes):
+    def main():
+        init()
+        patient = dist.new_group(timeout=timedelta(seconds=60))
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+        time.sleep(1.5 * rank)
+        work = dist.all_reduce(x := torch.ones(1), group=patient, async_op=True)
+        dist.destroy_process_group()
+        assert work.wait() and x.item() == 2
+
+    check_ranks(processes, 2, main)
+
+
 def test_mixed_backends_and_an_old_pytorch_are_refused(processes):
     def main():
         for backends in ("cpu:gloo,cuda:nexus", "cpu:nexus,cuda:nccl"):

@@ -14,6 +14,7 @@ import trio
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import open_world
+from nexus_trio._launcher.exits import Exit, ExitLog
 from support import MiB, until, wait_until
 from support.processes import finish, is_running
 
@@ -266,3 +267,11 @@ def test_suspending_the_launcher_suspends_the_ranks(processes):
         wait_until(lambda n=stopped: [p.status() for p in both].count("stopped") == n, 30)
     job.terminate()
     finish(job)
+
+
+def test_a_death_that_the_job_has_survived_is_not_named_as_its_cause():
+    log = ExitLog(3, 1, 0)
+    for rank, code, time in [(0, -9, 0), (2, 1, 60), (1, 1, 60.1)]:
+        log.record(Exit(rank, f"rank {rank}", "", code), time)
+    assert log.has_failed and log.first_cause({}).rank == 2
+    assert log.first_cause({2: 0}).rank == 0  # Unless a rank says so.

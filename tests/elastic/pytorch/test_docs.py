@@ -58,3 +58,10 @@ def test_the_loop_in_the_docs_learns(processes):
     assert (job.returncode, job.stderr) == (0, "")
     *_, epoch, size, loss = job.stdout.split()
     assert (epoch, size) == ("9", "3") and float(loss) < 0.01
+
+
+def test_the_recipe_for_early_stopping_stops_for_good(processes):
+    write_files("pytorch.md", processes.folder)
+    first, again = (processes.command("run", "-n2", "--no-prefix", "best.py") for _ in range(2))
+    assert (first.returncode, again.returncode) == (0, 0)
+    assert first.stdout == again.stdout and 3 < int(first.stdout.split()[0]) < 50

@@ -4,8 +4,10 @@ import copy
 import json
 import pickle
 import random
+import signal
 import sqlite3
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from torch.optim import lr_scheduler
 from torch.utils import data
 
 from nexus_elastic.pytorch import open_run
-from nexus_elastic.training import Sync, TrainingError, Validation, load_weights, train
+from nexus_elastic.training import Preempted, Sync, TrainingError, Validation, load_weights, train
 from nexus_trio import ConfigError
 from support.torch_loops import Rows, check_against, elastically, plainly
 
@@ -250,6 +252,166 @@ def test_a_loop_that_breaks_keeps_its_last_update(tmp_path):
             learn(model, optimizer, next(iter(loader)))
             break
     assert fit(1, global_batch=None, save_path=tmp_path)[1][0] == [4, 5, 6, 7]
+
+
+CHANGES = ["prologue", "forward", "clipping", "stepped", "epilogue"]
+
+
+@pytest.mark.parametrize("ending", ["signal", "exception"])
+@pytest.mark.parametrize("moment", CHANGES)
+@pytest.mark.parametrize("place", CHANGES)
+def test_what_the_script_changes_counts_once_over_a_resume(tmp_path, place, moment, ending):
+    """It decays a small and a large entry of `state`, and between updates also the rate."""
+
+    def script(opening, batch_size, countdown=0):
+        model, optimizer, loader = make(batch_size=batch_size)
+        state = {"small": 1.0, "large": torch.ones(10**4, dtype=torch.float64)}
+
+        def at(here):
+            nonlocal countdown
+            if here == place:
+                state["small"] *= 0.9
+                state["large"] *= 0.95
+                optimizer.param_groups[0]["lr"] *= 0.5 if here.endswith("logue") else 1
+            if here == moment and (countdown := countdown - 1) == 0:
+                if ending == "exception":
+                    raise KeyError
+                signal.raise_signal(signal.SIGTERM)
+
+        with opening(state) as run:
+            loader = run.prepare(model, optimizer, loader)[2] if run else loader
+            for _ in run.epochs(3) if run else range(3):
+                at("prologue")
+                for batch in loader:
+                    factor = state["small"] * state["large"][0]
+                    at("forward")
+                    optimizer.zero_grad()
+                    (factor * loss_of(model, batch)).backward()
+                    at("clipping")
+                    optimizer.step()
+                    at("stepped")
+                at("epilogue")
+        return model.state_dict(), state, optimizer.param_groups[0]["lr"]
+
+    def opening(state):
+        return open_run(global_batch=8, state=state, save_path=tmp_path)
+
+    with pytest.raises((KeyError, Preempted)):
+        script(opening, 4, countdown=2 if moment.endswith("logue") else 10)
+    torch.testing.assert_close(script(opening, 4), script(lambda _: nullcontext(), 8))
+
+
+def test_a_second_loop_inside_the_first_takes_none_of_its_samples():
+    model, optimizer, plain = make()
+    seen, sizes = [], []
+    with open_run(global_batch=8) as run:
+        loader = run.prepare(model, optimizer, plain)[2]
+        for _ in run.epochs(1):
+            for batch in loader:
+                learn(model, optimizer, batch)
+                seen += batch[2].tolist()
+                sizes.append(len(list(loader)))
+    assert seen == list(range(24)) and sizes == [6] * 6
+    with pytest.raises(TrainingError, match="a second loop"), open_run() as run:
+        loader = run.prepare(*make())[2]
+        for _ in run.epochs(1):
+            for _ in loader:
+                list(loader)
+
+
+def test_a_batch_that_is_fetched_before_backward_is_refused_and_one_that_is_skipped_is_not():
+    def skip_after_forward(model, optimizer, batch):
+        if loss_of(model, batch) is not None and batch[2][0] % 8:
+            learn(model, optimizer, batch)
+
+    assert len(fit(1, body=skip_after_forward)[1]) == 6
+    with pytest.raises(TrainingError, match="earlier batch"), open_run() as run:
+        model, _, loader = run.prepare(*make())
+        for _ in run.epochs(1):
+            loss = loss_of(model, next(batches := iter(loader)))
+            next(batches)
+            (2 * loss).backward()
+
+
+def test_padding_is_found_among_all_batches_of_the_update():
+    def only_the_middle(model, optimizer, batch):
+        if batch[2][0] % 12 == 4:
+            learn(model, optimizer, batch)
+
+    reference = make(dataset=data.Subset(Rows(24), [4, 5, 6, 7, 16, 17, 18, 19]))
+    assert_alike(fit(1, body=only_the_middle, global_batch=12)[0], fit_plainly(1, reference))
+
+
+def test_hooks_and_functions_of_the_scripts_own_give_what_they_do_plainly():
+    workspace = torch.zeros(2, 4, dtype=torch.float64)
+
+    class Odd(torch.autograd.Function):
+        """One gradient is a view of memory that is used again, and the other is missing."""
+
+        @staticmethod
+        def forward(ctx, x, weight, bias):
+            ctx.x = x
+            return x @ weight.T + bias
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, workspace[:1].copy_(gradient.T @ ctx.x), None
+
+    def double(param):
+        param.grad *= 2
+
+    def body(model, optimizer, batch):
+        optimizer.zero_grad()
+        hook = model.weight.register_post_accumulate_grad_hook(double)
+        (Odd.apply(batch[0], model.weight, model.bias)[:, 0] - batch[1]).square().mean().backward()
+        hook.remove()
+        optimizer.step()
+
+    reference, optimizer, loader = make(batch_size=8)
+    for batch in loader:
+        body(reference, optimizer, batch)
+    assert_alike(fit(1, body=body)[0], reference)
+
+
+def test_an_update_of_weight_0_is_passed_over():
+    (model, optimizer, loader), scaler = make(), torch.amp.GradScaler("cpu")
+    with open_run(global_batch=8) as run:
+        loader = run.prepare(model, optimizer, loader, scaler)[2]
+        for _ in run.epochs(1):
+            for batch in loader:
+                optimizer.param_groups[0]["lr"] = 0.1 if run.steps else 5
+                run.weigh(4 * bool(run.steps))
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, batch)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+    reference = make(dataset=data.Subset(Rows(24), range(8, 24)), batch_size=8)
+    assert_alike(model, fit_plainly(1, reference))
+
+
+def test_a_break_on_one_rank_ends_the_run_on_all(processes):
+    def main(way):
+        import torch
+
+        from nexus_elastic.pytorch import open_run
+
+        model, epochs = torch.nn.Linear(1, 1), 3 if way == "inner" else 10**9
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with open_run() as run:
+            loader = run.prepare(model, optimizer, torch.utils.data.DataLoader(torch.ones(8, 1)))[2]
+            for epoch in run.epochs(epochs):
+                for x in loader:
+                    model(x).sum().backward()
+                    optimizer.step()
+                    if (way, run.rank, run.steps) == ("inner", 0, 9):
+                        break
+                if (way, run.rank, epoch) == ("outer", 0, 2):
+                    break
+        print(run.steps, model.bias.item())
+
+    for way, steps in [("outer", "12"), ("inner", "10")]:
+        first, second = processes.check(2, main, way, options=["--no-prefix"]).stdout.splitlines()
+        assert first == second and first.split()[0] == steps
 
 
 def test_an_error_inside_the_optimizer_saves_no_half_update(tmp_path, caplog):

@@ -94,7 +94,8 @@ def test_rank_0_dies_on_another_host(processes, hosts):
 
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_one_rank_leaves_by_an_error_that_it_catches_or_not(processes, free_address, moment):
-    events = [[1, 3, moment, "catch"], [2, 7, moment, "raise"]]
+    first = "catch" if moment in MOMENTS[:3] else "exit"  # Later, to catch it is as to `break`.
+    events = [[1, 3, moment, first], [2, 7, moment, "raise"]]
     results = Job(processes, free_address, 3, width=WIDE, events=events).finish([0, 0, 1])
     check_against(plainly(width=WIDE), *results)
     assert [each["size"] for each in results] == [1]

@@ -38,7 +38,7 @@ class GradientAverager:
         if name not in self._held and weight == self.scale:
             self._held[name] = gradient
             return
-        wide = np.float64 if gradient.itemsize > 4 else np.float32
+        wide = _wide(gradient)
         with np.errstate(over="ignore", invalid="ignore"):
             if weight != self.scale:
                 gradient = np.multiply(gradient, weight / self.scale, dtype=wide)
@@ -47,6 +47,12 @@ class GradientAverager:
                 gradient = np.add(gradient, held, out, dtype=wide)
                 self._sums.add(name)
         self._held[name] = gradient
+
+    def set_aside(self) -> None:
+        """A gradient may be a view of memory that the next backward pass writes to."""
+        for name in self._held.keys() - self._sums:
+            self._held[name] = self._held[name].astype(_wide(self._held[name]))
+            self._sums.add(name)
 
     def seal(self) -> tuple[int, ...]:
         return tuple(self._numbers[name] for name in self._held)
@@ -104,6 +110,10 @@ class GradientAverager:
 
     def load_state_dict(self, state: dict[str, Array], model: dict[str, Array]) -> None:
         """Between two updates there is nothing to keep."""
+
+
+def _wide(gradient: Array) -> type:
+    return np.float64 if gradient.itemsize > 4 else np.float32
 
 
 def _square(flat: Array) -> float:

@@ -27,6 +27,11 @@ class Bucket(NamedTuple):
     total: Array
 
 
+class _Setting(NamedTuple):
+    is_one_host: bool
+    ranks: int  # 1, 2, or 3 for more. A rank without a peer has no shared memory either.
+
+
 class Layout:
     """For gradients in the shapes of `arrays`.
 
@@ -36,9 +41,8 @@ class Layout:
 
     def __init__(self, arrays: Mapping[str, Array], comm: Communicator | None) -> None:
         self.total = Flat(arrays, comm)
-        self._setting = _setting(comm)
-        is_one_host, _ = self._setting
-        full = _BUCKET_ON_ONE_HOST if is_one_host else _BUCKET_BETWEEN_HOSTS
+        self._setting = _setting_of(comm)
+        full = _BUCKET_ON_ONE_HOST if self._setting.is_one_host else _BUCKET_BETWEEN_HOSTS
         self.buckets: list[Bucket] = []
         start = stop = 0
         for name, each in arrays.items():
@@ -54,7 +58,7 @@ class Layout:
         self._packed = np.empty(packed, self.total.array.dtype)
 
     def suits(self, names: Sequence[str], comm: Communicator) -> bool:
-        return names == list(self.total.parts) and _setting(comm) == self._setting
+        return names == list(self.total.parts) and _setting_of(comm) == self._setting
 
     def pieces(
         self, bucket: Bucket, gradients: Mapping[str, Array]
@@ -81,11 +85,7 @@ class Layout:
         return terms
 
 
-def _setting(comm: Communicator | None) -> tuple[bool, int]:
-    """Whether the ranks share a host, and whether they are one, two or more.
-
-    A rank without a peer has no shared memory either.
-    """
+def _setting_of(comm: Communicator | None) -> _Setting:
     if comm is None:
-        return True, 0
-    return len({member.host for member in comm.members}) == 1, min(comm.size, 3)
+        return _Setting(True, 0)
+    return _Setting(len({member.host for member in comm.members}) == 1, min(comm.size, 3))

@@ -47,6 +47,9 @@ class ParameterAverager:
     def absorb(self, weight: float) -> float:
         return self._optimizer.update()
 
+    def set_aside(self) -> None:
+        """It holds no gradient."""
+
     def seal(self) -> tuple[int, ...]:
         if not set(self._optimizer.trainable()).issubset(self._names):
             raise RuntimeError(

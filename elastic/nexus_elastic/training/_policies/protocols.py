@@ -19,6 +19,9 @@ class Averager(Protocol):
     def absorb(self, weight: float) -> float | None:
         """Take in the gradients of one batch. If that updates the model, return their norm."""
 
+    def set_aside(self) -> None:
+        """Another batch follows before the average."""
+
     def seal(self) -> tuple[int, ...]:
         """Set this rank's contribution aside, and return `RoundReport.gradients`."""
 
