@@ -1,5 +1,6 @@
 """``nexus-trio run``."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,17 +8,29 @@ import click
 import trio
 
 from .._config.registry import load_transports
-from .._config.settings import Config, variable
-from .._launcher.job import Job, signals_to_forward
+from .._config.settings import PREFIX, Config, variable
+from .._launcher.guest import find_job
+from .._launcher.job import Job, python_command, signals_to_forward
+from .._launcher.layout import Layout
+from .._launcher.remote.hostfile import read_hostfile
+from .._launcher.remote.messages import Task
 from .options import Time
+from .remote import hostfile_options, run_on_hosts, shared_settings
 
 _RESTARTS = 10
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-n", "per_host", type=click.IntRange(min=1), help="Ranks on this host, or on each.")
+@hostfile_options
 @click.option(
-    "-n", "per_host", type=click.IntRange(min=1), required=True, help="Ranks on this host."
+    "-x",
+    "exported",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="Pass a variable on to the hosts of --hostfile. Ours go by themselves.",
 )
+@click.option("--join", metavar="ADDRESS", help="Add the ranks to an elastic job that is running.")
 @click.option(
     "--hosts",
     type=click.IntRange(min=1),
@@ -49,7 +62,12 @@ _RESTARTS = 10
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
-    per_host: int,
+    per_host: int | None,
+    hostfile: Path | None,
+    ssh: str | None,
+    python: str | None,
+    exported: tuple[str, ...],
+    join: str | None,
     hosts: int | None,
     host_rank: int | None,
     rendezvous: str | None,
@@ -63,36 +81,68 @@ def run(
     script: str,
     args: tuple[str, ...],
 ) -> None:
-    """Run SCRIPT on several ranks of this host. Everything after SCRIPT goes to it."""
-    size = per_host * (hosts or 1)
-    if rendezvous is None and (size > per_host or not _describes_another_job(size)):
-        rendezvous = variable("rendezvous") or None
-    config = _launcher_config(hosts, host_rank, rendezvous, transports)
-    if minimum is not None and minimum > size:
-        raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
+    """Run SCRIPT on several ranks, here or on many hosts. Everything after SCRIPT goes to it."""
+    _refuse_beside("--hostfile", hostfile, join=join, hosts=hosts, host_rank=host_rank)
+    _refuse_beside("--join", join, hosts=hosts, host_rank=host_rank, rendezvous=rendezvous)
+    if hostfile is None and (ssh or python or exported):
+        raise click.UsageError("--ssh, --python and -x need --hostfile")
     if max_restarts is None:
         max_restarts = _RESTARTS if respawn else 0
     elif not respawn:
         raise click.UsageError("--max-restarts needs --respawn")
+    if hostfile is not None:
+        listed = read_hostfile(hostfile, per_host)
+        _check_minimum(minimum, sum(each.slots for each in listed))
+        variables = shared_settings() | dict(map(_variable, exported))
+        variables |= {f"{PREFIX}TRANSPORTS": transports} if transports else {}
+        program = script, list(args), module, os.getcwd(), variables
+        task = Task(*program, minimum, max_restarts, grace, prefix=not no_prefix)
+        sys.exit(run_on_hosts(listed, task, ssh, python, rendezvous or variable("rendezvous")))
+    if per_host is None:
+        raise click.UsageError("give the number of ranks with -n, or else --hostfile")
+    size = per_host * (hosts or 1)
+    if rendezvous is None and (size > per_host or not _describes_another_job(size)):
+        rendezvous = variable("rendezvous") or None
+    config = _launcher_config(hosts, host_rank, rendezvous, transports)
+    _check_minimum(minimum, size)
     if not module and not Path(script).exists():
         raise click.BadParameter(f"there is no file {script!r}", param_hint="SCRIPT")
     load_transports(config)
-    command = [sys.executable, "-m" if module else "--", script, *args]
+    layout, invitation = Layout((per_host,) * (hosts or 1), host_rank or 0), None
+    if join is not None:
+        invitation = trio.run(find_job, join.strip(), config)
+        config, layout = invitation.config, Layout((invitation.members, per_host), 1)
     job = Job(
-        command,
+        python_command(script, args, is_module=module),
         config,
-        per_host=per_host,
-        minimum=minimum or size,
+        layout,
+        minimum=minimum or (size if invitation is None else 1),
         restarts=max_restarts,
         on_loopback=rendezvous is None,
         grace=grace,
         prefix=not no_prefix,
+        invitation=invitation,
     )
     trio.run(_run_with_signals, job)
-    if job.signal is not None:
-        sys.exit(128 + job.signal)
-    if job.failure is not None:
-        sys.exit(job.failure.code if job.failure.code > 0 else 128 - job.failure.code)
+    sys.exit(job.exit_code)
+
+
+def _refuse_beside(option: str, value: object, **others: object) -> None:
+    for name, other in others.items():
+        if value is not None and other is not None:
+            raise click.UsageError(f"{option} and --{name.replace('_', '-')} exclude each other")
+
+
+def _check_minimum(minimum: int | None, size: int) -> None:
+    if minimum is not None and minimum > size:
+        raise click.BadParameter(f"{minimum} is more than the {size} ranks", param_hint="--min")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not name or not (has_value or name in os.environ):
+        raise click.BadParameter(f"there is no variable {name!r} here", param_hint="-x")
+    return name, value if has_value else os.environ[name]
 
 
 def _describes_another_job(size: int) -> bool:

@@ -9,17 +9,18 @@ from typing import Any
 from .._addresses import split_address, split_scheme
 from .._config.settings import PREFIX, Config, shift_ports
 from .._errors import ConfigError
+from .layout import Layout
 from .threads import thread_pool_sizes
 
 
 def environments(
-    config: Config, per_host: int, rendezvous: str, key: str, store_port: int
+    config: Config, layout: Layout, size: int, rendezvous: str, key: str, store_port: int
 ) -> list[dict[str, str]]:
     """One for each slot of this host, without our variable for its rank.
 
-    The size in `config` counts hosts. `store_port` is host 0's `reserved_store_port`.
+    `size` is that with which the job has begun. `store_port` is host 0's `reserved_store_port`.
     """
-    assert config.size is not None
+    per_host = len(layout.own_slots)
     shared = {"PYTHONUNBUFFERED": "1"} | os.environ | thread_pool_sizes(per_host)
     shared.pop(f"{PREFIX}RANK", None)
     if os.isatty(2):  # The ranks write to pipes, and so cannot tell.
@@ -28,34 +29,33 @@ def environments(
     settings = {
         "rendezvous": rendezvous,
         "job": config.job or "",
-        "size": config.size * per_host,
+        "size": size,
         "detect": 0,  # Or a replacement would take its rank from a launcher above this one.
         "key": key,
+        "topology": config.topology,
         "transports": ",".join(map(str, config.transports)),
     }
     return [
         shared
         | _variables(settings | own_addresses(config, local_rank))
-        | _as_torchrun(config, per_host, local_rank, store)
+        | _as_torchrun(config, layout, local_rank, store)
         for local_rank in range(per_host)
     ]
 
 
 def _as_torchrun(
-    config: Config, per_host: int, local_rank: int, store: tuple[str, int]
+    config: Config, layout: Layout, local_rank: int, store: tuple[str, int]
 ) -> dict[str, str]:
     """Without these, a script for torch.distributed would run as so many jobs of one rank."""
-    assert config.size is not None
-    assert config.rank is not None
-    rank, size = config.rank * per_host + local_rank, config.size * per_host
+    rank, size = layout.own_slots[local_rank], layout.size
     host, port = store
     variables = {
         "RANK": rank,
         "WORLD_SIZE": size,
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": per_host,
-        "GROUP_RANK": config.rank,
-        "GROUP_WORLD_SIZE": config.size,
+        "LOCAL_WORLD_SIZE": len(layout.own_slots),
+        "GROUP_RANK": layout.host,
+        "GROUP_WORLD_SIZE": len(layout.counts),
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": size,
@@ -77,6 +77,13 @@ def reserved_store_port() -> Iterator[int]:
             raise ConfigError(f"MASTER_PORT must be a number from 1 to 65535, but is {given!r}")
         yield int(given)  # It is the user's, and not that of a launcher above this one.
         return
+    with reserved_port() as port:
+        yield port
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """The kernel gives it to nobody else, but a listener may ask for it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))

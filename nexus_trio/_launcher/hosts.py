@@ -36,6 +36,7 @@ from .._witness import Exited, VotedOut
 from .._world import open_world
 from .environment import own_addresses, reserved_store_port
 from .exits import Exit, Standing
+from .layout import Layout
 from .lines import Lines, News, Rejoined
 
 _OPTIONS, _EXITS, _VERDICT, _STORE = range(4)  # Tags.
@@ -49,22 +50,27 @@ class Hosts:
     """`config` is the launcher's own, with the job's key and the address where the ranks meet."""
 
     def __init__(
-        self, comm: Communicator, per_host: int, config: Config, rendezvous: Rendezvous | None
+        self,
+        comm: Communicator,
+        layout: Layout,
+        config: Config,
+        rendezvous: Rendezvous | None,
+        *,
+        is_guest: bool = False,
     ) -> None:
         assert config.rendezvous is not None
-        assert config.rank is not None
         self.address = config.rendezvous
         self.store_port = 0
-        self.has_rejoined = comm.size != config.size
+        self.has_rejoined = comm.size != len(layout.counts)
         self.on_rejoin: Callable[[list[int]], None] = lambda slots: None  # Of another launcher.
         self.rendezvous = rendezvous  # Only host 0 has it.
         self._comm = comm
         self._news = comm.subgroup(range(comm.size), name="news of members")
-        self._per_host = per_host
+        self._layout = layout
         self._others = [host for host in range(comm.size) if host != comm.rank]
         self._note: Callable[[Exited | VotedOut], None] = lambda news: None
-        slots = list(range(config.rank * per_host, (config.rank + 1) * per_host))
-        self._lines = Lines(config, Rejoined(slots) if self.has_rejoined else None)
+        slots = list(layout.own_slots)
+        self._lines = Lines(config, Rejoined(slots) if self.has_rejoined and not is_guest else None)
         if rendezvous is not None:
             rendezvous.on_inquiry = partial(self._answer, rendezvous)
             if self.has_rejoined:
@@ -119,10 +125,7 @@ class Hosts:
                     if self.rendezvous is not None:
                         await self._lines.send(news)
             if host == 0:
-                await call_host_0()
-
-        async def call_host_0() -> None:
-            await self._lines.keep_calling(partial(self._lines.converse, note=self._hear_on_line))
+                await self._call_host_0()
 
         self._note = note
         with closing(self._news):  # What comes later is of use to nobody.
@@ -130,8 +133,11 @@ class Hosts:
                 for host in self._others:
                     nursery.start_soon(hear_one, host)
                 if self.has_rejoined and self.rendezvous is None:
-                    await call_host_0()
+                    await self._call_host_0()
                 await trio.sleep_forever()
+
+    async def _call_host_0(self) -> None:
+        await self._lines.keep_calling(partial(self._lines.converse, note=self._hear_on_line))
 
     def _take(self, news: News) -> None:
         if isinstance(news, Rejoined):
@@ -165,7 +171,7 @@ class Hosts:
             return msgspec.structs.asdict(await self.standing(host, pid))
 
         async def follow_one(host: int) -> None:
-            living = set(range(host * self._per_host, (host + 1) * self._per_host))
+            living = set(self._layout.slots_of(host))
             with suppress(NexusError):
                 while living:
                     exit = Exit(**await _next(self._comm, host, _EXITS))
@@ -213,7 +219,7 @@ def _standing(rendezvous: Rendezvous, host: str, pid: int) -> Standing:
 
 @asynccontextmanager
 async def open_hosts(
-    config: Config, key: str, per_host: int, options: str, *, on_loopback: bool
+    config: Config, key: str, layout: Layout, options: str, *, on_loopback: bool
 ) -> AsyncIterator[Hosts]:
     """Meet the other launchers. The size and the rank in `config` count hosts.
 
@@ -221,8 +227,7 @@ async def open_hosts(
         options: What all hosts must have been given alike.
         on_loopback: Whether to pick a port, in place of `config.rendezvous`.
     """
-    assert config.size is not None
-    size, finished = config.size * per_host, trio.Event()
+    size, finished = layout.size, trio.Event()
     async with AsyncExitStack() as stack:
         bound = rendezvous = None
         if config.rank == 0:
@@ -233,7 +238,7 @@ async def open_hosts(
         nursery = await stack.enter_async_context(trio.open_nursery())
         config = attrs.evolve(config, key=key)
         with _in_terms_of_launchers():
-            comm = await _meet(nursery, config, per_host, bound, finished)
+            comm = await _meet(nursery, config, len(layout.own_slots), bound, finished)
         if comm is None:
             alone = attrs.evolve(config, size=1, rank=0, monitor=False)
             comm = await keep(nursery, open_world(alone, on_failure="manual"), finished)
@@ -243,7 +248,7 @@ async def open_hosts(
                     bound, size, key, config.job, config.encrypt, beacons=not on_loopback
                 )
             )
-        hosts = Hosts(comm, per_host, config, rendezvous)
+        hosts = Hosts(comm, layout, config, rendezvous)
         # No host starts a rank before this has come from host 0, whose address is theirs by now.
         await hosts.compare(options)
         await hosts.agree_on_store(stack.enter_context(reserved_store_port()))

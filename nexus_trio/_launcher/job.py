@@ -4,7 +4,9 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import attrs
@@ -18,12 +20,14 @@ from .._security.key import cluster_key, new_key
 from .._witness import RESPAWNS, VARIABLE
 from .environment import environments
 from .exits import Exit, ExitLog, Fate, Standing
+from .guest import Invitation, open_guest
 from .hosts import Hosts, open_hosts
+from .layout import Layout
 from .output import STDERR, STDOUT, Console, Relay
 from .processes import ProcessGroup, describe_exit
 from .witness import WitnessStand
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 _GRACE = 3.0  # Seconds.
 _TIME_TO_SAVE = 300.0
@@ -65,28 +69,33 @@ class Job:
         restarts: How many of this host's dead ranks may be replaced.
         on_loopback: Whether the rendezvous picks its own port, in place of `config.rendezvous`.
         grace: With None it is the default, which is longer for a rank that saves its work.
+        invitation: To a job that the ranks are to join. `minimum` then counts only them.
+        shares_console: With the other hosts' launchers, so that each speaks only of its own ranks.
     """
 
     def __init__(
         self,
         command: list[str],
         config: Config,
+        layout: Layout,
         *,
-        per_host: int,
         minimum: int,
         restarts: int = 0,
         on_loopback: bool = True,
         grace: float | None,
         prefix: bool,
+        invitation: Invitation | None = None,
+        shares_console: bool = False,
     ) -> None:
-        assert config.size is not None
-        assert config.rank is not None
+        size = layout.size if invitation is None else len(layout.own_slots)
         self._command = command
         self._config = config
-        self._numbers = range(config.rank * per_host, (config.rank + 1) * per_host)
-        self._options = f"-n {per_host} --min {minimum}"
-        self._exit_log = ExitLog(config.size * per_host, minimum, restarts)
-        self._tolerant = restarts > 0 or minimum < config.size * per_host
+        self._layout = layout
+        self._invitation = invitation
+        self._shares_console = shares_console
+        self._options = f"-n {layout} --min {minimum}"
+        self._exit_log = ExitLog(size, minimum, restarts)
+        self._tolerant = restarts > 0 or minimum < size or invitation is not None
         self._on_loopback = on_loopback
         self._grace = _GRACE if grace is None else grace
         self._saving = trio.CancelScope()  # Around the wait for ranks that save.
@@ -102,6 +111,13 @@ class Job:
         self._ending = trio.Event()
         self._following = trio.CancelScope()  # The other hosts.
         self._patience = trio.CancelScope()  # For output that is still to be written.
+
+    @property
+    def exit_code(self) -> int:
+        if self.signal is not None:
+            return 128 + self.signal
+        code = 0 if self.failure is None else self.failure.code
+        return code if code >= 0 else 128 - code
 
     async def run(self, signals: AsyncIterator[int]) -> None:
         """Run until every rank has ended, and pass `signals` on to them."""
@@ -124,9 +140,7 @@ class Job:
             return new_key()  # There is nowhere to keep one, and these ranks need none.
 
     async def _run_among_hosts(self, key: str) -> None:
-        async with open_hosts(
-            self._config, key, len(self._numbers), self._options, on_loopback=self._on_loopback
-        ) as hosts:
+        async with self._open_hosts(key) as hosts:
             async with trio.open_nursery() as witnessing:
                 stand = WitnessStand(hosts, self._end_voted_out, self._grace, self._savers)
                 hosts.on_rejoin = self._exit_log.lose_touch
@@ -142,12 +156,19 @@ class Job:
             self._exit_log.close()
             await self._conclude(hosts)
 
+    def _open_hosts(self, key: str) -> AbstractAsyncContextManager[Hosts]:
+        config, layout = self._config, self._layout
+        if (invitation := self._invitation) is None:
+            return open_hosts(config, key, layout, self._options, on_loopback=self._on_loopback)
+        return open_guest(attrs.evolve(invitation, config=attrs.evolve(config, key=key)), layout)
+
     async def _run_slots(self, hosts: Hosts, key: str, witness: str) -> None:
-        per_host = len(self._numbers)
-        variables = environments(self._config, per_host, hosts.address, key, hosts.store_port)
+        config, layout = self._config, self._layout
+        size = layout.size if self._invitation is None else config.size or 1
+        variables = environments(config, layout, size, hosts.address, key, hosts.store_port)
         async with trio.open_nursery() as relays:
             async with trio.open_nursery() as slots:
-                for number, environment in zip(self._numbers, variables, strict=True):
+                for number, environment in zip(layout.own_slots, variables, strict=True):
                     environment[VARIABLE] = witness
                     environment[RESPAWNS] = "1" if self._exit_log.restarts else ""
                     await slots.start(self._fill, number, environment, hosts, relays)
@@ -282,9 +303,12 @@ class Job:
             )
         if self._exit_log.has_failed:
             self._ending.set()
-        elif self.signal is None and exit.code != 0:
+        elif self.signal is None and exit.code != 0 and self._speaks_of(exit):
             sequel = _SEQUELS[exit.fate].format(remaining=self._exit_log.remaining)
             await self._say(f"{exit.name} {exit.how}. {sequel}")
+
+    def _speaks_of(self, exit: Exit) -> bool:
+        return not self._shares_console or exit.rank in self._layout.own_slots
 
     def _update_group(self) -> None:
         living = (rank.process for rank in self._ranks if rank.process.returncode is None)
@@ -297,7 +321,7 @@ class Job:
             self._send(number)
             if number == signal.SIGTSTP:
                 signal.raise_signal(signal.SIGSTOP)
-            if number in _ENDING_SIGNALS and self.signal is None:
+            if number in ENDING_SIGNALS and self.signal is None:
                 self.signal = number
                 self._ending.set()
                 self._following.cancel()
@@ -350,15 +374,17 @@ class Job:
 
     async def _conclude(self, hosts: Hosts) -> None:
         if self.signal is not None:
-            await self._say(f"the job was ended by {signal.Signals(self.signal).name}")
+            if not self._shares_console:
+                await self._say(f"the job was ended by {signal.Signals(self.signal).name}")
             self._patience.cancel()  # The other hosts may go on.
         elif cause := await hosts.agree_on(await self._first_cause(hosts)):
             ours = {rank.name: rank for rank in self._ranks}.get(cause.name)
             last_lines = ours.stderr.last_lines() if ours and cause.code > 0 else []
             text = f"{cause.name}, which {cause.how}"
             self.failure = Failure(cause.rank, cause.code, text, last_lines)
-            await self._say(f"the job failed, first on {text}")
-            await self._console.write(STDERR, f"[{cause.rank}] ".encode(), last_lines)
+            if self._speaks_of(cause):
+                await self._say(f"the job failed, first on {text}")
+                await self._console.write(STDERR, f"[{cause.rank}] ".encode(), last_lines)
 
     async def _first_cause(self, hosts: Hosts) -> Exit | None:
         if not self._exit_log.has_failed:
@@ -377,9 +403,13 @@ def _name(rank: str, replacement: bool) -> str:
     return f"the replacement of {rank}" if replacement else rank
 
 
+def python_command(script: str, args: Sequence[str], *, is_module: bool) -> list[str]:
+    return [sys.executable, "-m" if is_module else "--", script, *args]
+
+
 def signals_to_forward() -> list[signal.Signals]:
     """Under nohup, a hang-up is to be ignored."""
     ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [
-        each for each in _ENDING_SIGNALS + _OTHER_SIGNALS if not (ignored and each == signal.SIGHUP)
+        each for each in ENDING_SIGNALS + _OTHER_SIGNALS if not (ignored and each == signal.SIGHUP)
     ]

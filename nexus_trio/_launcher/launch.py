@@ -21,6 +21,7 @@ from .._config.settings import Config, resolve_config
 from .._errors import PeerFailed, RemoteError
 from .._ungrouped import ungrouped
 from .job import Job
+from .layout import Layout
 
 
 def launch(n: int, function: str, *args: Any, config: Config | None = None) -> list[Any]:
@@ -48,7 +49,7 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         search_path = [os.path.abspath(entry) for entry in sys.path]
         encode_value([search_path, function, settings, args]).tofile(Path(folder, "request"))
         command = [sys.executable, "-P", "-m", f"{__package__}.launched", folder]
-        job = Job(command, config, per_host=n, minimum=n, grace=None, prefix=True)
+        job = Job(command, config, Layout((n,)), minimum=n, grace=None, prefix=True)
         _run_in_thread(job)
         if (failure := job.failure) is not None:
             message = f"launch of {function} failed, first on {failure.text}"
@@ -60,7 +61,15 @@ def launch(n: int, function: str, *args: Any, config: Config | None = None) -> l
         return [_result(Path(folder, str(rank))) for rank in range(n)]
 
 
-_SETTINGS = ("encrypt", "topology", "timeout", "unreachable_timeout", "stall_timeout", "max_unread")
+_SETTINGS = (
+    "encrypt",
+    "monitor",
+    "topology",
+    "timeout",
+    "unreachable_timeout",
+    "stall_timeout",
+    "max_unread",
+)
 
 
 def _check_function(function: object) -> None:

@@ -7,5 +7,5 @@
     stacks      its threads and tasks
     curves      the history of a training run, in bounded memory
 
-It only reads the engine, so it answers while the event loop is blocked. `_operator` is the other end.
+It only reads the engine, so it answers while the event loop is blocked. `_operator` asks it.
 """

@@ -15,7 +15,7 @@ _LONGEST_NAME = 200
 
 
 class Curve:
-    """When it is full, each two points become their mean, and later ones stand for twice as many."""
+    """When it is full, each two points become their mean. Later ones stand for twice as many."""
 
     def __init__(self) -> None:
         self._points: list[Point] = []
@@ -29,12 +29,16 @@ class Curve:
             return
         self._points, self._sums = self.read(), (0, 0.0, 0.0, 0.0)
         if len(self._points) == MOST_POINTS:
-            self._points = list(map(_mean, self._points[::2], self._points[1::2]))
+            self._points = halved(self._points)
             self._stride *= 2
 
     def read(self) -> list[Point]:
         points, (count, *sums) = self._points, self._sums
         return [*points, Point(*(each / count for each in sums))] if count else points
+
+
+def halved(points: list[Point]) -> list[Point]:
+    return list(map(_mean, points[::2], points[1::2]))
 
 
 def _mean(a: Point, b: Point) -> Point:

@@ -46,7 +46,8 @@ def _read_wait(engine: Engine, wait: waiting.Wait) -> Wait:
 def read_calls(engine: Engine) -> list[PastCall]:
     """The latest is first. C does not see that a call equals one that Python has noted."""
     record = engine.activity.record
-    named = [(name_call(call), *rest) for call, *rest in (record.read() if record else ())]
+    entries = record.read() if record else ()
+    named = [(name_call(call), count, time) for call, count, time in entries]
     runs = (list(run) for _, run in groupby(named, lambda entry: entry[0]))
     return [
         PastCall(clip(run[0][0], _LONGEST_NAME), sum(each[1] for each in run), clock() - run[0][2])

@@ -110,7 +110,5 @@ async def _follow(
         if line := outcome(now):
             return line
         if trio.current_time() > speak_at and (verdict := judge(now).verdict):
-            say(
-                f"The request stands, even after Ctrl-C, and waits for the next step. {verdict.text}"
-            )
+            say(f"The request waits for the next step, even after Ctrl-C. {verdict.text}")
             speak_at = float("inf")

@@ -41,7 +41,7 @@ class RankStatus(msgspec.Struct):
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    kind: Literal["well", "starting", "slow", "waiting", "deadlock", "silent"]
+    kind: Literal["well", "starting", "slow", "waiting", "deadlock", "silent", "ended"]
     ranks: list[int]  # Those at fault.
     text: str
 
@@ -124,10 +124,10 @@ def _of_member(
         *(rank, me.host, me.pid),
         "blocked" if report.blocked else "waiting" if wait else "running",
         transports=sorted({link.transport for link in report.links.values()}),
-        call=wait and printable(wait.call),
+        call=printable(wait.call) if wait else None,
         seconds=wait.seconds if wait else last,
         waiting_for=sorted(ranks[x] for x in _awaited(wait, counts) if x in ranks) if wait else [],
-        where=report.where and name_frame(report.where),
+        where=printable(name_frame(report.where)) if report.where else None,
         last_calls=[msgspec.structs.replace(x, call=printable(x.call)) for x in report.calls],
         waiting_share=report.waiting,
         cpu_seconds=report.cpu_seconds,

@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 import trio
+from rich.console import Console
+from rich.table import Table
 
 from nexus_collectives import all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter
 from nexus_trio import Communicator, open_world, shared_zeros
@@ -62,30 +64,29 @@ async def run(
     as_json: bool,
 ) -> None:
     async with open_world() as comm:
-
-        def show(line: str) -> None:
-            if comm.rank == 0:
-                print(line, flush=True)
-
         ours = partial(prepare, comm, algorithm)
         allocate: Allocate = partial(shared_zeros, comm) if shared else np.empty
         arrays = f"shared {dtype}" if shared else dtype
         transports = ", ".join(sorted({peer.transport for peer in comm.stats().values()}))
         for name in collectives:
-            if not as_json:
-                show(f"{name} of {arrays} on {comm.size} ranks over {transports or 'no transport'}")
-                show(f"{'size':>10} {'latency, µs':>14} {'bus bandwidth, GB/s':>21}  result")
+            table = Table(box=None, pad_edge=False)
+            for header in ("size", "latency, µs", "bus bandwidth, GB/s", "result"):
+                table.add_column(header, justify="right")
             for _, nbytes in cases([name], sizes):
                 latency = await time_collective(
                     ours, name, comm.rank, comm.size, nbytes, named_dtype(dtype), seconds, allocate
                 )
                 bandwidth = bus_bandwidth(name, nbytes, comm.size, latency)
-                if as_json:
+                result = "none" if name == "barrier" else "correct"
+                figures = f"{latency * 1e6:,.1f}", f"{bandwidth / 1e9:.3f}"
+                table.add_row(format_size(nbytes), *figures, result)
+                if as_json and comm.rank == 0:
                     row = {"collective": name, "bytes": nbytes, "seconds": latency}
-                    show(json.dumps(row | {"bus_bandwidth": bandwidth}))
-                else:
-                    size, result = format_size(nbytes), "none" if name == "barrier" else "correct"
-                    show(f"{size:>10} {latency * 1e6:14,.1f} {bandwidth / 1e9:21.3f}  {result}")
+                    print(json.dumps(row | {"bus_bandwidth": bandwidth}), flush=True)
+            if not as_json and comm.rank == 0:
+                way = transports or "no transport"
+                print(f"{name} of {arrays} on {comm.size} ranks over {way}")
+                Console().print(table)
 
 
 if __name__ == "__main__":

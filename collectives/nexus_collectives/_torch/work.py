@@ -142,7 +142,7 @@ class Work(dist.Work):  # type: ignore[misc]
             pass  # A signal that comes just before a lock blocks is seen only when that returns.
 
     def _give_up(self) -> None:
-        """A signal's handler has raised. If the script goes on, its tensor must be its own again."""
+        """A signal's handler has raised. The script may go on, and use its tensor again."""
         self.channel.world.withdraw(self, NexusError(f"{self.name} was interrupted"))
         while not self._ends_within(1.0):
             pass

@@ -303,7 +303,9 @@ class Iterations:
 
 def _reaches(roots: Any, numbers: range) -> bool:
     """Whether the graph behind `roots` has a node with one of these sequence numbers."""
-    nodes = [getattr(each, "grad_fn", None) for _, each in leaves(roots)] if numbers else []
+    nodes: list[Any] = (
+        [getattr(each, "grad_fn", None) for _, each in leaves(roots)] if numbers else []
+    )
     seen = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:

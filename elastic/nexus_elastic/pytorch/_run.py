@@ -129,15 +129,21 @@ class Run:
         """It changes when a rank below it is lost. Before `prepare` it is the launcher's."""
         if self._opened is not None and self._opened.worker is not None:
             return self._opened.worker.comm.rank
-        rank = (self._config or Config()).rank
-        return int(os.environ.get("RANK", 0)) if rank is None else rank
+        return self._launchers_place()[0]
 
     @property
     def size(self) -> int:
         """The number of ranks. Before `prepare` it is the launcher's."""
         if self._opened is not None and self._opened.worker is not None:
             return self._opened.worker.comm.size
-        return (self._config or Config()).size or 1
+        return self._launchers_place()[1]
+
+    def _launchers_place(self) -> tuple[int, int]:
+        """A joiner has no rank in its settings, but our launcher gives it torchrun's variables."""
+        config = self._config or Config()
+        if config.rank is not None:
+            return config.rank, config.size or 1
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", config.size or 1))
 
     @property
     def global_batch(self) -> int:

@@ -62,8 +62,8 @@ def agree_on_rates(
             raise TrainingError(
                 f"the learning rate is {list(rates)} on {name_rank(comm, working[0])}, but "
                 f"{list(other)} on {name_rank(comm, rank)}. All ranks need one schedule: pass it "
-                "as `scheduler`, or set the rate in `on_update`. If it follows a metric, that must be "
-                "the same on all ranks."
+                "as `scheduler`, or set the rate in `on_update`. If it follows a metric, that must "
+                "be the same on all ranks."
             )
     if reports[comm.rank].rates != rates and len(reports[comm.rank].rates) == len(rates):
         run.optimizer.set_rates(rates)

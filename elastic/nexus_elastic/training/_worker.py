@@ -55,7 +55,7 @@ class Worker:
         signals.on_save = self.request_save
         monitor = world._node.monitor
         monitor.trainer = reporter.outlook
-        monitor.commands.update(drain=signals.ask_for_drain, stop=self.request_stop)
+        monitor.commands |= {"drain": signals.ask_for_drain, "stop": self.request_stop}
         if run.options.save_path is not None:
             monitor.commands["save"] = self.request_save
         if run.options.on_update is not None:

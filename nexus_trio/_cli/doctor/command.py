@@ -2,13 +2,18 @@
 
 import math
 import platform
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 import attrs
 import click
 import trio
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
 
 from ..._compiled import native
 from ..._config.installed import (
@@ -17,9 +22,13 @@ from ..._config.installed import (
     name_provider,
     transport_name,
 )
-from ..._config.settings import Config, setting_sources
+from ..._config.settings import PREFIX, Config, setting_sources, variable
 from ..._errors import ConfigError
+from ..._launcher.remote.hostfile import read_hostfile
+from ..._launcher.remote.messages import Task
 from ..._security.key import cluster_key
+from ..remote import hostfile_options, run_on_hosts, shared_settings
+from ..tables import show
 from .probe import Finding, probe
 
 _PROBES_AT_ONCE = 4
@@ -32,12 +41,28 @@ _PROBES_AT_ONCE = 4
     type=click.FloatRange(min=0, min_open=True),
     default=30.0,
     show_default=True,
-    help="The longest that one transport's self-test may take.",
+    help="The longest that one transport's self-test, or a wait for a host, may take.",
 )
-def doctor(transports: str | None, seconds: float) -> None:
-    """Show the settings, and try each transport on loopback."""
+@hostfile_options
+def doctor(
+    transports: str | None,
+    seconds: float,
+    hostfile: Path | None,
+    ssh: str | None,
+    python: str | None,
+) -> None:
+    """Show the settings, and try each transport on loopback. Or try some hosts and their links."""
     if math.isnan(seconds):
         raise click.BadParameter("nan is not a time", param_hint="--seconds")
+    if hostfile is not None:
+        hosts = [attrs.evolve(each, slots=1) for each in read_hostfile(hostfile)]
+        own = {"TIMEOUT": str(seconds), "TOPOLOGY": "full_mesh", "TRANSPORTS": transports}
+        own["MONITOR"] = None if Config().monitor else "1"
+        settings = shared_settings() | {PREFIX + name: x for name, x in own.items() if x}
+        task = Task(f"{__package__}.links", is_module=True, environment=settings, prefix=False)
+        sys.exit(run_on_hosts(hosts, task, ssh, python, variable("rendezvous")))
+    if ssh or python:
+        raise click.UsageError("--ssh and --python need --hostfile")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("nexus-trio", "trio", "numpy"))
     click.echo(f"{libraries}, Python {platform.python_version()}, {platform.platform()}")
     if native is None:
@@ -121,8 +146,7 @@ def _show(config: Config, name: str) -> str:
 
 
 def _print_table(title: str, rows: Sequence[tuple[str, str, str]]) -> None:
-    """Lines are not wrapped, so that they can be searched and pasted."""
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    click.secho(f"\n{title}", bold=True)
-    for name, value, note in rows:
-        click.echo(f"  {name:{first}}  {value:{second}}  {note}")
+    table = Table.grid(Column(), Column(overflow="fold"), Column(overflow="fold"), padding=(0, 2))
+    for row in rows:
+        table.add_row(*row)
+    show(Text(f"\n{title}", "bold"), Padding.indent(table, 2))

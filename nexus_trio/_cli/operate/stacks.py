@@ -57,7 +57,7 @@ async def _show(observer: Observer, whole: bool) -> None:
 def _merged(found: dict[int, Stacks]) -> list[Text]:
     """The rarest come last, where a terminal shows them: the odd one out is what one looks for."""
     owners: dict[tuple[str, tuple[Frame, ...]], Counter[int]] = defaultdict(Counter)
-    names = {}
+    names: dict[object, str] = {}
     for rank, answer in sorted(found.items()):
         for stack in answer.stacks:
             owners[key := (stack.kind, stack.frames)][rank] += stack.count

@@ -17,7 +17,7 @@ from ..._operator.observer import NoJob, Observer, SeveralJobs
 from ..._operator.status import RankStatus, Status
 from ..._operator.verdict import judge
 from ..._operator.words import duration, ranges
-from ..tables import new_table, open_console
+from ..tables import new_table, open_console, show
 from .target import EPILOG, with_observer
 
 _INTERVAL = 1.0  # Seconds.
@@ -36,27 +36,23 @@ def status(observer: Observer, watch: bool, as_json: bool) -> None:
 
 
 async def _show(observer: Observer, watch: bool, as_json: bool) -> None:
-    console = open_console()
-
-    def show(now: Status) -> None:
-        click.echo(msgspec.json.encode(now)) if as_json else console.print(_render(now))
+    def print_status(now: Status) -> None:
+        click.echo(msgspec.json.encode(now)) if as_json else show(_render(now))
 
     try:
         now = judge(await observer.survey())
     except SeveralJobs as several:
         jobs = list(map(judge, several.jobs))
-        click.echo(msgspec.json.encode({"jobs": jobs})) if as_json else console.print(_list(jobs))
+        click.echo(msgspec.json.encode({"jobs": jobs})) if as_json else show(_list(jobs))
         return
-    if not watch:
-        show(now)
-    elif as_json or not console.is_terminal:
-        show(now)
-        while later := await _next(observer):
-            show(later)
-    else:
+    if watch and not as_json and (console := open_console()).is_terminal:
         with Live(_render(now, is_live=True), console=console, auto_refresh=False) as live:
             while later := await _next(observer):
                 live.update(_render(later, is_live=True), refresh=True)
+        return
+    print_status(now)
+    while watch and (later := await _next(observer)):
+        print_status(later)
 
 
 async def _next(observer: Observer) -> Status | None:
@@ -99,7 +95,7 @@ def _heading(status: Status) -> Iterator[RenderableType]:
     world = "an elastic" if status.is_elastic else "a fixed"
     yield Text.assemble(
         (f"Job {status.id}{name}, {status.script}", "bold"),
-        f": {world} world of {len(status.ranks)} on {hosts} host(s), for {duration(status.seconds)}",
+        f": {world} world of {len(status.ranks)} on {hosts} host(s), up {duration(status.seconds)}",
     )
     if status.address and status.is_elastic:
         yield f"Add workers: nexus-trio run --join {status.address} -n 1 {status.script}"

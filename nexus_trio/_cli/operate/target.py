@@ -11,8 +11,8 @@ from ..._operator.observer import PATIENCE, Observer
 from ..options import Time
 
 EPILOG = (
-    "ADDRESS is the job's rendezvous, an address that `status` shows, or the id or name of a job on "
-    "this host. Without one, it is this user's only job on this host."
+    "ADDRESS is the job's rendezvous, an address that `status` shows, or the id or name of a job "
+    "on this host. Without one, it is this user's only job on this host."
 )
 
 address_argument = click.argument("address", required=False)

@@ -17,6 +17,7 @@ from nexus_trio import Config, open_world, run_local
 from nexus_trio._engine.failure.watchdog import WARN_AFTER
 from nexus_trio._launcher.exits import Exit
 from nexus_trio._launcher.hosts import open_hosts
+from nexus_trio._launcher.layout import Layout
 from nexus_trio._startup import client
 from support import KEY, wait_until
 from support.processes import finish, is_running
@@ -152,7 +153,9 @@ async def test_launchers_warn_of_nothing_while_a_long_job_runs(free_address, moc
 
         config = Config(size=2, rank=host, rendezvous=free_address)
         async with (
-            open_hosts(config, KEY, 1, "", on_loopback=False) as hosts,
+            open_hosts(
+                config, KEY, Layout((1,) * config.size, config.rank), "", on_loopback=False
+            ) as hosts,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(hosts.follow, note, None)

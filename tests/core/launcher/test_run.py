@@ -271,7 +271,7 @@ def test_suspending_the_launcher_suspends_the_ranks(processes):
 
 def test_a_death_that_the_job_has_survived_is_not_named_as_its_cause():
     log = ExitLog(3, 1, 0)
-    for rank, code, time in [(0, -9, 0), (2, 1, 60), (1, 1, 60.1)]:
-        log.record(Exit(rank, f"rank {rank}", "", code), time)
+    for rank, code, when in [(0, -9, 0), (2, 1, 60), (1, 1, 60.1)]:
+        log.record(Exit(rank, f"rank {rank}", "", code), when)
     assert log.has_failed and log.first_cause({}).rank == 2
     assert log.first_cause({2: 0}).rank == 0  # Unless a rank says so.

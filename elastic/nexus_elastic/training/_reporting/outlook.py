@@ -36,7 +36,7 @@ class Outlook:
         self._recent.append(_Recent(timestamp(), update.step, update.samples, update.ranks[rank]))
 
     def note_checkpoint(self, began: float, path: Path | None, error: str | None) -> None:
-        self._checkpoint = began, path and str(path.absolute()), error
+        self._checkpoint = began, str(path.absolute()) if path else None, error
 
     def training(self) -> Training:
         run, progress, recent = self._run, self._run.progress, self._recent.copy()
