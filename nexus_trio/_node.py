@@ -289,10 +289,15 @@ class Node:
         engine = self._engine
         if (peer := engine.peers.by_id.get(member.id)) is not None:
             with trio.move_on_after(_LAST_FRAMES):
-                await engine.wait(lambda: peer.failed or peer.driver.ended.is_set(), None)
+                await engine.wait(lambda: peer.failed or _has_said_all(peer), None)
         if member.id in engine.roster and not engine.lifecycle.close_notice:
             name = name_member(member) if peer is None else peer.name
             self._driver.on_loss(member.id, lifeline.killed(member.id, name), hearsay=False)
+
+
+def _has_said_all(peer: Peer) -> bool:
+    """Its link may hold last frames, and its lifeline the reason for its end."""
+    return peer.driver.ended.is_set() and not peer.liveness.awaits_verdict
 
 
 class _ElasticWorld(Generic[T]):

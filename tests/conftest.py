@@ -13,6 +13,7 @@ from hypothesis.internal.conjecture import providers
 
 from support import forking
 from support.hosts import Hosts, why_unavailable
+from support.operating import Operator
 from support.processes import Processes
 from support.quic_libraries import LIBRARIES, VARIABLE
 from support.transports import TRANSPORTS, config_for, scan_for_plugins_once
@@ -98,6 +99,11 @@ def hosts(processes):
     hosts = Hosts(processes)
     yield hosts
     hosts.close()
+
+
+@pytest.fixture
+def operator(processes, monkeypatch):
+    return Operator(processes, monkeypatch)
 
 
 @pytest.fixture

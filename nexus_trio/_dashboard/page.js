@@ -3,6 +3,7 @@
 "use strict";
 
 const FEW_RANKS = 12; // With more, the table shows the notable ones under a map of all.
+const MOST_COLUMNS = 4; // Of charts.
 const CURVES = { loss: "Loss", samples: "Samples a second" };
 const MORE_CURVES = { lr: "Learning rate", grad_norm: "Gradient norm" };
 const TIMES = ["loading", "computing", "waiting"];
@@ -33,6 +34,8 @@ function short(number) {
   const rounded = Number(number.toPrecision(4));
   return rounded && Math.abs(rounded) < 1e-3 ? rounded.toExponential(2) : String(rounded);
 }
+
+const rate = (number) => (number >= 100 ? whole(number) : number.toPrecision(3));
 
 function duration(seconds) {
   if (seconds < 59.5) return `${seconds.toFixed(seconds < 9.95 ? 1 : 0)} s`;
@@ -97,7 +100,7 @@ function drawTiles({ status, history, is_live }) {
         note(`epoch ${epoch + 1}${epochs ? ` of ${epochs}` : ""}`),
       ),
       tile("Loss", orBlank(loss, short) || "–", note(saved ? `saved near step ${whole(saved.step)}` : "")),
-      tile("Samples a second", orBlank(throughput, short) || "–", note(`${whole(samples)} so far`)),
+      tile("Samples a second", orBlank(throughput, rate) || "–", note(`${whole(samples)} so far`)),
     );
   }
   tiles.push(tile("Ranks", whole(status.ranks.length), note(`${count("loss")} gone, ${count("join")} joined`)));
@@ -126,7 +129,7 @@ const OPTIONS = { displayModeBar: false, responsive: true };
 
 /** The curve of samples is cumulative. A few points together smooth out the jitter of single steps. */
 function rates(points) {
-  const stride = Math.ceil(points.length / 100);
+  const stride = Math.ceil(points.length / 40);
   const kept = points.filter((_, place) => place % stride === 0);
   return kept.slice(1).flatMap(([time, step, samples], place) => {
     const [before, , earlier] = kept[place];
@@ -145,7 +148,7 @@ function drawChart(key, title, points, marks) {
   const saves = marks.filter((mark) => mark.kind === "checkpoint");
   const changes = marks.filter((mark) => mark.kind === "loss" || mark.kind === "join");
   const isSteep = key !== "samples" && Math.min(...values) > 0 && Math.max(...values) > 30 * Math.min(...values);
-  card.querySelector(".last").textContent = short(values.at(-1));
+  card.querySelector(".last").textContent = (key === "samples" ? rate : short)(values.at(-1));
   const curve = {
     x: points.map((point) => date(point[0])),
     y: values,
@@ -187,7 +190,8 @@ function drawCharts({ history: { curves, scalars, marks } }) {
     ...known(MORE_CURVES).filter(([, , points]) => points.some((each) => Math.abs(each[2] / points[0][2] - 1) > 1e-9)),
   ].filter(([, , points]) => points.length);
   const keys = wanted.map(([key]) => key);
-  byId("charts").hidden = !keys.length;
+  const cards = keys.length + 1; // With that of the events.
+  byId("history").style.setProperty("--columns", Math.ceil(cards / Math.ceil(cards / MOST_COLUMNS)));
   if (JSON.stringify(keys) !== JSON.stringify([...plots.keys()])) { // The others' widths change too.
     for (const card of plots.values()) Plotly.purge(card.querySelector(".plot"));
     plots.clear();
@@ -223,7 +227,7 @@ function drawRanks({ status: { ranks, verdict, training }, cpu, is_live }) {
     is_live && ["State", "", (rank) => element("span", `dot ${rank.state}`, nameState(rank))],
     is_live && ["", "doing muted", (rank) => titled(element("span", "", doing(rank)), doing(rank))],
     ["Time", is_live ? "" : "doing", (rank) => bar(sharesOf(rank))],
-    training && ["Samples/s", "number", (rank) => orBlank(rank.pace?.speed, short)],
+    training && ["Samples/s", "number", (rank) => orBlank(rank.pace?.speed, rate)],
     is_live && ["CPU", "number", (rank) => orBlank(cpu[rank.rank], percent)],
     is_live && ["Memory", "number", (rank) => orBlank(rank.memory, bytes)],
   ].filter(Boolean);
@@ -249,7 +253,7 @@ function cell(rank, culprits) {
   return titled(made, `rank ${rank.rank} on ${rank.host}: ${nameState(rank)} ${doing(rank)}`);
 }
 
-// The side
+// Traffic and events
 
 function drawTraffic({ traffic }) {
   byId("traffic-card").hidden = traffic.length < 2;
@@ -273,14 +277,16 @@ function drawTraffic({ traffic }) {
     yaxis: { ...ticks, ticks: "", title: { text: "from", standoff: 4 }, autorange: "reversed", showgrid: false },
   };
   byId("traffic-total").textContent = `${bytes(total)}/s`;
-  Plotly.react(byId("traffic"), [heatmap], layout(axes), OPTIONS);
+  const height = Math.min(380, 90 + 18 * traffic.length); // About that of the table beside it.
+  byId("traffic").style.height = `${height}px`;
+  Plotly.react(byId("traffic"), [heatmap], layout({ ...axes, height }), OPTIONS);
 }
 
 function drawEvents({ history: { marks } }) {
   const saves = marks.filter((mark) => mark.kind === "checkpoint").slice(-3); // Or they would bury the rest.
   const shown = marks.filter((mark) => mark.kind !== "checkpoint" || saves.includes(mark));
   const line = (mark) => {
-    const text = mark.kind === "checkpoint" ? `saved ${mark.text.split("/").at(-1)}` : mark.text;
+    const text = mark.kind === "checkpoint" ? `saved near step ${whole(mark.step)}` : mark.text;
     return element("li", "", element("span", "muted", clock(mark.time)), titled(element("span", `dot ${mark.kind}`, text), mark.text));
   };
   byId("events-card").hidden = !shown.length;

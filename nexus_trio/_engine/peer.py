@@ -35,6 +35,7 @@ class Liveness:
 
     silence: float = 0.0  # Seconds for which this rank has listened and heard no frame.
     vouched: bool = True  # Its engine knows of our lifeline, and would leave a notice on it.
+    awaits_verdict: bool = False  # It has a lifeline, whose end has not been judged yet.
     doing: str = ""  # According to its last heartbeat.
 
 

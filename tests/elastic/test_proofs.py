@@ -237,3 +237,28 @@ def test_a_launcher_proves_an_exit_to_the_other_host(hosts, processes, ending):
     survivor = finish(launchers[1])
     assert (survivor.returncode, json.loads(survivor.stdout)) == (0, [2, 1]), survivor.stderr
     assert "unread" not in survivor.stderr + finish(launchers[0]).stderr
+
+
+@pytest.mark.parametrize("transports", ["shm", "tcp"])
+def test_the_launchers_proof_does_not_hide_why_a_member_has_ended(processes, transports):
+    """Rank 0 is busy until both the proof and the member's own last word are waiting for it."""
+
+    async def main():
+        import psutil
+
+        from nexus_elastic import open_elastic_world
+
+        async with open_elastic_world() as world:
+            await world.step(barrier)  # noqa: F821
+            while world.comm.size > 1:
+                if world.comm.rank == world.comm.size - 1:
+                    raise KeyError("its own reason")
+                doomed = world.comm.members[-1].pid
+                while world.comm.rank == 0 and psutil.pid_exists(doomed):
+                    time.sleep(0.05)  # noqa: F821
+                await world.step(barrier)  # noqa: F821
+
+    job = processes.job(4, main, options=["--min=1", f"--transports={transports}"])
+    said = [line for line in job.stderr.splitlines() if line.startswith("[0]")]
+    assert sum("raised an exception" in line for line in said) == 3, job.stderr
+    assert not any("killed" in line for line in said)

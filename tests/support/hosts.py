@@ -142,9 +142,8 @@ class Hosts:
     def start_world(self, places, function, *args, **settings):
         """Start rank i on `places[i]`. They meet at `PORT` of the first."""
         settings = {"rendezvous": f"{places[0].address}:{PORT}", "size": len(places)} | settings
-        return [
-            host.start(function, *args, rank=rank, **settings) for rank, host in enumerate(places)
-        ]
+        script = self._processes.script(function, *args)
+        return [host.python(script, rank=rank, **settings) for rank, host in enumerate(places)]
 
     def partition(self, some, others):
         """Drop all that passes between two groups of hosts, until `repair`."""

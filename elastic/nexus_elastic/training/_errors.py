@@ -34,3 +34,7 @@ class Preempted(SystemExit):
         super().__init__(128 + number)
         self.signal = signal.Signals(number)
         self.state = state
+        self._reason = f"it was sent {self.signal.name}"
+
+    def __str__(self) -> str:
+        return self._reason

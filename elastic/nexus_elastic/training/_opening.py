@@ -165,9 +165,9 @@ async def open_training(
             yield worker
         if signals.ending is not None:
             await saver.save_alone()
-            raise _preempted(training, signals.ending)
+            raise _preempted(training, signals)
     if signals.ending is not None:  # It has come while this rank was leaving.
-        raise _preempted(training, signals.ending)
+        raise _preempted(training, signals)
 
 
 @contextmanager
@@ -181,9 +181,13 @@ def _well_if_drained(signals: Signals) -> Iterator[None]:
         raise
 
 
-def _preempted(run: Run, signal: int) -> Preempted:
+def _preempted(run: Run, signals: Signals) -> Preempted:
+    assert signals.ending is not None
     run.drop_local_work()
-    return Preempted(signal, run.result())
+    ending = Preempted(signals.ending, run.result())
+    if signals.is_drained:
+        ending._reason = "an operator has drained it"
+    return ending
 
 
 @asynccontextmanager

@@ -1,6 +1,6 @@
 """``nexus-trio status``."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import click
@@ -148,11 +148,14 @@ def _last_calls(ranks: list[RankStatus]) -> Iterator[RenderableType]:
     groups = groupby(sorted(filter(names, ranks), key=names), names)
     for alike in sorted((list(each) for _, each in groups), key=lambda each: each[0].rank):
         label = ranges(each.rank for each in alike)
-        for call in alike[0].last_calls[:_CALLS_SHOWN]:
-            table.add_row(label, _name_run(call), duration(call.seconds_ago))
+        for calls in zip(*(each.last_calls[:_CALLS_SHOWN] for each in alike), strict=True):
+            table.add_row(label, _name_run(calls), duration(min(x.seconds_ago for x in calls)))
             label = ""
     yield table if table.rows else "No rank has made a call."
 
 
-def _name_run(call: PastCall) -> str:
-    return call.call if call.count == 1 else f"{call.call}, {call.count:,} times"
+def _name_run(calls: Sequence[PastCall]) -> str:
+    """One call, as each of several ranks has repeated it."""
+    least, most = min(each.count for each in calls), max(each.count for each in calls)
+    times = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    return calls[0].call if most == 1 else f"{calls[0].call}, {times} times"

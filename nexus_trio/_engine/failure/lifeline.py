@@ -111,6 +111,7 @@ async def _judge(
     engine: Membership, peer: Peer, connection: Connection, judged: trio.Event
 ) -> None:
     ending: CloseNotice | Exception | None = None
+    peer.liveness.awaits_verdict = True
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_cancel_after_link, peer, nursery.cancel_scope)
         ending = await _read_to_end(connection.lifeline)
@@ -120,6 +121,7 @@ async def _judge(
         await peer.driver.ended.wait()
     while peer.driver.step():
         pass
+    peer.liveness.awaits_verdict = False
     if ending == CloseNotice():
         engine.all_have_left(peer)
     else:
