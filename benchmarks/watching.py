@@ -1,7 +1,7 @@
 """What the monitor costs: the record of calls, and a dashboard that watches training.
 
-The record: two ranks open worlds with and without a monitor in turn, and time an 8-byte all-reduce
-in each. The dashboard: one job trains throughout, while the dashboard's process is stopped and
+The record: two ranks open a world with a monitor and one without, and time an 8-byte all-reduce on
+each in turn. The dashboard: one job trains throughout, while the dashboard's process is stopped and
 continued in turn. While it runs, its view and its metrics are fetched once a second.
 
 Run it with nothing else running.
@@ -31,7 +31,7 @@ from nexus_elastic import training
 from nexus_trio import Config, open_world
 
 COMMAND = [sys.executable, "-m", "nexus_trio"]
-CALLS, BATCHES = 20_000, 5
+CALLS, BATCHES = 5_000, 9
 WINDOW = 2  # Seconds, and so many of the dashboard's rounds.
 
 
@@ -39,19 +39,22 @@ WINDOW = 2  # Seconds, and so many of the dashboard's rounds.
 
 
 async def time_calls(rounds: int) -> None:
-    x, times = np.zeros(2, np.float32), {True: [], False: []}
-    for is_on in [True, False, False, True] * rounds:
-        async with open_world(Config(monitor=is_on)) as comm:
-            batches = []
-            for _ in range(BATCHES):
+    """Where a world's memory lies changes its speed. So there are many, two at a time."""
+    x, times = np.zeros(2, np.float32), ([], [])
+    for order in [(False, True), (True, False)] * 5 * rounds:
+        batches = [], []
+        first, second = (open_world(Config(monitor=is_on)) for is_on in order)
+        async with first as one, second as other:
+            for is_on, comm in [*zip(order, (one, other), strict=True)] * BATCHES:
                 await barrier(comm)
                 began = time.perf_counter()
                 for _ in range(CALLS):
                     await all_reduce(comm, x)
-                batches.append(await all_reduce(comm, time.perf_counter() - began, "max"))
-        times[is_on].append(statistics.median(batches) / CALLS)
-    if comm.rank == 0:
-        print(json.dumps([times[False], times[True]]))
+                batches[is_on].append(await all_reduce(comm, time.perf_counter() - began, "max"))
+        for samples, seconds in zip(times, batches, strict=True):
+            samples.append(statistics.median(seconds) / CALLS)
+    if one.rank == 0:
+        print(json.dumps(times))
 
 
 async def train_until_stopped() -> None:

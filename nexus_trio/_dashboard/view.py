@@ -8,7 +8,8 @@ import trio
 
 from .._monitor.curves import MOST_MARKS, MOST_POINTS, halved
 from .._monitor.messages import History, Mark, Point
-from .._operator.observer import Answers, NoJob, Observer
+from .._operator.answers import Answers, NoJob
+from .._operator.observer import Observer
 from .._operator.status import RankStatus, Status, Verdict
 from .._operator.verdict import judge
 

@@ -9,7 +9,8 @@ import trio
 from .._communicator import Communicator
 from .._config.settings import Config
 from .._errors import ConfigError
-from .._operator.observer import NoJob, Observer
+from .._operator.answers import NoJob
+from .._operator.observer import Observer
 from .._world import open_world
 from .exits import Standing
 from .hosts import Hosts
@@ -40,7 +41,7 @@ async def find_job(address: str, config: Config) -> Invitation:
     async def try_way(way: str) -> None:
         """The address by which the members know their rendezvous may mean nothing here."""
         with suppress(NoJob):
-            located = await observer.locate(way)
+            located = await observer.caller.locate(way)
             if any(each.origin == senior.me.origin for each in located.infos):
                 ways[way] = located.is_launcher
 

@@ -9,7 +9,8 @@ from .._member import name_rank
 from .._monitor.messages import Command, CommandName
 from .._printable import printable
 from .._startup.messages import Heard, RankInfo
-from .observer import Answers, NoJob, Observer, Silence
+from .answers import Answers, NoJob, Silence
+from .observer import Observer
 from .verdict import judge
 
 _POLL = 0.2  # Seconds.
@@ -81,7 +82,7 @@ async def _ready_for(observer: Observer, name: CommandName) -> Answers:
 
 
 async def _tell(observer: Observer, member: RankInfo, name: CommandName) -> Silence | None:
-    answer = await observer.ask(member, Command(name), Heard)
+    answer = await observer.caller.ask(member, Command(name), Heard)
     return answer if isinstance(answer, Silence) else None
 
 

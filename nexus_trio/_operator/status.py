@@ -7,7 +7,7 @@ import msgspec
 from .._monitor.messages import Pace, PastCall, Report, Training, Wait
 from .._printable import printable
 from .._startup.messages import MONITOR, RankInfo
-from .observer import Answers
+from .answers import Answers
 from .words import name_frame
 
 State = Literal[

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 
 from .._member import name_rank
-from .observer import Answers
+from .answers import Answers
 from .status import RankStatus, Status, Verdict, combine
 from .words import duration, name_group
 

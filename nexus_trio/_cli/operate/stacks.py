@@ -8,7 +8,8 @@ from rich.text import Text
 
 from ..._member import name_rank
 from ..._monitor.messages import AskStacks, Frame, Stacks
-from ..._operator.observer import Observer, Silence
+from ..._operator.answers import Silence
+from ..._operator.observer import Observer
 from ..._operator.status import combine
 from ..._operator.words import name_group
 from ..._printable import printable
@@ -32,7 +33,7 @@ async def _show(observer: Observer, whole: bool) -> None:
     notes = {each.rank: each.detail for each in ranks if not each.answers}
 
     async def ask(rank: int, member: RankInfo) -> None:
-        answer = await observer.ask(member, AskStacks(whole), Stacks)
+        answer = await observer.caller.ask(member, AskStacks(whole), Stacks)
         if isinstance(answer, Silence):
             notes[rank] = answer.text
             return

@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..._monitor.messages import PastCall, Training
-from ..._operator.observer import NoJob, Observer, SeveralJobs
+from ..._operator.answers import NoJob, SeveralJobs
+from ..._operator.observer import Observer
 from ..._operator.status import RankStatus, Status
 from ..._operator.verdict import judge
 from ..._operator.words import duration, ranges

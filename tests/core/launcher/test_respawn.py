@@ -205,9 +205,9 @@ def test_nothing_is_replaced_where_there_is_nobody_to_join(stage):
 
 def test_a_death_that_was_made_good_is_not_the_cause_of_a_later_failure():
     exit_log = ExitLog(3, 3, 0)
-    exit_log.record(Exit(0, "long ago", "", -9, "replaced"))
-    exit_log.record(Exit(1, "the culprit", "", 1, "replaced"))
+    exit_log.record(Exit(0, "long ago", "", -9, "replaced"), 0)
+    exit_log.record(Exit(1, "the culprit", "", 1, "replaced"), 0)
     assert not exit_log.has_failed
-    exit_log.record(Exit(2, "the witness", "", 1, "failed"))
+    exit_log.record(Exit(2, "the witness", "", 1, "failed"), 0)
     assert (exit_log.has_failed, exit_log.first_cause({}).name) == (True, "the witness")
     assert exit_log.first_cause({2: 1, 1: 1}).name == "the culprit"

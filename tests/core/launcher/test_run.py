@@ -194,7 +194,7 @@ def test_killing_every_rank_leaves_no_file_segment_or_socket(processes):
     pids = [int(job.stdout.readline().split()[1]) for _ in range(3)]
     sockets = [each for pid in pids for each in psutil.Process(pid).net_connections("unix")]
     names = {each.laddr for each in sockets} & names_in_use()
-    assert len(names) == 3
+    assert len(names) == 6  # Of the links and the monitors.
     for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none can clean up after another.
         for pid in pids:
             os.kill(pid, number)

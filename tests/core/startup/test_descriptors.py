@@ -127,7 +127,7 @@ def test_a_rendezvous_that_cannot_seat_every_rank_tells_those_that_it_has_seated
 
 @pytest.mark.parametrize("short", ["the joiner", "a member"])
 def test_a_join_fails_at_once_if_either_end_runs_out(start, short):
-    founder = start(0, 1, 9 if short == "a member" else None, elastic=True)
+    founder = start(0, 1, 10 if short == "a member" else None, elastic=True)
     assert founder.stdout.readline() == "member\n"
     joiner = start(None, None, 6 if short == "the joiner" else None, elastic=True)
     who = "a joiner" if short == "the joiner" else "rank 0"
@@ -160,7 +160,7 @@ def test_strangers_at_every_listener_take_few_descriptors_and_keep_no_joiner_out
         (socket.AF_UNIX, "\0" + e.laddr[1:]) for e in process.net_connections("unix") if e.laddr
     ]
     (udp,) = process.net_connections("udp")
-    assert len(streams) == 4  # The rendezvous, tcp, shm and local lifelines.
+    assert len(streams) == 5  # The rendezvous, tcp, shm, local lifelines and the monitor.
     with ExitStack() as strangers:
         for family, address in streams * 100:
             strangers.enter_context(socket.socket(family)).connect(address)

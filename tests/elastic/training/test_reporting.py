@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 
 import numpy as np
 import pytest
@@ -79,7 +80,8 @@ def test_the_bar_is_drawn_only_on_a_terminal(processes, terminal):
         text = b""
         while not text.endswith(b"the end"):
             text += screen.read(4096)
-    assert (b"epoch 2/2 [####################] 100%" in text) == terminal
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", text.decode())
+    assert (f"epoch 2/2 {'━' * 20} 100%" in plain) == terminal
 
 
 async def test_an_update_has_the_groups_figures_and_each_ranks_times(sim, tmp_path):

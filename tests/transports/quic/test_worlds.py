@@ -330,7 +330,7 @@ def test_a_job_runs_on_quic_alone_with_its_rendezvous(processes, host):
 
         def refuse_tcp(event, args):
             if event in ("socket.bind", "socket.connect"):
-                assert args[0].type != socket.SOCK_STREAM, args
+                assert args[0].type != socket.SOCK_STREAM or args[0].family == socket.AF_UNIX, args
 
         sys.addaudithook(refuse_tcp)
         async with open_world() as comm:
