@@ -1,26 +1,31 @@
 """What the monitor costs: the record of calls, and a dashboard that watches training.
 
 The record: two ranks open a world with a monitor and one without, and time an 8-byte all-reduce on
-each in turn. The dashboard: one job trains throughout, while the dashboard's process is stopped and
-continued in turn. While it runs, its view and its metrics are fetched once a second.
+each in turn.
+
+The dashboard: once a second it asks the ranks, and its view and its metrics are fetched. A step's
+time drifts by more than that costs. So the dashboard's process is stopped between its rounds, and
+the steps around each round are compared with those just before and after. That gives the time that
+training loses in each second.
 
 Run it with nothing else running.
 """
 
-import bisect
-import itertools
 import json
+import math
 import os
+import re
 import signal
 import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 import numpy as np
@@ -32,7 +37,7 @@ from nexus_trio import Config, open_world
 
 COMMAND = [sys.executable, "-m", "nexus_trio"]
 CALLS, BATCHES = 5_000, 9
-WINDOW = 2  # Seconds, and so many of the dashboard's rounds.
+WINDOW = 0.15  # Seconds. A round takes a tenth of that.
 
 
 # The ranks
@@ -41,7 +46,7 @@ WINDOW = 2  # Seconds, and so many of the dashboard's rounds.
 async def time_calls(rounds: int) -> None:
     """Where a world's memory lies changes its speed. So there are many, two at a time."""
     x, times = np.zeros(2, np.float32), ([], [])
-    for order in [(False, True), (True, False)] * 5 * rounds:
+    for order in [(False, True), (True, False)] * (rounds // 2):
         batches = [], []
         first, second = (open_world(Config(monitor=is_on)) for is_on in order)
         async with first as one, second as other:
@@ -92,31 +97,37 @@ def ranks(*arguments: str) -> Any:
     return running("run", "-n2", "--no-prefix", __file__, *arguments)
 
 
-def watch(dashboard: subprocess.Popen[str], url: str, is_on: bool) -> tuple[float, float]:
-    """One window, from when to when."""
-    began = time.monotonic()
-    dashboard.send_signal(signal.SIGCONT if is_on else signal.SIGSTOP)
-    for second in range(1, WINDOW + 1):
-        for path in ("view", "metrics") if is_on else ():
-            with urllib.request.urlopen(url.replace("/?", f"/{path}?")) as response:
-                response.read()
-        time.sleep(max(0, began + second - time.monotonic()))
-    return began, time.monotonic()
+def watch_once(dashboard: subprocess.Popen[str], viewer: HTTPConnection, query: str) -> float:
+    """Let it have one round. Return when that began, or NaN if it has not come in time."""
+
+    def fetch(path: str) -> bytes:
+        viewer.request("GET", f"/{path}?{query}")
+        return viewer.getresponse().read()
+
+    dashboard.send_signal(signal.SIGSTOP)
+    time.sleep(1)
+    began, now = time.monotonic(), time.time()
+    dashboard.send_signal(signal.SIGCONT)
+    time.sleep(WINDOW / 2)
+    view, _ = fetch("view"), fetch("metrics")
+    time.sleep(max(0, began + WINDOW - time.monotonic()))
+    return began if float(re.findall(rb'"time":([\d.]+)', view[-999:])[-1]) > now else math.nan
 
 
-def time_steps(rounds: int) -> list[list[float]]:
-    """The mean step of each window, so that a rare delay counts too."""
-    order = [True, False, False, True] * rounds
+def time_steps(rounds: int) -> tuple[list[float], list[float]]:
+    """The mean step over a second, without a round in it and with one."""
     with ranks("--rank=train") as job:
         job.stdout.readline()
         with running("dashboard") as dashboard:
-            url = dashboard.stdout.readline().split()[1]
-            watch(dashboard, url, True)
-            windows = [watch(dashboard, url, is_on) for is_on in order]
+            url = urlsplit(dashboard.stdout.readline().split()[1])
+            viewer = HTTPConnection(url.netloc)  # It stays open, as a browser's does.
+            starts = np.array([watch_once(dashboard, viewer, url.query) for _ in range(rounds)])
         subprocess.run([*COMMAND, "stop"], check=True, stdout=subprocess.DEVNULL)
         ends = json.loads(job.stdout.read())
-    steps = [(b - a) / (bisect.bisect(ends, b) - bisect.bisect(ends, a)) for a, b in windows]
-    return [list(itertools.compress(steps, (x == is_on for x in order))) for is_on in (False, True)]
+    edges = starts[~np.isnan(starts)][:-1, None] + WINDOW * np.arange(-1, 3)
+    before, during, after = np.diff(np.interp(edges, ends, range(len(ends)))).T
+    usual = (before + after) / 2
+    return list(WINDOW / usual), list(1 / (usual / WINDOW - (usual - during)))
 
 
 def print_row(title: str, digits: int, without: list[float], with_it: list[float]) -> None:
@@ -127,7 +138,7 @@ def print_row(title: str, digits: int, without: list[float], with_it: list[float
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", type=click.IntRange(1), default=20, show_default=True)
+@click.option("--rounds", type=click.IntRange(4), default=120, show_default=True)
 @click.option("--rank", type=click.Choice(["calls", "train"]), hidden=True)
 def main(rounds: int, rank: str | None) -> None:
     if rank is not None:
