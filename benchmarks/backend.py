@@ -5,6 +5,7 @@ Run it with nothing else running.
 """
 
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -29,12 +30,19 @@ WIDTHS = (64, 1024)  # Of networks whose steps are bound by latency, and by arit
 BATCH = 64
 
 
-def time_all_reduce(group: dist.ProcessGroup, nbytes: int, seconds: float) -> float:
-    prepare = partial(prepare_torch, group)
-    dtype = np.dtype(np.float32)
-    return trio.run(
-        time_collective, prepare, "all_reduce", group.rank(), RANKS, nbytes, dtype, seconds
-    )
+def time_all_reduce(
+    group: dist.ProcessGroup, nbytes: int, seconds: float, *, has_handler: bool = False
+) -> float:
+    """The timing loop needs trio, whose handler for Ctrl-C a plain script does not have."""
+
+    async def main() -> float:
+        if not has_handler:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        prepare, dtype = partial(prepare_torch, group), np.dtype(np.float32)
+        place = group.rank(), RANKS
+        return await time_collective(prepare, "all_reduce", *place, nbytes, dtype, seconds)
+
+    return trio.run(main)
 
 
 def network(width: int) -> nn.Module:
@@ -76,6 +84,8 @@ def run_rank(rank: int, folder: str, rounds: int, seconds: float) -> None:
         for nbytes in SIZES:
             timer = partial(time_all_reduce, group, nbytes, seconds)
             timers[f"all-reduce, {format_size(nbytes)}"][backend] = timer
+        timer = partial(time_all_reduce, group, 8, seconds, has_handler=True)
+        timers["all-reduce, 8 B, in a script with a signal handler"][backend] = timer
         for width in WIDTHS:
             count = sum(each.numel() for each in network(width).parameters())
             timer = partial(time_steps, group, training_step(group, width), 3 * seconds)
