@@ -5,6 +5,7 @@ So they go by the last two updates. If that turns out wrong, or a gradient chang
 sent, all is summed again. The bits are the same either way.
 """
 
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -74,6 +75,7 @@ class Buckets(GradientAverager):
         """The parameters that this rank is ready to stream."""
         names = list(self._layout.total.parts)
         is_ready = self._is_steady and not self.comes_twice and self._layout.suits(names, comm)
+        is_ready &= not _is_crowded(comm)
         return tuple(self._numbers[name] for name in names) if is_ready else ()
 
     def seal(self) -> tuple[int, ...]:
@@ -120,3 +122,9 @@ class Buckets(GradientAverager):
         self.discard()
         self._model.clear_gradients()
         return self._norm / self._loss_scale if self._layout.total.parts else None
+
+
+def _is_crowded(comm: Communicator) -> bool:
+    """With one host and more ranks than cores, a bucket would wait for ranks that have no core."""
+    hosts = {member.host for member in comm.members}
+    return len(hosts) == 1 and comm.size > len(os.sched_getaffinity(0))

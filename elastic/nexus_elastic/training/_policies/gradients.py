@@ -12,7 +12,7 @@ from nexus_trio.lowlevel import Array
 from .._models.protocols import Model, Optimizer, is_sound
 from .._progress import RoundReport
 from .flat import add_up
-from .layout import Bucket, Layout
+from .layout import PIECE, Bucket, Layout
 
 
 class GradientAverager:
@@ -70,6 +70,9 @@ class GradientAverager:
     async def _sum(self, comm: Communicator, reports: Sequence[RoundReport]) -> float:
         whole, square = sum(each.weight for each in reports), 0.0
         is_mean = all(each.scale * comm.size == whole for each in reports) and not self._bf16
+        # The totals are the same on all ranks. So if they are large, each measures only a part.
+        is_large = self._layout.total.array.size > 2 * PIECE
+        part, parts = (comm.rank, comm.size) if is_large else (0, 1)
         for bucket in self._layout.buckets:
             await self._wait_for(bucket)
             for terms, total, algorithm in self._layout.pieces(bucket, self._held):
@@ -79,8 +82,10 @@ class GradientAverager:
                     with np.errstate(over="ignore", invalid="ignore"):
                         np.multiply(terms, self.scale / whole, total)
                     await add_up(comm, total, bf16=self._bf16)
-                square += _square(total)
-        self._norm = math.sqrt(square)
+                square += _square(
+                    total[total.size * part // parts : total.size * (part + 1) // parts]
+                )
+        self._norm = math.sqrt(await all_reduce(comm, square) if parts > 1 else square)
         return self._norm
 
     async def _wait_for(self, bucket: Bucket) -> None:
