@@ -18,6 +18,7 @@ def test_the_last_layers_are_summed_before_the_first_has_its_gradient(processes)
                 wait_until(lambda: sent() > before + 4 * MiB, 60)
                 overlaps.append(run.steps)
 
+        os.sched_getaffinity = lambda _: range(64)  # With few cores the gradients are not streamed.
         model = torch.nn.Sequential(*[torch.nn.Linear(1000, 1000) for _ in range(4)])
         model[0].weight.register_hook(wait_for_transfer)
         rows, overlaps = torch.arange(32.0)[:, None].expand(-1, 1000), []

@@ -121,6 +121,24 @@ async def test_sync_weighs_gradients_as_step_is_told_and_clips_the_mean(sim, lim
     assert (await sim.run(2, main, limit))[0] == pytest.approx(expected)
 
 
+async def test_a_gradient_that_the_ranks_measure_in_parts_is_clipped_by_its_whole_norm(sim):
+    gradient = np.random.default_rng(0).normal(size=1_200_007)
+
+    async def main():
+        def loss_fn(model, data):
+            model.grads.update(w=gradient[:-2] * data[0], b=gradient[-2:] * data[0])
+            return 0
+
+        model = Model(w=np.zeros(gradient.size - 2), b=[0, 0])
+        result = await fit(
+            model, SGD(model, lr=1), range(3), loss_fn, batch_size=1, max_grad_norm=1
+        )
+        return np.concatenate([result.params["w"], result.params["b"]])
+
+    for weights in await sim.run(3, main):
+        np.testing.assert_allclose(weights, -gradient / np.linalg.norm(gradient), rtol=1e-8)
+
+
 @pytest.mark.parametrize("policy", [Sync(), Cadence()], ids=repr)
 async def test_bf16_wire_halves_the_traffic_and_rounds_only_the_step(sim, policy):
     async def main():
