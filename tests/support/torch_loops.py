@@ -163,7 +163,6 @@ def plainly(global_batch=24, **settings):
 def elastically(**settings):
     from nexus_elastic.pytorch import open_run
 
-    os.sched_getaffinity = lambda _: range(64)  # With few cores the gradients are not streamed.
     case, founder = SimpleNamespace(**DEFAULTS | settings), os.environ.get("NEXUS_TRIO_RANK")
     model, optimizer, scheduler, scaler, ema = make(case, 0 if founder in ("0", None) else 7)
     updates, events = [], [each[1:] for each in case.events if str(each[0]) == (founder or "0")]
@@ -235,4 +234,5 @@ def check_against(expected, *results):
 
 
 if __name__ == "__main__":
+    os.sched_getaffinity = lambda _: range(64)  # With few cores the gradients are not streamed.
     torch.save(elastically(**json.loads(sys.argv[1])), f"result{os.getpid()}")
