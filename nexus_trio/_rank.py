@@ -152,6 +152,7 @@ class _Rank(Generic[T]):
             self._scope.cancel()
             return
         self._scope.deadline = trio.current_time() + CLOSING_TIME
+        self._monitor.note_end(error)
         engine = self._driver.engine
         if error is None:
             engine.close(CloseNotice())

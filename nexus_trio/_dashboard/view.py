@@ -9,7 +9,7 @@ import trio
 from .._monitor.curves import MOST_MARKS, MOST_POINTS, halved
 from .._monitor.messages import History, Mark, Point
 from .._operator.answers import Answers, NoJob
-from .._operator.observer import Observer
+from .._operator.observer import BETWEEN_RUNS, Observer
 from .._operator.status import RankStatus, Status, Verdict
 from .._operator.verdict import judge
 
@@ -36,24 +36,22 @@ class Follower:
 
     async def follow(self, on_end: Callable[[], None]) -> None:
         """Until cancelled. The job may come back after `on_end`, at the same address."""
-        misses = 0
         while True:
             await trio.sleep(_INTERVAL)
             try:
                 self._take(await self._observer.survey(with_history=True))
-                misses = 0
             except NoJob as error:
-                misses += error.has_ended
                 if not error.has_ended:
                     self._conclude(Verdict("silent", [], f"{error}."), is_live=True)
-                elif misses == 2:  # A later run has had time to begin.
+                elif not await self._observer.has_job_ended():
+                    self._conclude(Verdict("ended", [], BETWEEN_RUNS), is_live=True)
+                elif self.view.is_live:
                     self._conclude(Verdict("ended", [], "The job has ended."), is_live=False)
                     on_end()
 
     def _conclude(self, verdict: Verdict, *, is_live: bool) -> None:
-        state = "silent" if is_live else "ended"
         ranks = [
-            RankStatus(each.rank, each.host, each.pid, state, pace=each.pace)  # type: ignore[arg-type]
+            RankStatus(each.rank, each.host, each.pid, verdict.kind, pace=each.pace)  # type: ignore[arg-type]
             for each in self.view.status.ranks
         ]
         status = msgspec.structs.replace(self.view.status, ranks=ranks, verdict=verdict)

@@ -27,6 +27,7 @@ from .._engine.failure.watchdog import WARN_AFTER
 from .._errors import ConfigError, NexusError
 from .._remote.caller import call
 from .._remote.server import serve
+from .._sockets import limit_silence
 from .._startup.endpoints import BoundListeners, listen_at, listen_on_loopback
 from .._startup.keeper import keep
 from .._startup.messages import Heard, Inquiry
@@ -70,7 +71,10 @@ class Hosts:
         self._others = [host for host in range(comm.size) if host != comm.rank]
         self._note: Callable[[Exited | VotedOut], None] = lambda news: None
         slots = list(layout.own_slots)
-        self._lines = Lines(config, Rejoined(slots) if self.has_rejoined and not is_guest else None)
+        greeting = Rejoined(slots) if self.has_rejoined and not is_guest else None
+        self._lines = Lines(config, greeting, is_guest=is_guest)
+        self._guests: set[trio.Event] = set()  # Each is set when its line ends.
+        self._unreachable_timeout = config.unreachable_timeout
         if rendezvous is not None:
             rendezvous.on_inquiry = partial(self._answer, rendezvous)
             if self.has_rejoined:
@@ -157,7 +161,20 @@ class Hosts:
             return
         await wait_unless_closed(rendezvous.has_met_member, channel)
         await channel.send(Heard())
-        await self._lines.converse(channel, self._hear_on_line)
+        gone = trio.Event()
+        if inquiry.is_guest:
+            self._guests.add(gone)
+            limit_silence(channel.stream, self._unreachable_timeout)
+        try:
+            await self._lines.converse(channel, self._hear_on_line)
+        finally:
+            self._guests.discard(gone)
+            gone.set()
+
+    async def wait_for_guests(self) -> None:
+        """The launchers of ``run --join``, whose ranks need this rendezvous for a later run."""
+        while self._guests:
+            await next(iter(self._guests)).wait()
 
     async def follow(
         self,
@@ -191,7 +208,7 @@ class Hosts:
             await self._tell_all(cause and attrs.asdict(cause), _VERDICT)
         else:
             with suppress(NexusError):
-                verdict = await self._comm.recv(0, tag=_VERDICT)
+                verdict = await _next(self._comm, 0, _VERDICT)
                 return Exit(**verdict) if verdict else None
         return cause
 

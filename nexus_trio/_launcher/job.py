@@ -31,6 +31,7 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 _GRACE = 3.0  # Seconds.
 _TIME_TO_SAVE = 300.0
+_GUESTS_END = 3.0  # Seconds, in which ranks that have joined usually end too.
 _PREEMPTED = (128 + signal.SIGTERM, 128 + signal.SIGHUP)  # Exit codes, after a save.
 _SEQUELS = {
     "left": "It was told to end, and has saved its work.",
@@ -151,10 +152,25 @@ class Job:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._follow, hosts, stand)
                     await self._run_slots(hosts, key, stand.name)
+                await self._stay_for_guests(hosts)
                 await stand.finish()
                 witnessing.cancel_scope.cancel()
             self._exit_log.close()
             await self._conclude(hosts)
+
+    async def _stay_for_guests(self, hosts: Hosts) -> None:
+        async def wait() -> None:
+            await hosts.wait_for_guests()
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(wait)
+            with trio.move_on_after(_GUESTS_END):
+                await self._ending.wait()
+            if not self._ending.is_set():
+                await self._say("ranks that have joined go on, so this stays as their rendezvous")
+                await self._ending.wait()
+            nursery.cancel_scope.cancel()
 
     def _open_hosts(self, key: str) -> AbstractAsyncContextManager[Hosts]:
         config, layout = self._config, self._layout

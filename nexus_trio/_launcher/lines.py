@@ -43,7 +43,10 @@ News = Exited | VotedOut | Rejoined
 class Lines:
     """`config` has the ranks' rendezvous, job and key. Every line opens with `greeting`."""
 
-    def __init__(self, config: Config, greeting: Rejoined | None = None) -> None:
+    def __init__(
+        self, config: Config, greeting: Rejoined | None = None, *, is_guest: bool = False
+    ) -> None:
+        self._is_guest = is_guest
         self._config = config
         self._greeting = greeting
         self._open: dict[Channel, trio.StrictFIFOLock] = {}
@@ -67,7 +70,7 @@ class Lines:
     async def keep_calling(self, on_answer: Callable[[Channel], Awaitable[None]]) -> None:
         while True:
             with suppress(NexusError, *CHANNEL_ERRORS):
-                async with self._call(Inquiry()) as channel:
+                async with self._call(Inquiry(is_guest=self._is_guest)) as channel:
                     await channel.receive(Heard)
                     await on_answer(channel)
             await trio.sleep(_PAUSE)

@@ -92,7 +92,6 @@ def _extend(curves: dict[str, Curve], when: tuple[float, int], values: Mapping[s
     for name, value in values.items():
         if isinstance(value, int | float) and math.isfinite(value):
             name = printable(name[:_LONGEST_NAME])
-            if name not in curves and len(curves) < MOST_SCALARS:
-                curves[name] = Curve()
-            if name in curves:
-                curves[name].add(*when, value)
+            if name in curves or len(curves) < MOST_SCALARS:
+                (curve := curves.get(name) or Curve()).add(*when, value)
+                curves[name] = curve  # Only now, so that no reader finds it empty.

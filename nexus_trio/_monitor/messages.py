@@ -11,6 +11,8 @@
                         <-      Hearsay
       Command           ->
                         <-      Heard
+      Attend            ->
+                        <-      Heard, and when the rank leaves its world, Ending
 
 A connection opens with the handshake, and carries one of these. Ranks go by their members' ids.
 """
@@ -41,6 +43,12 @@ class AskAfter(msgspec.Struct, frozen=True, tag=True):
 
 class Command(msgspec.Struct, frozen=True, tag=True):
     name: CommandName
+
+
+class Attend(msgspec.Struct, frozen=True, tag=True):
+    """Stay until the rank's block ends. Meanwhile one that `is_to_leave` counts as leaving."""
+
+    is_to_leave: bool
 
 
 class Frame(msgspec.Struct, frozen=True):
@@ -79,6 +87,7 @@ class Wait(msgspec.Struct, frozen=True):
     seconds: float
     members: list[int]  # Those from whom it needs a frame next, unless anyone's would do.
     turn: Turn | None
+    is_aside: bool  # It is for a message, in a task beside others that go on.
 
 
 class PastCall(msgspec.Struct, frozen=True):
@@ -108,6 +117,11 @@ class Checkpoint(msgspec.Struct, frozen=True):
     seconds_ago: float  # When its state was taken.
     path: str | None
     error: str | None
+
+
+class Ending(msgspec.Struct, frozen=True):
+    failure: str  # The exception that has left the rank's block, if any.
+    checkpoint: Checkpoint | None
 
 
 class Training(msgspec.Struct, frozen=True):
@@ -162,6 +176,7 @@ class Report(msgspec.Struct, frozen=True):
     world: bytes = b""
     epoch: int = 0
     members: list[RankInfo] | None = None
+    is_leaving: bool = False  # It has been told to, or is about to be.
     doors: list[str] = []  # Where a joiner can ask this member.
     blocked: float = 0.0  # The seconds for which its event loop has not run, if that is long.
     where: Frame | None = None  # The innermost of the program's own frames.

@@ -12,11 +12,12 @@ from typing import Protocol, TypeVar
 import msgspec
 import trio
 
-from .._channel import Channel
+from .._channel import CHANNEL_ERRORS, Channel
 from .._config.settings import Config
+from .._engine.causes import clip
 from .._engine.record import clock
 from .._engine.worlds.engine import Engine
-from .._errors import NexusError
+from .._errors import NexusError, summarize
 from .._printable import printable
 from .._security.auth import Credentials
 from .._startup.advertised import is_loopback
@@ -28,8 +29,10 @@ from .messages import (
     AskAfter,
     AskReport,
     AskStacks,
+    Attend,
     Command,
     CommandName,
+    Ending,
     Hearsay,
     History,
     Job,
@@ -43,6 +46,7 @@ T = TypeVar("T")
 
 _LONG_BLOCKED = 1.0  # Seconds. The watchdog ticks at least twice in one.
 _TRIES = 5
+_PARTING = 0.5  # Seconds in which to send an `Ending`.
 
 logger = logging.getLogger("nexus_trio")
 
@@ -80,6 +84,8 @@ class Monitor:
         self._began = clock()
         self._door: Door | None = None
         self._world: tuple[Place, Engine] | None = None
+        self._ending: Ending | None = None
+        self._drains = 0  # Those that it has been given, or is about to be.
 
     # As start-up needs it
 
@@ -103,6 +109,11 @@ class Monitor:
     def show(self, place: Place, engine: Engine) -> None:
         self._world = place, engine
 
+    def note_end(self, error: BaseException | None) -> None:
+        """The rank's block has ended."""
+        checkpoint = self.trainer.training().checkpoint if self.trainer else None
+        self._ending = Ending("" if error is None else clip(summarize(error)), checkpoint)
+
     def close(self) -> None:
         if self._door is not None:
             self._door.close()
@@ -112,8 +123,23 @@ class Monitor:
     # In the monitor's thread
 
     async def _attend(self, channel: Channel) -> None:
-        request: Request = await channel.receive(Request)
-        await channel.send(_retried(lambda: self._answer(request)))
+        request: Request | Attend = await channel.receive(Request | Attend)
+        if isinstance(request, Attend):
+            await self._stay(channel, request)
+        else:
+            await channel.send(_retried(lambda: self._answer(request)))
+
+    async def _stay(self, channel: Channel, request: Attend) -> None:
+        """Until the caller hangs up, or `close` cancels this."""
+        self._drains += request.is_to_leave
+        try:
+            await channel.send(Heard())
+            await channel.receive(Heard)
+        finally:
+            self._drains -= request.is_to_leave
+            if self._ending is not None:
+                with trio.move_on_after(_PARTING, shield=True), suppress(*CHANNEL_ERRORS):
+                    await channel.send(self._ending)
 
     def _answer(self, request: Request) -> msgspec.Struct:
         match request:
@@ -126,6 +152,7 @@ class Monitor:
             case AskAfter(member):
                 return self._hearsay(member)
             case Command(name):
+                self._drains += name == "drain"
                 self._token.run_sync_soon(self._obey, name)
                 return Heard()
 
@@ -161,10 +188,11 @@ class Monitor:
             world=world,
             epoch=epoch,
             members=None if request.known.get(world) == epoch else self._members(),
+            is_leaving=self._drains > 0,
             doors=[place.address] if place.address else [],
             blocked=blocked if blocked > _LONG_BLOCKED else 0.0,
             where=self._loop.where(),
-            waits=reading.read_waits(engine),
+            waits=reading.read_waits(engine, self._loop),
             calls=reading.read_calls(engine),
             counts=reading.read_counts(engine),
             waiting=engine.waiting.share.read(),
@@ -190,11 +218,16 @@ def _retried(read: Callable[[], T]) -> T:
     return read()
 
 
+def process_state(pid: int) -> str:
+    """The kernel's letter for it, or "" if there is no such process."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1].decode()
+    return ""
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal or by a debugger."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
-    return False
+    return process_state(pid) in ("T", "t")
 
 
 def _resident_bytes() -> int:

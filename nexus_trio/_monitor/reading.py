@@ -13,23 +13,31 @@ from .._engine.collectives.call import CollectiveCall
 from .._engine.record import clock
 from .._engine.worlds.engine import Engine
 from .messages import Link, PastCall, Turn, Wait
+from .stacks import Loop
 
-_MOST_WAITS = 16  # The oldest.
+_MOST_WAITS = 16
 _LONGEST_NAME = 300
 
 
-def read_waits(engine: Engine) -> list[Wait]:
-    """The oldest is first."""
+def read_waits(engine: Engine, loop: Loop) -> list[Wait]:
+    """Collectives are first and waits aside last, and otherwise the oldest is first."""
     asleep = [wait for wait in list(engine.waiting.asleep) if wait.describe is not None]
-    asleep.sort(key=_began)
-    return [_read_wait(engine, wait) for wait in asleep[:_MOST_WAITS]]
+    aside = loop.tasks_aside({wait.task for wait in asleep})
+    asleep.sort(
+        key=lambda wait: (
+            not isinstance(wait.call, CollectiveCall),
+            wait.task in aside,
+            _began(wait),
+        )
+    )
+    return [_read_wait(engine, wait, wait.task in aside) for wait in asleep[:_MOST_WAITS]]
 
 
 def _began(wait: waiting.Wait) -> float:
     return wait.call.began if isinstance(wait.call, CollectiveCall) else wait.began
 
 
-def _read_wait(engine: Engine, wait: waiting.Wait) -> Wait:
+def _read_wait(engine: Engine, wait: waiting.Wait, is_aside: bool) -> Wait:
     assert wait.describe is not None
     peers = [] if engine.me in wait.peers else [each for each in wait.peers if not each.cause]
     call, turn = wait.call, None
@@ -40,7 +48,7 @@ def _read_wait(engine: Engine, wait: waiting.Wait) -> Wait:
         turn = Turn(*tag.key, numbers)
     name = call.name() if isinstance(call, CollectiveCall) else wait.describe()
     ids = [peer.member.id for peer in peers]
-    return Wait(clip(name, _LONGEST_NAME), clock() - _began(wait), ids, turn)
+    return Wait(clip(name, _LONGEST_NAME), clock() - _began(wait), ids, turn, is_aside and not turn)
 
 
 def read_calls(engine: Engine) -> list[PastCall]:

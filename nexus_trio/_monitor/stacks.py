@@ -55,6 +55,21 @@ class Loop:
                 return own[-1]
         return None
 
+    def tasks_aside(self, waiters: set[trio.lowlevel.Task]) -> set[trio.lowlevel.Task]:
+        """Those of `waiters` that need not be holding the program up, since others of its tasks
+        are at work. The task that has opened the world is never among them."""
+        if others := waiters - {self._opener}:
+            for task in self._tasks():
+                if task not in waiters and _is_at_work(task):
+                    return others
+        return set()
+
+    def _tasks(self) -> list[trio.lowlevel.Task]:
+        tasks = [self._root] if self._root else []
+        for task in tasks:
+            tasks += [child for each in task.child_nurseries for child in each.child_tasks]
+        return tasks
+
     def stacks(self, *, whole: bool) -> Stacks:
         found: Counter[tuple[Literal["thread", "task"], str, tuple[Frame, ...]]] = Counter()
         for kind, name, entries in self._all():
@@ -72,10 +87,8 @@ class Loop:
         for ident, frame in threads.items():
             if (name := names.get(ident, "a thread")) != THREAD_NAME:
                 yield "thread", name, _of_thread(frame)
-        tasks = [self._root] if self._root else []
-        for task in tasks:
-            tasks += [child for each in task.child_nurseries for child in each.child_tasks]
-            if not getattr(task.coro, "cr_running", False):  # Or else it is in its thread's stack.
+        for task in self._tasks():
+            if not _is_running(task):  # Or else it is in its thread's stack.
                 yield "task", task.name, _of_task(task)
 
     def _running(self, threads: dict[int, FrameType]) -> list[_Entry]:
@@ -107,6 +120,21 @@ def _of_thread(frame: FrameType | None) -> list[_Entry]:
 
 def _of_task(task: trio.lowlevel.Task) -> list[_Entry]:
     return [_entry(frame, line) for frame, line in task.iter_await_frames() if frame is not None]
+
+
+def _is_running(task: trio.lowlevel.Task) -> bool:
+    return getattr(task.coro, "cr_running", False)
+
+
+def _is_at_work(task: trio.lowlevel.Task) -> bool:
+    """It is the program's, and waits neither in our code nor for the end of a nursery."""
+    if _is_running(task):
+        return True
+    entries = _of_task(task)
+    if not (own := [place for place, each in enumerate(entries) if not each.is_plumbing]):
+        return False
+    awaited = entries[own[-1] + 1 :]
+    return not any(x.package in _OURS or x.frame.function.endswith("__aexit__") for x in awaited)
 
 
 def _shortened(entries: list[_Entry]) -> list[_Entry]:

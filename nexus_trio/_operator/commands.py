@@ -1,20 +1,23 @@
 """`drain`, `save` and `stop`. Each returns once it has taken effect, with a line that says so."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 import trio
 
 from .._errors import NexusError
 from .._member import name_rank
-from .._monitor.messages import Command, CommandName
+from .._monitor.messages import Attend, Command, CommandName, Ending
 from .._printable import printable
 from .._startup.messages import Heard, RankInfo
+from .._ungrouped import ungrouped
 from .answers import Answers, NoJob, Silence
-from .observer import Observer
+from .observer import PATIENCE, Observer
 from .verdict import judge
 
 _POLL = 0.2  # Seconds.
 _QUIET = 5.0  # How long it waits before it says what for.
+_MOST_ATTENDED = 8
 
 _NEEDS = {
     "drain": "only a member of an elastic world can be drained, and this job needs all its ranks",
@@ -27,28 +30,39 @@ Say = Callable[[str], None]
 
 async def drain(observer: Observer, rank: int, say: Say) -> str:
     answers = await _ready_for(observer, "drain")
-    size, least = len(answers.members), answers.job.min_size
-    if rank >= size:
+    if rank >= (size := len(answers.members)):
         raise NexusError(f"there is no rank {rank}: the job has {size}, which count from 0")
-    if size <= least:
-        raise NexusError(
-            f"the job needs {least} rank(s), and has {size}. Add one first, or else stop the job."
-        )
     member = answers.members[rank]
     name = name_rank(rank, member.profile.member.host, member.pid)
-    if silence := await _tell(observer, member, "drain"):
-        raise NexusError(f"{name} {silence.text}. If you kill it, the others go on.")
 
     def outcome(now: Answers) -> str | None:
         has_left = all(each.token != member.token for each in now.members)
         return f"{name} has left, and {len(now.members)} go on." if has_left else None
 
-    return await _follow(observer, answers, outcome, say) or f"The run has ended, {name} too."
+    # Of two drains at once, at least one sees the other, since each marks its rank and then looks.
+    async with _attending(observer, answers, member) as conclude:
+        _check_enough_stay(await observer.survey(), member)
+        if silence := await _tell(observer, member, "drain"):
+            raise NexusError(f"{name} {silence.text}. If you kill it, the others go on.")
+        if line := await _follow(observer, answers, outcome, say):
+            return line
+        await conclude()
+        return f"The run has come to its end, and {name} with it."
+
+
+def _check_enough_stay(answers: Answers, leaver: RankInfo) -> None:
+    others = [each.token for each in answers.members if each.token != leaver.token]
+    reports = filter(None, map(answers.reports.get, others))
+    if (staying := sum(not each.is_leaving for each in reports)) < answers.job.min_size:
+        why = ", since others are leaving or do not answer" if staying < len(others) else ""
+        raise NexusError(
+            f"the job needs {answers.job.min_size} rank(s), and would have {staying}{why}. "
+            "Add one first, or else stop the job."
+        )
 
 
 async def save(observer: Observer, say: Say) -> str:
     answers, asked = await _ready_for(observer, "save"), trio.current_time()
-    await _tell_any(observer, answers, "save")
 
     def outcome(now: Answers) -> str | None:
         for report in now.reports.values():
@@ -57,18 +71,71 @@ async def save(observer: Observer, say: Say) -> str:
                 if last.error is not None:
                     raise NexusError(printable(last.error))
                 if last.path is not None:
-                    return printable(f"Saved {last.path} on {report.me.host}.")
+                    return _name_saved(last.path, report.me)
         return None
 
-    saved = await _follow(observer, answers, outcome, say)
-    return saved or "The run has ended before it could be seen to save. Its output says how."
+    async with _attending(observer, answers) as conclude:
+        await _tell_two(observer, answers, "save")
+        saved = await _follow(observer, answers, outcome, say)
+        return saved or f"The run has come to its end. {await conclude()}".strip()
 
 
 async def stop(observer: Observer, say: Say) -> str:
     answers = await _ready_for(observer, "stop")
-    await _tell_any(observer, answers, "stop")
-    await _follow(observer, answers, lambda _: None, say)
-    return "The run has stopped."
+    async with _attending(observer, answers) as conclude:
+        await _tell_two(observer, answers, "stop")
+        await _follow(observer, answers, lambda _: None, say)
+        return f"The run has stopped. {await conclude()}".strip()
+
+
+def _name_saved(path: str, writer: RankInfo) -> str:
+    return printable(f"Saved {path} on {writer.host}.")
+
+
+@asynccontextmanager
+async def _attending(
+    observer: Observer, answers: Answers, leaver: RankInfo | None = None
+) -> AsyncIterator[Callable[[], Awaitable[str]]]:
+    """Stay on the line to the senior ranks, since a run that has gone cannot be asked how.
+
+    It gives a function for when the run has ended. That raises unless the run has ended well, and
+    returns a sentence on its last checkpoint, if it has one.
+    """
+    tokens = answers.reports.keys() - {leaver and leaver.token}
+    seniors = [each for each in answers.members if each.token in tokens][:_MOST_ATTENDED]
+    endings: list[tuple[RankInfo, Ending]] = []
+    heard = {each.token: trio.Event() for each in [*seniors, *filter(None, [leaver])]}
+    ended = {token: trio.Event() for token in heard}
+
+    async def attend(member: RankInfo) -> None:
+        request, token = Attend(member is leaver), member.token
+        answer = await observer.caller.ask(member, request, Ending, heard[token].set)
+        if isinstance(answer, Ending) and member is not leaver:
+            endings.append((member, answer))
+        heard[token].set()
+        ended[token].set()
+
+    async def conclude() -> str:
+        with trio.move_on_after(PATIENCE):
+            for event in ended.values():
+                await event.wait()
+        if all(each.failure for _, each in endings):
+            how = endings[0][1].failure if endings else "its ranks have died. See its output."
+            raise NexusError(printable(f"the run has failed meanwhile: {how}"))
+        files = [(x.checkpoint, member) for member, x in endings if x.checkpoint and not x.failure]
+        files.sort(key=lambda each: each[0].seconds_ago)
+        return next((_name_saved(last.path, member) for last, member in files if last.path), "")
+
+    with ungrouped():
+        async with trio.open_nursery() as nursery:
+            for member in [*seniors, *filter(None, [leaver])]:
+                nursery.start_soon(attend, member)
+            for event in heard.values():
+                await event.wait()
+            try:
+                yield conclude
+            finally:
+                nursery.cancel_scope.cancel()
 
 
 async def _ready_for(observer: Observer, name: CommandName) -> Answers:
@@ -86,10 +153,11 @@ async def _tell(observer: Observer, member: RankInfo, name: CommandName) -> Sile
     return answer if isinstance(answer, Silence) else None
 
 
-async def _tell_any(observer: Observer, answers: Answers, name: CommandName) -> None:
-    """Two are told, so that it is not lost with one. They pass it on to the others."""
+async def _tell_two(observer: Observer, answers: Answers, name: CommandName) -> None:
+    """So that it is not lost with one. They pass it on to the others."""
     takers = [each.me for each in answers.reports.values() if name in each.job.commands]
-    if all([await _tell(observer, each, name) for each in takers[:2]]):
+    silences = [await _tell(observer, each, name) for each in takers[:2]]
+    if None not in silences:
         raise NexusError("the ranks have ceased to answer")
 
 

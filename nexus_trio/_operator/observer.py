@@ -9,12 +9,14 @@ import trio
 from .._config.parsers import parse_rendezvous
 from .._config.settings import Config
 from .._monitor.messages import AskAfter, AskReport, Hearsay, Report
+from .._monitor.monitor import process_state
 from .._startup.messages import RankInfo
 from .answers import STOPPED, Answers, NoJob, SeveralJobs, job_id
 from .caller import Caller
 from .crawl import Crawl
 
 PATIENCE = 1.0  # Seconds, for one answer.
+BETWEEN_RUNS = "The job's world has ended, and some of its processes go on."
 
 
 class Observer:
@@ -63,6 +65,17 @@ class Observer:
                 nursery.start_soon(self._add_history, answers)
         return answers
 
+    async def has_job_ended(self) -> bool:
+        """Its world has. But while its processes or its launcher live, another may follow."""
+        assert self._last is not None
+        if any(_is_alive(self.caller.pids.get(each.token)) for each in self._last.members):
+            return False
+        for address in self._addresses():
+            with suppress(NoJob):
+                if (await self.caller.locate(address)).is_launcher:
+                    return False
+        return True
+
     def _addresses(self) -> list[str]:
         with suppress(ValueError, TypeError):
             return parse_rendezvous(self._target).split(",")
@@ -95,3 +108,7 @@ class Observer:
         if isinstance(report, Report):
             with_history = msgspec.structs.replace(senior, history=report.history)
             answers.reports[senior.me.token] = with_history
+
+
+def _is_alive(pid: int | None) -> bool:
+    return bool(pid and process_state(pid) not in ("", "Z"))

@@ -20,11 +20,9 @@ class RankStatus(msgspec.Struct):
     host: str
     pid: int
     state: State
-    detail: str = (
-        ""  # What it does, in words that follow its name, if it does not answer or starts.
-    )
+    detail: str = ""  # In words that follow its name, if it does not answer or is starting.
     transports: list[str] = []
-    call: str | None = None  # The one that it has been in for longest.
+    call: str | None = None  # The one that holds it up, or else one that a task waits in.
     seconds: float | None = None  # In that call, or else since its last.
     waiting_for: list[int] = []
     where: str | None = None
@@ -118,11 +116,13 @@ def _of_member(
 ) -> RankStatus:
     me, wait = report.me.profile.member, next(iter(report.waits), None)
     # A task that only listens may have waited longer than one that needs a certain rank.
-    wait = next((each for each in report.waits if each.turn or each.members), wait)
+    wait = next(
+        (each for each in report.waits if each.turn or (each.members and not each.is_aside)), wait
+    )
     last = next((each.seconds_ago for each in report.calls), report.seconds)
     return RankStatus(
         *(rank, me.host, me.pid),
-        "blocked" if report.blocked else "waiting" if wait else "running",
+        "blocked" if report.blocked else "waiting" if wait and not wait.is_aside else "running",
         transports=sorted({link.transport for link in report.links.values()}),
         call=printable(wait.call) if wait else None,
         seconds=wait.seconds if wait else last,

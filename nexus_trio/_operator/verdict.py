@@ -23,7 +23,15 @@ def judge(answers: Answers) -> Status:
 
 
 def verdict_on(ranks: Ranks) -> Verdict:
-    rules: list[Callable[[Ranks], Verdict | None]] = [_starting, _held_up, _silent, _slow, _in_call]
+    rules: list[Callable[[Ranks], Verdict | None]] = [
+        _starting,
+        _deadlock,
+        _held_up,
+        _silent,
+        _slow,
+        _in_call,
+        _aside,
+    ]
     for rule in rules:
         if verdict := rule(ranks):
             return verdict
@@ -36,6 +44,14 @@ def _name(rank: RankStatus) -> str:
 
 def _is_stuck(rank: RankStatus) -> bool:
     return rank.state == "waiting" and (rank.seconds or 0) >= LONG_WAIT
+
+
+def _stuck_on_others(ranks: Ranks) -> dict[int, RankStatus]:
+    return {each.rank: each for each in ranks if _is_stuck(each) and each.waiting_for}
+
+
+def _is_making_calls(rank: RankStatus) -> bool:
+    return any(call.seconds_ago < LONG_WAIT for call in rank.last_calls[:1])
 
 
 def _also(culprits: Ranks) -> str:
@@ -52,10 +68,10 @@ def _starting(ranks: Ranks) -> Verdict | None:
 
 def _held_up(ranks: Ranks) -> Verdict | None:
     """Follow the long waits to the ranks that wait for nobody."""
-    stuck = {each.rank: each for each in ranks if _is_stuck(each) and each.waiting_for}
+    stuck = _stuck_on_others(ranks)
     awaited = {rank for each in stuck.values() for rank in each.waiting_for}
     if not (culprits := [ranks[rank] for rank in sorted(awaited - stuck.keys())]):
-        return _deadlock(stuck)
+        return None
     culprits.sort(key=lambda each: each.answers)
     culprit = culprits[0]
     waiters = [each for each in stuck.values() if culprit.rank in each.waiting_for]
@@ -78,19 +94,20 @@ def _doing(rank: RankStatus) -> str:
     return f"{place}, and blocks its event loop" if rank.state == "blocked" else place
 
 
-def _deadlock(stuck: dict[int, RankStatus]) -> Verdict | None:
-    """Each of these waits only for others of them. But other tasks of theirs may be at work."""
-    calls = (call for each in stuck.values() for call in each.last_calls[:1])
-    if not stuck or any(call.seconds_ago < LONG_WAIT for call in calls):
+def _deadlock(ranks: Ranks) -> Verdict | None:
+    """A cycle of long waits. It is none while other tasks of those ranks are making calls."""
+    stuck = {rank: x for rank, x in _stuck_on_others(ranks).items() if not _is_making_calls(x)}
+    while free := [rank for rank, x in stuck.items() if stuck.keys().isdisjoint(x.waiting_for)]:
+        for rank in free:
+            del stuck[rank]
+    if not stuck:
         return None
+    awaited = {rank: min(stuck.keys() & x.waiting_for) for rank, x in stuck.items()}
     path = [min(stuck)]
-    while (next_ := stuck[path[-1]].waiting_for[0]) not in path:
+    while (next_ := awaited[path[-1]]) not in path:
         path.append(next_)
     cycle = path[path.index(next_) :]
-    steps = [
-        f"rank {rank} waits for rank {stuck[rank].waiting_for[0]} in {stuck[rank].call}"
-        for rank in cycle[:3]
-    ]
+    steps = [f"rank {x} waits for rank {awaited[x]} in {stuck[x].call}" for x in cycle[:3]]
     more = f", and so on through {len(cycle)} ranks" if cycle[3:] else ""
     return Verdict("deadlock", sorted(cycle), f"Deadlock: {'; '.join(steps)}{more}.")
 
@@ -108,8 +125,10 @@ def _slow(ranks: Ranks) -> Verdict | None:
         costs = [1 / each.pace.speed for each in ranks if each.pace]
     else:
         costs = [max(_LEAST_BUSY, 1 - (each.waiting_share or 0)) for each in ranks]
-    if len(ranks) < 2:
-        return None
+        # Ranks that share no call may have different roles, and of two neither is the odd one.
+        calls = [{call.call for call in each.last_calls} for each in ranks]
+        if len(ranks) < 3 and not set.intersection(*calls):
+            return None
     usual = statistics.median_low(costs)
     slow = sorted((x for x in ranks if costs[x.rank] >= SLOW * usual), key=lambda x: -costs[x.rank])
     if not slow:
@@ -117,7 +136,12 @@ def _slow(ranks: Ranks) -> Verdict | None:
     pace = slow[0].pace
     cause = " It mostly waits for its data." if pace and pace.loading > pace.computing else ""
     factor = costs[slow[0].rank] / usual
-    text = f"{_name(slow[0])} is slow: it takes {factor:.1f} times as long as the others."
+    how = (
+        "the others mostly wait"
+        if usual == _LEAST_BUSY
+        else f"it takes {factor:.1f} times as long as the others"
+    )
+    text = f"{_name(slow[0])} is slow: {how}."
     return Verdict("slow", sorted(each.rank for each in slow), text + cause + _also(slow))
 
 
@@ -133,3 +157,15 @@ def _in_call(ranks: Ranks) -> Verdict | None:
     if len(stuck) == len(ranks):
         return Verdict("waiting", [], f"All ranks are in a call. Rank {longest.rank} {wait}.")
     return None
+
+
+def _aside(ranks: Ranks) -> Verdict | None:
+    """A task that only listens may wait for ever. But no call is being made, so it may matter."""
+    waiters = [
+        x for x in ranks if x.state == "running" and x.call and (x.seconds or 0) >= LONG_WAIT
+    ]
+    if not waiters or any(map(_is_making_calls, ranks)):
+        return None
+    rank = max(waiters, key=lambda each: each.seconds or 0)
+    wait = f"has waited for {duration(rank.seconds or 0)} in {rank.call}"
+    return Verdict("waiting", [], f"{_name(rank)} {_doing(rank)}, while another task {wait}.")

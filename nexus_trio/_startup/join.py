@@ -47,6 +47,7 @@ from .round import complete_info, new_origin
 from .runs import RunEntry
 from .trail import Trail
 
+_LONG_CALL = 0.5  # Seconds, to the rendezvous.
 _PAUSE = 0.05  # Before starting over.
 
 logger = logging.getLogger("nexus_trio")
@@ -213,7 +214,7 @@ class _Meeting:
         self.client = RendezvousClient(nursery, config, credentials, self._name, run, mesh.callers)
         self.deadline = deadline  # For the next sign of progress.
         self._config = config
-        self._token = credentials.token
+        self._credentials = credentials
         self._mesh = mesh
         self._run = run
         self._has_heard = False
@@ -258,7 +259,13 @@ class _Meeting:
 
     async def _arrive(self) -> Channel:
         try:
-            return await self.client.arrive()
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    if self._mesh.monitor is not None:
+                        nursery.start_soon(self._answer_meanwhile, self._mesh.monitor)
+                    channel = await self.client.arrive()
+                    nursery.cancel_scope.cancel()
+            return channel
         except Exception as error:
             if not is_shortage(error):
                 raise
@@ -266,11 +273,23 @@ class _Meeting:
                 self.client.hosted.run_out()
             raise _Refused(self._shortage()) from error
 
+    async def _answer_meanwhile(self, monitor: Monitor) -> None:
+        """On this host alone, since only the way to the rendezvous shows where to listen."""
+        await trio.sleep(_LONG_CALL)
+        monitor.open(self._info({}), self._status)
+        try:
+            await trio.sleep_forever()
+        finally:
+            monitor.prepare(self._credentials)
+
+    def _info(self, addresses: dict[str, list[str]]) -> RankInfo:
+        return _rank_info(self._config, self._credentials.token, addresses, self._run)
+
     def _shortage(self) -> Refusal:
         return Refusal("transport", describe_shortage(self._name))
 
     async def _converse(self, channel: Channel) -> Place:
-        info = _rank_info(self._config, self._token, await self._listen(channel), self._run)
+        info = self._info(await self._listen(channel))
         if self._mesh.monitor is not None:
             self._mesh.monitor.open(info, self._status)
         await self._say(channel, info)

@@ -156,6 +156,7 @@ class Running(msgspec.Struct, frozen=True, tag=True):
 
 class Inquiry(msgspec.Struct, frozen=True, tag=True):
     process: tuple[str, int] | None = None
+    is_guest: bool = False  # It is from ``run --join``.
 
 
 class Locate(msgspec.Struct, frozen=True, tag=True):

@@ -53,7 +53,8 @@ def test_a_run_that_is_drained_joined_saved_and_stopped_ends_on_the_weights_of_o
     assert pids(before)[:2] == pids(first)[1:]
     saved = Path(operator.say("save").split()[1])
     assert int(saved.stem.partition("-")[2]) > before["training"]["samples"]
-    assert operator.say("stop") == "The run has stopped.\n"
+    last = Path(operator.say("stop").removeprefix("The run has stopped. Saved ").split()[0])
+    assert last == max(saved.parent.glob("*.safetensors"))
     ended, joined = finish(job), finish(guest)
     assert (ended.returncode, joined.returncode) == (0, 0)
     check_says_only_drained(ended.stderr)
@@ -157,3 +158,83 @@ def test_a_save_that_fails_says_so(processes, operator):
     (folder := processes.folder / "saved").rename(processes.folder / "moved")
     folder.touch()
     assert "cannot be written" in operator.refusal("save")
+    assert "the run is not saved" in operator.refusal("stop")
+
+
+@pytest.mark.parametrize("command", ["save", "stop", "drain 0"])
+def test_a_request_fails_if_the_ranks_die_before_they_heed_it(processes, operator, command):
+    processes.start_job(2, train_on, {"save_path": "saved"}, options=["--min=1"])
+    ranks = pids(operator.status_when(trains_on(2)))
+    (processes.folder / "hold").touch()
+    operator.status_when(lambda x: any(each["state"] == "blocked" for each in x["ranks"]))
+    request = operator.start(*command.split())
+    assert "waits for the next step" in request.stderr.readline()
+    if command == "drain 0":
+        assert "others are leaving" in operator.refusal("drain", "1")
+    for pid in ranks:
+        os.kill(pid, signal.SIGKILL)
+    assert (ended := finish(request)).returncode == 1 and "its ranks have died" in ended.stderr
+
+
+def test_a_rank_that_does_not_answer_is_not_counted_on_to_stay(processes, operator):
+    processes.start_job(2, train_on, {})
+    os.kill(victim := pids(operator.status_when(trains_on(2)))[1], signal.SIGSTOP)
+    assert "do not answer" in operator.refusal("drain", "0")
+    os.kill(victim, signal.SIGCONT)
+    assert "has left, and 1 go on" in operator.say("drain", "1")
+
+
+def test_a_job_moves_to_workers_that_have_joined_and_is_watched_into_its_next_run(
+    processes, operator, free_address
+):
+    async def main():
+        from nexus_elastic import open_elastic_world
+
+        for name in ("first", "second"):
+            while not os.path.exists(f"begin {name}"):
+                await trio.sleep(0.01)
+            async with open_elastic_world() as world:
+                while not await world.step(all_reduce, os.path.exists(f"end {name}"), "or"):
+                    await trio.sleep(0.01)
+            if world.left:
+                return
+        print(world.comm.size)
+
+    (processes.folder / "begin first").touch()
+    job = processes.start_job(2, main, options=["--rendezvous", free_address])
+    operator.status_when(has_size(2))
+    guest = operator.start("run", "--join", free_address, "-n2", processes.script(main))
+    first = operator.status_when(has_size(4))["id"]
+    watch = operator.start("status", "--watch", "--json")
+    assert json.loads(watch.stdout.readline())["id"] == first
+    for _ in range(2):
+        operator.say("drain", "0")
+    assert "stays as their rendezvous" in job.stderr.readline()
+    (processes.folder / "end first").touch()
+    assert "processes go on" in watch.stderr.readline()
+    (processes.folder / "begin second").touch()
+    while (status := json.loads(watch.stdout.readline()))["id"] == first or not has_size(2)(status):
+        pass
+    (processes.folder / "end second").touch()
+    assert sorted(finish(guest).stdout.splitlines()) == ["[2] 2", "[3] 2"]
+    assert [finish(each).returncode for each in (job, guest, watch)] == [0, 0, 0]
+
+
+def test_a_worker_that_comes_after_the_end_is_told_so(processes, operator, free_address):
+    def late():
+        from nexus_elastic import open_blocking_elastic_world
+
+        print("started", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        with open_blocking_elastic_world():
+            pass
+
+    job = processes.start_job(2, count, options=["--rendezvous", free_address])
+    operator.status_when(has_size(2))
+    guest = operator.start("run", "--join", free_address, "-n1", processes.script(late))
+    assert "started" in guest.stdout.readline()
+    (processes.folder / "end").touch()
+    assert "stays as their rendezvous" in job.stderr.readline()
+    (processes.folder / "go").touch()
+    assert "has ended" in finish(guest).stderr and finish(job).returncode == 0

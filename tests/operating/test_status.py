@@ -204,6 +204,62 @@ def test_a_deadlock_is_spelt_out_on_a_tag_that_has_been_renumbered(processes, op
     assert "rank 2 waits for rank 0 in recv from rank 0" in status["verdict"]["text"]
 
 
+def test_a_deadlock_is_found_beside_an_unrelated_wait(processes, operator):
+    async def main():
+        async with open_world() as comm:
+            await (comm.recv([1, 0, 3][comm.rank]) if comm.rank < 3 else trio.sleep_forever())
+
+    processes.start_job(4, main)
+    operator.status_when(verdict_is("deadlock", 0, 1))
+
+
+def test_tasks_that_only_listen_are_no_deadlock_and_hide_no_culprit(processes, operator):
+    async def main():
+        async with open_world() as comm, trio.open_nursery() as nursery:
+            nursery.start_soon(comm.recv, (comm.rank + 1) % 3)
+            while not os.path.exists("go"):
+                await trio.sleep(0.01)
+            while comm.rank != 2 or not os.path.exists("hang"):
+                await trio.sleep(0.01)
+                await barrier(comm)
+            await trio.sleep_forever()
+
+    processes.start_job(3, main)
+    status = operator.status_when(lambda x: all((each or 0) > 1 for each in column(x, "seconds")))
+    assert verdict_is("waiting")(status) and "while another task" in status["verdict"]["text"]
+    (processes.folder / "go").touch()
+    operator.status_when(verdict_is("well"))
+    (processes.folder / "hang").touch()
+    assert "in barrier" in operator.status_when(verdict_is("waiting", 2))["verdict"]["text"]
+
+
+def test_a_worker_is_not_slow_beside_its_server(processes, operator):
+    async def main():
+        async with open_world() as comm:
+            while True:
+                time.sleep(0.05 * comm.rank)
+                await (comm.send(None, 0) if comm.rank else comm.recv(1))
+
+    processes.start_job(2, main)
+    status = operator.status_when(lambda x: (x["ranks"][0]["waiting_share"] or 0) > 0.7)
+    assert status["verdict"]["kind"] != "slow"
+
+
+def test_a_rank_that_cannot_reach_its_rendezvous_says_so_and_answers_later_too(
+    processes, operator, free_address
+):
+    def start(rank):
+        settings = {"RENDEZVOUS": free_address, "SIZE": "4", "RANK": str(rank)}
+        processes.start(script, env={f"NEXUS_TRIO_{name}": x for name, x in settings.items()})
+
+    script = processes.script(hang)
+    start(2)
+    operator.status_when(lambda x: f"{free_address} cannot be reached" in x["verdict"]["text"])
+    for rank in (0, 1, 3):
+        start(rank)
+    check_names_the_sleeper(operator)
+
+
 def test_several_jobs_are_listed_and_chosen_and_another_key_gets_no_answer(
     processes, operator, free_address
 ):

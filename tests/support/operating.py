@@ -93,7 +93,8 @@ async def hang(elastic=False):
 
 
 async def train_on(options):
-    """Until it is stopped, unless the options say otherwise. A file `slow` may name a pid."""
+    """Until it is stopped, unless the options say otherwise. A file `slow` may name a pid, and
+    while there is a file `hold` no batch ends."""
     from pathlib import Path
 
     from nexus_elastic.training import train
@@ -102,6 +103,8 @@ async def train_on(options):
     def loss(model, batch):
         is_slow = (slow := Path("slow")).exists() and slow.read_text() == str(os.getpid())
         time.sleep(0.14 if is_slow else 0.02)
+        while os.path.exists("hold"):
+            time.sleep(0.01)
         return squared_error(model, batch)
 
     def log(worker, _):

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ..._monitor.messages import PastCall, Training
 from ..._operator.answers import NoJob, SeveralJobs
-from ..._operator.observer import Observer
+from ..._operator.observer import BETWEEN_RUNS, Observer
 from ..._operator.status import RankStatus, Status
 from ..._operator.verdict import judge
 from ..._operator.words import duration, ranges
@@ -63,12 +63,11 @@ async def _next(observer: Observer) -> Status | None:
         try:
             return judge(await observer.survey())
         except NoJob as error:
-            if error.has_ended and said:  # A later run has had time to begin.
+            if error.has_ended and await observer.has_job_ended():
                 click.echo("The job has ended.", err=True)
                 return None
-            if not error.has_ended and str(error) != said:
-                click.echo(error, err=True)
-            said = str(error)
+            if (text := BETWEEN_RUNS if error.has_ended else str(error)) != said:
+                click.echo(said := text, err=True)
 
 
 def _list(jobs: list[Status]) -> RenderableType:
@@ -99,7 +98,7 @@ def _heading(status: Status) -> Iterator[RenderableType]:
         f": {world} world of {len(status.ranks)} on {hosts} host(s), up {duration(status.seconds)}",
     )
     if status.address and status.is_elastic:
-        yield f"Add workers: nexus-trio run --join {status.address} -n 1 {status.script}"
+        yield f"Add workers: nexus-trio run --join {status.address} -n 1 SCRIPT [ARGS]"
     elif status.address:
         yield f"From another host: nexus-trio status {status.address}"
     if status.training is not None:
@@ -130,13 +129,18 @@ def _table(ranks: list[RankStatus]) -> Table:
         table.add_row(
             *(str(rank.rank), rank.host, str(rank.pid), ", ".join(rank.transports)),
             Text(rank.state, _COLOURS.get(rank.state, "bold red")),
-            rank.detail or (rank.call if rank.state == "waiting" else rank.where) or "",
+            rank.detail or _place(rank),
             "" if rank.seconds is None else duration(rank.seconds),
             ranges(rank.waiting_for),
             "" if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
             *[f"{rank.pace.speed:,.0f}" if rank.pace else "" for _ in speed],
         )
     return table
+
+
+def _place(rank: RankStatus) -> str:
+    places = [rank.call] if rank.state == "waiting" else [rank.where, rank.call]
+    return ", and a task in ".join(filter(None, places))
 
 
 def _last_calls(ranks: list[RankStatus]) -> Iterator[RenderableType]:

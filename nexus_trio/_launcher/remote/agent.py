@@ -126,17 +126,19 @@ async def _run(job: Job, orders: BinaryIO) -> None:
 
 async def _hear(orders: BinaryIO, on_signal: Callable[[int], None]) -> None:
     """The last signal is SIGTERM, when the command or the way to it is gone."""
-    silence = 0.0
-    while silence < SILENCE:
-        with trio.move_on_after(PULSE) as pause:
-            await trio.lowlevel.wait_readable(orders)
-        silence = silence + PULSE if pause.cancelled_caught else 0.0
-        if not silence:
-            if not (line := orders.readline()).endswith(b"\n"):  # ssh passes each on whole.
-                break
-            if number := decode(line, Signal).number:
-                on_signal(number)
+    while await _has_word(orders) and (line := orders.readline()).endswith(b"\n"):
+        if number := decode(line, Signal).number:
+            on_signal(number)
     on_signal(signal.SIGTERM)
+
+
+async def _has_word(orders: BinaryIO) -> bool:
+    """It waits in steps, so that time in which this host was suspended does not count."""
+    for _ in range(round(SILENCE / PULSE)):
+        with trio.move_on_after(PULSE):
+            await trio.lowlevel.wait_readable(orders)  # ssh passes each line on whole.
+            return True
+    return False
 
 
 if __name__ == "__main__":
