@@ -83,9 +83,10 @@ async def open_run(
         try:
             await calls.enter()
             world = ElasticWorld(calls, None if is_plain else Rollback(state))
-            calls.node.monitor.min_size = limits.min_size
+            monitor = calls.node.monitor
+            monitor.min_size, monitor.max_size = limits.min_size, limits.max_size
             if not is_plain:
-                calls.node.monitor.commands["drain"] = world.request_leave
+                monitor.commands["drain"] = world.request_leave
             yield world
         finally:
             calls.view.feed.end(None)

@@ -112,6 +112,8 @@ def run(
     if join is not None:
         invitation = trio.run(find_job, join.strip(), config)
         config, layout = invitation.config, Layout((invitation.members, per_host), 1)
+        for caution in invitation.cautions(per_host, args):
+            click.echo(f"nexus-trio: {caution}", err=True)
     job = Job(
         python_command(script, args, is_module=module),
         config,

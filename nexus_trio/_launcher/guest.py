@@ -1,6 +1,6 @@
 """`nexus-trio run --join`: a launcher whose ranks all join a job that it has no other part in."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 import attrs
@@ -9,6 +9,8 @@ import trio
 from .._communicator import Communicator
 from .._config.settings import Config
 from .._errors import ConfigError
+from .._monitor.messages import Job
+from .._monitor.monitor import name_arguments
 from .._operator.answers import NoJob
 from .._operator.observer import Observer
 from .._world import open_world
@@ -27,6 +29,17 @@ class Invitation:
     members: int
     has_launcher: bool  # At the first of those ways.
     observer: Observer
+    job: Job
+
+    def cautions(self, ranks: int, arguments: Sequence[str]) -> Iterator[str]:
+        """What the user may not expect, who adds so many ranks with these arguments."""
+        if (own := name_arguments(arguments)) != self.job.arguments:
+            yield (
+                f"the job's arguments are [{self.job.arguments}], and those of these ranks "
+                f"[{own}]. They may differ only in what is each rank's own, such as a path."
+            )
+        if (most := self.job.max_size) is not None and self.members + ranks > most:
+            yield f"the job has {self.members} ranks and takes {most}, so some here wait"
 
 
 async def find_job(address: str, config: Config) -> Invitation:
@@ -58,7 +71,7 @@ async def find_job(address: str, config: Config) -> Invitation:
         size=senior.me.size or 1,
         topology=senior.me.topology,
     )
-    return Invitation(config, len(answers.members), any(ways.values()), observer)
+    return Invitation(config, len(answers.members), any(ways.values()), observer, senior.job)
 
 
 class Guest(Hosts):

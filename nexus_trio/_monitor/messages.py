@@ -164,6 +164,8 @@ class Job(msgspec.Struct, frozen=True):
     is_elastic: bool
     commands: list[CommandName] = []
     min_size: int = 1
+    max_size: int | None = None
+    arguments: str = ""  # The script's, as `name_arguments` gives them.
 
 
 class Report(msgspec.Struct, frozen=True):

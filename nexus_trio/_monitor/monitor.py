@@ -2,9 +2,10 @@
 
 import logging
 import os
+import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -68,7 +69,7 @@ class Monitor:
 
     Attributes:
         commands: What the rank's own loop does on each that it takes.
-        min_size: The fewest members with which the world goes on.
+        min_size, max_size: As for an elastic world.
     """
 
     _me: RankInfo
@@ -77,6 +78,7 @@ class Monitor:
     def __init__(self, config: Config) -> None:
         self.commands: dict[CommandName, Callable[[], object]] = {}
         self.min_size = 1
+        self.max_size: int | None = None
         self.trainer: Trainer | None = None
         self._config = config
         self._loop = Loop()
@@ -175,6 +177,8 @@ class Monitor:
             me.elastic,
             list(self.commands),
             self.min_size,
+            self.max_size,
+            name_arguments(sys.argv[1:]),
         )
         report = Report(job, me, clock() - self._began, time.process_time(), _resident_bytes())
         if self._world is None:
@@ -216,6 +220,10 @@ def _retried(read: Callable[[], T]) -> T:
         with suppress(RuntimeError, LookupError):
             return read()
     return read()
+
+
+def name_arguments(arguments: Sequence[str]) -> str:
+    return printable(clip(shlex.join(map(str, arguments)), 1000))
 
 
 def process_state(pid: int) -> str:

@@ -1,13 +1,13 @@
 """`drain`, `save` and `stop`. Each returns once it has taken effect, with a line that says so."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
 import trio
 
 from .._errors import NexusError
 from .._member import name_rank
-from .._monitor.messages import Attend, Command, CommandName, Ending
+from .._monitor.messages import Attend, Command, CommandName, Ending, Report
 from .._printable import printable
 from .._startup.messages import Heard, RankInfo
 from .._ungrouped import ungrouped
@@ -52,39 +52,53 @@ async def drain(observer: Observer, rank: int, say: Say) -> str:
 
 def _check_enough_stay(answers: Answers, leaver: RankInfo) -> None:
     others = [each.token for each in answers.members if each.token != leaver.token]
-    reports = filter(None, map(answers.reports.get, others))
-    if (staying := sum(not each.is_leaving for each in reports)) < answers.job.min_size:
+    stayers = [x for x in filter(None, map(answers.reports.get, others)) if not x.is_leaving]
+    if (staying := len(stayers)) < answers.job.min_size:
         why = ", since others are leaving or do not answer" if staying < len(others) else ""
         raise NexusError(
             f"the job needs {answers.job.min_size} rank(s), and would have {staying}{why}. "
             "Add one first, or else stop the job."
         )
+    if _can_save(answers.reports.values()) and not _can_save(stayers):
+        raise NexusError("no other rank has a save_path. Add one that has, or else stop the job.")
+
+
+def _can_save(reports: Iterable[Report]) -> bool:
+    return any("save" in each.job.commands for each in reports)
 
 
 async def save(observer: Observer, say: Say) -> str:
-    answers, asked = await _ready_for(observer, "save"), trio.current_time()
+    answers = await _ready_for(observer, "save")
+    async with _attending(observer, answers) as conclude:
+        saved = await _save(observer, answers, say)
+        return saved or f"The run has come to its end. {await conclude()}".strip()
+
+
+async def _save(observer: Observer, answers: Answers, say: Say, sequel: str = "") -> str | None:
+    asked = trio.current_time()
 
     def outcome(now: Answers) -> str | None:
         for report in now.reports.values():
             last = report.training and report.training.checkpoint
             if last and last.seconds_ago <= now.began - asked:
                 if last.error is not None:
-                    raise NexusError(printable(last.error))
+                    raise NexusError(printable(last.error) + sequel)
                 if last.path is not None:
                     return _name_saved(last.path, report.me)
         return None
 
-    async with _attending(observer, answers) as conclude:
-        await _tell_two(observer, answers, "save")
-        saved = await _follow(observer, answers, outcome, say)
-        return saved or f"The run has come to its end. {await conclude()}".strip()
+    await _tell_two(observer, answers, "save")
+    return await _follow(observer, answers, outcome, say)
 
 
 async def stop(observer: Observer, say: Say) -> str:
+    """It tries a save first, since a run whose last checkpoint fails has lost its work."""
     answers = await _ready_for(observer, "stop")
     async with _attending(observer, answers) as conclude:
-        await _tell_two(observer, answers, "stop")
-        await _follow(observer, answers, lambda _: None, say)
+        can_save = _can_save(answers.reports.values())
+        if not can_save or await _save(observer, answers, say, "\nSo the run goes on."):
+            await _tell_two(observer, answers, "stop")
+            await _follow(observer, answers, lambda _: None, say)
         return f"The run has stopped. {await conclude()}".strip()
 
 
@@ -179,5 +193,5 @@ async def _follow(
         if line := outcome(now):
             return line
         if trio.current_time() > speak_at and (verdict := judge(now).verdict):
-            say(f"The request waits for the next step, even after Ctrl-C. {verdict.text}")
+            say(f"The request waits for the next step. {verdict.text}")
             speak_at = float("inf")

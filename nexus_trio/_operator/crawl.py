@@ -116,12 +116,16 @@ class Crawl:
         if is_address:
             return "; ".join(self._troubles) or f"no rank has come to {target} yet"
         text = f"this user has no job {f'{target!r} ' if target else ''}on this host"
+        reports = (each for each in self._answers.values() if isinstance(each, Report))
+        if others := sorted({f"{job_id(each)} ({each.job.script})" for each in reports}):
+            return f"{text}, but has {', '.join(others)}"
+        lines = [
+            f"{text}. A rank answers once its script has begun to open its world.",
+            "For a job elsewhere, give its rendezvous as host:port.",
+        ]
         if self._strangers:
-            text += (
-                f", but {self._strangers} process(es) here have another cluster key. If they are "
-                "yours, set NEXUS_TRIO_KEY as they have it"
-            )
-        return f"{text}. For a job elsewhere, give its rendezvous as host:port."
+            lines.append(f"{self._strangers} rank(s) on this host have another cluster key.")
+        return "\n".join(lines)
 
 
 _STARTING = Silence("silent", "has not finished starting")

@@ -39,7 +39,7 @@ class RankStatus(msgspec.Struct):
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    kind: Literal["well", "starting", "slow", "waiting", "deadlock", "silent", "ended"]
+    kind: Literal["well", "starting", "slow", "waiting", "deadlock", "silent", "unsaved", "ended"]
     ranks: list[int]  # Those at fault.
     text: str
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable
 
 from .._member import name_rank
+from .._printable import printable
 from .answers import Answers
 from .status import RankStatus, Status, Verdict, combine
 from .words import duration, name_group
@@ -18,8 +19,17 @@ Ranks = list[RankStatus]
 
 def judge(answers: Answers) -> Status:
     status = combine(answers)
-    status.verdict = verdict_on(status.ranks)
+    verdict = verdict_on(status.ranks)
+    status.verdict = (verdict.kind in ("well", "slow") and _unsaved(answers)) or verdict
     return status
+
+
+def _unsaved(answers: Answers) -> Verdict | None:
+    tries = filter(None, (x.training and x.training.checkpoint for x in answers.reports.values()))
+    last = min(tries, key=lambda each: each.seconds_ago, default=None)
+    if last is None or last.error is None:
+        return None
+    return Verdict("unsaved", [], printable(f"The last checkpoint has failed: {last.error}"))
 
 
 def verdict_on(ranks: Ranks) -> Verdict:

@@ -158,7 +158,25 @@ def test_a_save_that_fails_says_so(processes, operator):
     (folder := processes.folder / "saved").rename(processes.folder / "moved")
     folder.touch()
     assert "cannot be written" in operator.refusal("save")
-    assert "the run is not saved" in operator.refusal("stop")
+    assert "cannot be written" in operator.status_when(verdict_is("unsaved"))["verdict"]["text"]
+    assert "So the run goes on" in operator.refusal("stop")
+    folder.unlink()
+    (processes.folder / "moved").rename(folder)
+    assert "The run has stopped. Saved " in operator.say("stop")
+
+
+def test_a_joiner_with_other_arguments_is_cautioned_and_not_left_unable_to_save(
+    processes, operator
+):
+    job = processes.start_job(1, train_on, {"save_path": "saved", "max_size": 2})
+    address = operator.status_when(trains_on(1))["address"]
+    script = processes.script(train_on, {"max_size": 2})
+    guest = operator.start("run", "--join", address, "-n2", script, "--lr", "a b")
+    assert "arguments are [], and those of these ranks [--lr 'a b']" in guest.stderr.readline()
+    assert "takes 2, so some here wait" in guest.stderr.readline()
+    operator.status_when(trains_on(2))
+    assert "no other rank has a save_path" in operator.refusal("drain", "0")
+    job.terminate()
 
 
 @pytest.mark.parametrize("command", ["save", "stop", "drain 0"])

@@ -55,7 +55,9 @@ def doctor(
     if math.isnan(seconds):
         raise click.BadParameter("nan is not a time", param_hint="--seconds")
     if hostfile is not None:
-        hosts = [attrs.evolve(each, slots=1) for each in read_hostfile(hostfile)]
+        listed = read_hostfile(hostfile)
+        click.echo(f"Ranks: {', '.join(f'{each.slots} on {each}' for each in listed)}\n")
+        hosts = [attrs.evolve(each, slots=1) for each in listed]
         own = {"TIMEOUT": str(seconds), "TOPOLOGY": "full_mesh", "TRANSPORTS": transports}
         own["MONITOR"] = None if Config().monitor else "1"
         settings = shared_settings() | {PREFIX + name: x for name, x in own.items() if x}

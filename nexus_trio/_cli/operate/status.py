@@ -1,6 +1,6 @@
 """``nexus-trio status``."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import click
@@ -23,6 +23,7 @@ from .target import EPILOG, with_observer
 
 _INTERVAL = 1.0  # Seconds.
 _CALLS_SHOWN = 3
+_LEAST_WIDTHS = {"transport": 120, "pid": 100, "waits": 90, "host": 70, "samples/s": 80}
 _COLOURS = {"well": "green", "running": "green", "waiting": "yellow", "slow": "yellow"}
 _COLOURS |= {"blocked": "cyan", "starting": "cyan"}
 
@@ -93,9 +94,11 @@ def _heading(status: Status) -> Iterator[RenderableType]:
     name = f" ({status.name})" if status.name else ""
     hosts = len({rank.host for rank in status.ranks})
     world = "an elastic" if status.is_elastic else "a fixed"
+    count = "so far " * any(rank.state == "starting" for rank in status.ranks)
     yield Text.assemble(
         (f"Job {status.id}{name}, {status.script}", "bold"),
-        f": {world} world of {len(status.ranks)} on {hosts} host(s), up {duration(status.seconds)}",
+        f": {world} world of {count}{len(status.ranks)} on {hosts} host(s)",
+        f", up {duration(status.seconds)}",
     )
     if status.address and status.is_elastic:
         yield f"Add workers: nexus-trio run --join {status.address} -n 1 SCRIPT [ARGS]"
@@ -121,20 +124,26 @@ def _progress(training: Training) -> Table:
 
 
 def _table(ranks: list[RankStatus]) -> Table:
-    speed = ["samples/s"] if any(rank.pace for rank in ranks) else []
-    numeric = ("rank", "pid", "for", "waits", *speed)
-    headers = ["rank", "host", "pid", "transport", "state", "in", "for", "waiting for", "waits"]
-    table = new_table(*headers, *speed, numeric=numeric)
+    """On a narrow terminal it has fewer columns, and cuts the calls short."""
+    columns: dict[str, Callable[[RankStatus], Text | str]] = {
+        "rank": lambda x: str(x.rank),
+        "host": lambda x: x.host,
+        "pid": lambda x: str(x.pid),
+        "transport": lambda x: ", ".join(x.transports),
+        "state": lambda x: Text(x.state, _COLOURS.get(x.state, "bold red")),
+        "in": lambda x: Text(x.detail or _place(x), no_wrap=True, overflow="ellipsis"),
+        "for": lambda x: "" if x.seconds is None else duration(x.seconds),
+        "waiting for": lambda x: ranges(x.waiting_for),
+        "waits": lambda x: "" if x.waiting_share is None else f"{x.waiting_share:.0%}",
+        "samples/s": lambda x: f"{x.pace.speed:,.0f}" if x.pace else "",
+    }
+    width = open_console().width
+    shown = [name for name in columns if width >= _LEAST_WIDTHS.get(name, 0)]
+    if not any(rank.pace for rank in ranks) and "samples/s" in shown:
+        shown.remove("samples/s")
+    table = new_table(*shown, numeric=("rank", "pid", "for", "waits", "samples/s"))
     for rank in ranks:
-        table.add_row(
-            *(str(rank.rank), rank.host, str(rank.pid), ", ".join(rank.transports)),
-            Text(rank.state, _COLOURS.get(rank.state, "bold red")),
-            rank.detail or _place(rank),
-            "" if rank.seconds is None else duration(rank.seconds),
-            ranges(rank.waiting_for),
-            "" if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
-            *[f"{rank.pace.speed:,.0f}" if rank.pace else "" for _ in speed],
-        )
+        table.add_row(*(columns[name](rank) for name in shown))
     return table
 
 

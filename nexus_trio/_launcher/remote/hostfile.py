@@ -48,7 +48,9 @@ def read_hostfile(path: Path, per_host: int | None = None) -> list[Host]:
             host, is_counted = _parse(words)
             known = hosts.get(host.name.lower())
             if per_host is not None and (is_counted or known):
-                raise ValueError("it says how many ranks a host has, and so does -n. Drop one.")
+                raise ValueError(
+                    "a number or a repeated name gives a host its ranks, and so does -n"
+                )
             hosts[host.name.lower()] = _added(known, host)
         except ValueError as error:
             raise ConfigError(f"line {number} of {path}, {line.strip()[:80]!r}: {error}") from None
