@@ -25,7 +25,7 @@ def judge(answers: Answers) -> Status:
 
 
 def _unsaved(answers: Answers) -> Verdict | None:
-    tries = filter(None, (x.training and x.training.checkpoint for x in answers.reports.values()))
+    tries = filter(None, (x.training.checkpoint for x in answers.reports.values() if x.training))
     last = min(tries, key=lambda each: each.seconds_ago, default=None)
     if last is None or last.error is None:
         return None

@@ -1,8 +1,11 @@
 """The tensors and arrays that stand for the caller's during a call, on the same memory."""
 
+import ctypes
+import functools
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import dlpack
 
@@ -41,3 +44,24 @@ def as_host_array(tensor: torch.Tensor) -> Any:
     with suppress(TypeError):
         return alias if alias.is_cuda else as_array(alias)
     return alias
+
+
+def borrow(tensor: torch.Tensor) -> Any:
+    """As `as_host_array` in a tenth of the time, or None. It does not keep the memory alive, and
+    so is only for a call that ends before its caller goes on."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return None
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return None
+    try:
+        has_memory = tensor.untyped_storage().nbytes()
+        return _view(tensor.data_ptr(), tensor.shape, tensor.dtype) if has_memory else None
+    except (RuntimeError, TypeError):  # It has no storage, or a dtype that numpy lacks.
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _view(address: int, shape: torch.Size, dtype: torch.dtype) -> Any:
+    ours = as_array(torch.empty(0, dtype=dtype, device="cpu")).dtype
+    memory = (ctypes.c_char * (shape.numel() * dtype.itemsize)).from_address(address)
+    return np.ndarray(tuple(shape), ours, memory)

@@ -22,7 +22,7 @@ from .._many import all_reduce_many
 from .._reduce import reduce, reduce_scatter
 from .._scatter import all_to_all, scatter
 from . import DEVICES, NAME
-from .aliases import as_host_array
+from .aliases import as_host_array, borrow
 from .channel import Channel
 from .errors import for_pytorch
 from .meeting import meet
@@ -411,13 +411,9 @@ class NexusGroup(dist.ProcessGroup):  # type: ignore[misc]
             return None
         if torch.autograd._profiler_enabled():
             return None
-        work = Work(self.channel, name, _COLLECTIVES, tensors)
-        work.is_blocking = True
-        try:
-            array = as_host_array(tensors[0]) if tensors else None
-        except ValueError:  # The usual way tells the other ranks.
+        if (array := borrow(tensors[0]) if tensors else None) is None and tensors:
             return None
-        return work if self.channel.world.run_here(work, array, name, *options) else None
+        return self.channel.world.run_here(self.channel, tensors, array, name, *options)
 
 
 def _joined(lists: list[Tensors]) -> Tensors:

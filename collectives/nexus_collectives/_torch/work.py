@@ -62,6 +62,14 @@ class Work(dist.Work):  # type: ignore[misc]
         self._promise: torch.futures.Future | None = None
         self._future: torch.futures.Future | None = None
 
+    def become(
+        self, channel: "Channel", name: str, outputs: list[torch.Tensor], rest: Awaitable[object]
+    ) -> None:
+        """Take over a blocking call that has begun. This one has been made ahead, for any."""
+        self.name, self._outputs, self.steps = name, outputs, [lambda _: rest]
+        self.channel, self.is_blocking = channel, True
+        self._storages = [each.untyped_storage() for each in outputs]  # `rest` only borrows them.
+
     def add(self, function: Callable[..., Awaitable[object]], *args: Any, **options: Any) -> None:
         """Add the step ``await function(comm, *args, **options)``."""
         args = tuple(map(bare, args))
@@ -207,3 +215,17 @@ class Work(dist.Work):  # type: ignore[misc]
         return self.source
 
     _source_rank = source_rank
+
+
+class Finished(Work):
+    """A call that has ended in its caller's thread. A whole `Work` would take much longer."""
+
+    name, queue, source, gpu = "a blocking call", WorkQueue("collective"), None, None
+    _done, _error, _future, _lock = True, None, None, threading.Lock()
+
+    def __init__(self, outputs: list[torch.Tensor]) -> None:
+        dist.Work.__init__(self)
+        self._outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True

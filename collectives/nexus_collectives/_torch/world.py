@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -23,7 +24,10 @@ from nexus_trio import Communicator, Config, NexusError, open_world
 from nexus_trio._internal import as_group, repeat
 
 from .callbacks import Callbacks
-from .work import Work, WorkQueue
+from .work import Finished, Work, WorkQueue
+
+if TYPE_CHECKING:
+    from .channel import Channel
 
 _LINGER = 0.02
 _SIGNALS = [number for number in range(1, 32) if number != signal.SIGINT]
@@ -58,6 +62,7 @@ class World:
         self._lending = threading.Lock()  # The loop lingers for as long as a caller holds it.
         self._has_lent = False  # In this spell of lingering.
         self._half_done: Work | None = None
+        self._spare: Work | None = None
 
         # For the loop alone.
         self._queues: dict[tuple[object, WorkQueue], deque[Work]] = {}  # By channel and queue.
@@ -104,7 +109,9 @@ class World:
         """Have the loop run it, in order with the calls that are submitted."""
         self._soon(lambda: self._in_block and action())
 
-    def run_here(self, work: Work, array: object, *options: object) -> bool:
+    def run_here(
+        self, channel: "Channel", outputs: list[Any], array: object, name: str, *options: object
+    ) -> Work | None:
         """Make a call that has a persistent request in this thread, while the loop lingers.
 
         That saves two wake-ups, each of which takes longer than a small call. If the call has to
@@ -112,22 +119,23 @@ class World:
         """
         self.check_is_ours()
         if _handler_may_run():  # It might use the group, and would wait for this call for ever.
-            return False
+            return None
         with self._lending:
             if not self._lingering or self._pending or self.is_closed:
-                return False
-            if work.channel.is_closed or work.channel.loss:
-                return False
-            rest = repeat(work.channel.comm, array, None, 0, *options)
+                return None
+            if channel.is_closed or channel.loss:
+                return None
+            # It is made beforehand, so that a call is hardly ever without an owner.
+            work = self._spare = self._spare or Work(channel, name, WorkQueue("collective"), [])
+            rest = repeat(channel.comm, array, None, 0, name, *options)
             if not isinstance(rest, CoroutineType):
-                if rest is not None:
-                    self._has_lent = True
-                    work.finish(None, self._callbacks)
-                return rest is not None
-            work.steps, self._half_done = [lambda _: rest], work
+                self._has_lent |= rest is not None
+                return None if rest is None else Finished(outputs)
+            work.become(channel, name, outputs, rest)
+            self._half_done, self._spare = work, None
             self._pending[work] = None
             self._orders.put(lambda: None)
-        return True
+        return work
 
     def withdraw(self, work: Work, reason: Exception) -> None:
         """Make a call fail, unless it is done by now."""

@@ -251,6 +251,32 @@ def test_small_blocking_calls_stay_right_in_the_callers_thread(processes):
     check_ranks(processes, 2, main)
 
 
+def test_repeated_calls_tell_views_of_one_address_apart(processes):
+    def main():
+        init()
+        base = torch.zeros(8)
+        views = [base[:4], base[::2], base[:4].view(torch.int32), base[:4].view(2, 2).T, base[0]]
+        views += [base[:0], base[4:], base[:2].view(torch.bfloat16), base[:4].view(2, 2)]
+        for view in views * 30:
+            values = torch.arange(view.numel()).view(view.shape)
+            base.zero_()
+            view.copy_(3 * values)
+            expected = base.clone()
+            view.copy_((rank + 1) * values)
+            dist.all_reduce(view)
+            assert torch.equal(base.view(torch.int32), expected.view(torch.int32))
+        options = dist.AllreduceOptions()
+        options.asyncOp = False
+        for _ in range(30):
+            work = dist.group.WORLD.allreduce([x := torch.ones(2)], options)
+            assert work.wait() and work.is_completed() and work.is_success()
+            assert work.get_future().wait()[0] is work.result()[0] is x and x.tolist() == [2, 2]
+        base.untyped_storage().resize_(0)
+        assert "freed" in str(raised(dist.all_reduce, views[6]))
+
+    check_ranks(processes, 2, main)
+
+
 def test_a_signals_handler_may_use_the_group_and_destroy_it(processes):
     def main():
         def on_alarm(*_):
