@@ -10,6 +10,7 @@ Run it with nothing else running.
 
 import itertools
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -60,8 +61,11 @@ def compare_with_ddp() -> None:
     print("|---|---:|---:|---:|---:|---:|")
     for way, ranks in itertools.product(("open_run", "Sync"), (2, 4)):
         ours, *peers = job(ranks, way)
-        cells = " | ".join(f"{each * 1e3:.0f} | {ours / each:.2f}" for each in peers)
-        print(f"| `{way}`, {ranks} ranks | {ours * 1e3:.0f} | {cells} |")
+        cells = [f"{statistics.median(ours) * 1e3:.0f}"]
+        for theirs in peers:  # The machine's speed drifts, so each round gives a ratio of its own.
+            ratio = statistics.median(map(operator.truediv, ours, theirs))
+            cells += [f"{statistics.median(theirs) * 1e3:.0f}", f"{ratio:.3f}"]
+        print(f"| `{way}`, {ranks} ranks | {' | '.join(cells)} |", flush=True)
 
 
 def time_checkpoints() -> None:

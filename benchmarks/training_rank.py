@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 SECONDS = (0.01, 0.03, 0.03)  # For a batch, by rank. They are slept, so that two cores will do.
 BATCH, EPOCHS = 32, 30
-ROUNDS, STEPS = 15, 10
+ROUNDS, STEPS = 25, 10
 
 
 async def train_digits(policy: str, seed: int, metrics: str, fatal_step: int | None) -> None:
@@ -172,7 +172,7 @@ def conclude(ours: Any, peers: list[tuple[Any, Any]], times: Any) -> None:
     for ddp, _ in peers:
         torch.testing.assert_close(ours.state_dict(), ddp.module.state_dict())
     if torch.distributed.get_rank() == 0:
-        print(json.dumps([statistics.median(each) / STEPS for each in times]))
+        print(json.dumps([[seconds / STEPS for seconds in each] for each in times]))
     torch.distributed.destroy_process_group()
 
 

@@ -61,7 +61,7 @@ def to_tensor(array: Array) -> Any:
         import torch
     except ImportError:
         return array
-    if array.dtype.name == "bfloat16":
+    if array.dtype.type.__name__ == "bfloat16":  # `dtype.name` takes longer than all the rest.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
