@@ -35,7 +35,7 @@ class Buckets(GradientAverager):
 
     def __init__(self, model: TorchModel, optimizer: Optimizer, *, bf16: bool) -> None:
         super().__init__(model, optimizer, bf16=bf16)
-        self.is_worth_streaming = sum(x.numel() for x in model.tensors.values()) > 2 * PIECE
+        self.is_worth_streaming = sum(x.numel() for x in model.tensors.values()) > PIECE
         self.comes_twice = False
         self._taken: set[str] = set()  # In this backward pass.
         self._is_over = True  # That pass.
@@ -73,7 +73,7 @@ class Buckets(GradientAverager):
 
     def forecast(self, comm: Communicator) -> tuple[int, ...]:
         """The parameters that this rank is ready to stream."""
-        names = list(self._layout.total.parts)
+        names = self._layout.names
         is_ready = self._is_steady and not self.comes_twice and self._layout.suits(names, comm)
         is_ready &= not _is_crowded(comm)
         return tuple(self._numbers[name] for name in names) if is_ready else ()

@@ -71,7 +71,7 @@ class GradientAverager:
         whole, square = sum(each.weight for each in reports), 0.0
         is_mean = all(each.scale * comm.size == whole for each in reports) and not self._bf16
         # The totals are the same on all ranks. So if they are large, each measures only a part.
-        is_large = self._layout.total.array.size > 2 * PIECE
+        is_large = self._layout.total.array.size > PIECE
         part, parts = (comm.rank, comm.size) if is_large else (0, 1)
         for bucket in self._layout.buckets:
             await self._wait_for(bucket)

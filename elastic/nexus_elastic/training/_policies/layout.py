@@ -16,12 +16,12 @@ from .flat import Flat
 
 # In elements. On one host a piece is summed and measured in one go, while it is in the cache.
 # Between hosts each call costs round trips, so a bucket is larger, and is one piece.
-PIECE = 2**19
+PIECE = 2**20
 _BUCKET_ON_ONE_HOST, _BUCKET_BETWEEN_HOSTS = 2**18, 2**22
 
 
 class Bucket(NamedTuple):
-    """One large gradient, or several small ones in a row."""
+    """One large gradient, or several small ones."""
 
     names: list[str]
     total: Array
@@ -40,25 +40,22 @@ class Layout:
     """
 
     def __init__(self, arrays: Mapping[str, Array], comm: Communicator | None) -> None:
-        self.total = Flat(arrays, comm)
+        self.names = list(arrays)
         self._setting = _setting_of(comm)
         full = _BUCKET_ON_ONE_HOST if self._setting.is_one_host else _BUCKET_BETWEEN_HOSTS
+        groups = _grouped(arrays, full)
+        self.total = Flat({name: arrays[name] for names in groups for name in names}, comm)
         self.buckets: list[Bucket] = []
-        start = stop = 0
-        for name, each in arrays.items():
-            if not self.buckets or max(each.size, stop - start) >= full:
-                start, names = stop, list[str]()
-            else:
-                names = self.buckets.pop().names
-            stop += each.size
-            names.append(name)
+        stop = 0
+        for names in groups:
+            start, stop = stop, stop + sum(arrays[name].size for name in names)
             self.buckets.append(Bucket(names, self.total.array[start:stop]))
         self.buckets.reverse()
         packed = max((each.total.size for each in self.buckets if len(each.names) > 1), default=0)
         self._packed = np.empty(packed, self.total.array.dtype)
 
     def suits(self, names: Sequence[str], comm: Communicator) -> bool:
-        return names == list(self.total.parts) and _setting_of(comm) == self._setting
+        return names == self.names and _setting_of(comm) == self._setting
 
     def pieces(
         self, bucket: Bucket, gradients: Mapping[str, Array]
@@ -83,6 +80,23 @@ class Layout:
             terms[start : start + part.size].reshape(part.shape)[...] = gradients.get(name, 0)
             start += part.size
         return terms
+
+
+def _grouped(arrays: Mapping[str, Array], full: int) -> list[list[str]]:
+    """Small ones share a group even across large ones, or each bias would take a call of its own.
+    A group stands where its first member does."""
+    groups: list[list[str]] = []
+    small, size = list[str](), full
+    for name, each in arrays.items():
+        if each.size >= full:
+            groups.append([name])
+            continue
+        if size >= full:
+            groups.append(small := [])
+            size = 0
+        small.append(name)
+        size += each.size
+    return groups
 
 
 def _setting_of(comm: Communicator | None) -> _Setting:
