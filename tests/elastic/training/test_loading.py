@@ -180,7 +180,9 @@ async def with_workers(library, fault):
                 raise OSError("5.png is cut short")
             if fault == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
-            return (lambda: 0) if fault == "unpicklable" else (os.getpid(), self.mood)
+            # A bare pid would be a difference between the ranks' datasets, and this is noise.
+            pid = os.getpid() + int.from_bytes(os.urandom(3)) / 2**24
+            return (lambda: 0) if fault == "unpicklable" else (pid, self.mood)
 
     parent, dataset, pids = os.getpid(), Where(), set()
     model = torch.nn.Linear(1, 1) if library == "torch" else Model(w=0.0)
@@ -193,7 +195,7 @@ async def with_workers(library, fault):
             while batch := await worker.next_batch():
                 ((pid, mood),) = batch.data
                 assert mood == dataset.mood
-                pids.add(pid)
+                pids.add(int(pid))
                 if fault == "preempted":  # As Slurm signals every process.
                     for each in (*psutil.Process().children(), psutil.Process()):
                         each.terminate()
