@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from ._arrays.registry import register_type
     from ._blocking import open_blocking_world
     from ._communicator import Communicator
     from ._config.settings import Config
@@ -23,7 +24,8 @@ if _typing.TYPE_CHECKING:
     from ._launcher.launch import launch
     from ._local import run_local
     from ._member import Member
-    from ._remote.caller import call, open_remote_nursery
+    from ._remote.caller import call, open_remote_nursery, open_remote_stream
+    from ._remote.client import Client, open_client
     from ._remote.server import serve
     from ._shared import shared_zeros
     from ._transport import Traits
@@ -31,6 +33,7 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "AuthError",
+    "Client",
     "CollectiveAborted",
     "CollectiveMismatch",
     "CollectiveTimeout",
@@ -48,8 +51,11 @@ __all__ = [
     "call",
     "launch",
     "open_blocking_world",
+    "open_client",
     "open_remote_nursery",
+    "open_remote_stream",
     "open_world",
+    "register_type",
     "run_local",
     "serve",
     "shared_zeros",
@@ -57,6 +63,7 @@ __all__ = [
 
 # Names load on first use, since pytest imports this package for its plugin in every project.
 _MODULES = {
+    "Client": "._remote.client",
     "Communicator": "._communicator",
     "Config": "._config.settings",
     "Member": "._member",
@@ -64,8 +71,11 @@ _MODULES = {
     "call": "._remote.caller",
     "launch": "._launcher.launch",
     "open_blocking_world": "._blocking",
+    "open_client": "._remote.client",
     "open_remote_nursery": "._remote.caller",
+    "open_remote_stream": "._remote.caller",
     "open_world": "._world",
+    "register_type": "._arrays.registry",
     "run_local": "._local",
     "serve": "._remote.server",
     "shared_zeros": "._shared",

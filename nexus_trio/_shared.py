@@ -22,7 +22,7 @@ def shared_zeros(comm: Communicator, shape: int | Sequence[int], dtype: DTypeLik
     nothing, and each rank may choose for itself. Without a peer on `shm` it is a plain array.
 
     Raises:
-        TypeError: If `dtype` is neither a number nor bool.
+        TypeError: If `dtype` holds objects.
         trio.ClosedResourceError: If `comm` is closed.
     """
     return _allocate(comm, shape, dtype, is_inherited=True)

@@ -20,7 +20,15 @@ if _typing.TYPE_CHECKING:
     from ._scan import exclusive_scan, scan
     from ._scatter import all_to_all, scatter
     from ._start import Handle, start
-    from ._values import all_gather_values, broadcast_value, split
+    from ._values import (
+        all_gather_values,
+        all_reduce_value,
+        all_to_all_values,
+        broadcast_value,
+        gather_values,
+        scatter_values,
+        split,
+    )
 
 __all__ = [
     "Compressor",
@@ -33,16 +41,20 @@ __all__ = [
     "all_reduce",
     "all_reduce_compressed",
     "all_reduce_many",
+    "all_reduce_value",
     "all_to_all",
+    "all_to_all_values",
     "barrier",
     "broadcast",
     "broadcast_value",
     "exclusive_scan",
     "gather",
+    "gather_values",
     "reduce",
     "reduce_scatter",
     "scan",
     "scatter",
+    "scatter_values",
     "split",
     "start",
 ]
@@ -59,16 +71,20 @@ _MODULES = {
     "all_reduce": "._all_reduce",
     "all_reduce_compressed": "._compressed",
     "all_reduce_many": "._many",
+    "all_reduce_value": "._values",
     "all_to_all": "._scatter",
+    "all_to_all_values": "._values",
     "barrier": "._barrier",
     "broadcast": "._broadcast",
     "broadcast_value": "._values",
     "exclusive_scan": "._scan",
     "gather": "._gather",
+    "gather_values": "._values",
     "reduce": "._reduce",
     "reduce_scatter": "._reduce",
     "scan": "._scan",
     "scatter": "._scatter",
+    "scatter_values": "._values",
     "split": "._values",
     "start": "._start",
 }

@@ -7,13 +7,14 @@ import trio
 
 from nexus_trio import Communicator
 from nexus_trio._internal import Schedule, is_shared, persist, repeat, run_schedule
-from nexus_trio.lowlevel import Array, Call, GpuArray, footprint
+from nexus_trio.lowlevel import Array, Call, GpuArray
 
 from ._algorithms.table import Plan, all_reduce_schedule, make_plan
-from ._arguments import SCALARS, Form, input_array, result_array
+from ._arguments import SCALARS, Form, all_reduce_target, input_array
 from ._barrier import vote_within
+from ._functions import all_reduce_with
 from ._integers import is_exact, reduce_exactly
-from ._operators import operator_name
+from ._operators import Operator, is_function, operator_name
 
 # Two ranks swap copies of an array below this size. The copies stay in their caches, whereas lines
 # that the other has read in place must be taken back from it, at twice the time on an AMD EPYC.
@@ -24,7 +25,7 @@ _CACHE = 32 * 2**20
 async def all_reduce(
     comm: Communicator,
     x: Any,
-    op: str | np.ufunc = "sum",
+    op: Operator = "sum",
     *,
     out: Any = None,
     algorithm: str = "auto",
@@ -38,9 +39,10 @@ async def all_reduce(
     Args:
         x: An array, a PyTorch tensor, a DLPack or buffer object, or a scalar. Python's ints and
             bools are combined as Python would: nothing wraps, and a sum counts the bools.
-        op: ``sum``, ``mean``, ``prod``, ``min``, ``max``, ``and``, ``or``, ``xor``, or a binary
-            ufunc. Any other than these may not commute, so it always runs as ``ordered``. The
-            dtype is kept. float16 and bfloat16 add up in float32 and round once.
+        op: ``sum``, ``mean``, ``prod``, ``min``, ``max``, ``and``, ``or`` or ``xor``, under which
+            float16 and bfloat16 add up in float32 and round once. Or a binary ufunc, which may not
+            commute and so always runs as ``ordered``. Or any function of two whole arrays, which
+            is applied in rank order. The dtype and the shape are kept.
         algorithm: ``auto``, ``recursive_doubling``, ``halving_doubling``, ``ring``, ``direct`` or
             ``ordered``. The bits of ``ordered`` depend on neither array size nor transport.
     """
@@ -50,6 +52,8 @@ async def all_reduce(
         return x if out is None else out
     async with comm.open_call(tag) as call:
         if type(op) is not str:
+            if is_function(op):
+                return await all_reduce_with(call, x, op, out, algorithm)
             operator_name(op)  # Checks it, before it is hashed.
         if not isinstance(algorithm, str):
             raise TypeError(f"algorithm must be a str, not {type(algorithm).__name__}")
@@ -59,7 +63,7 @@ async def all_reduce(
                 call, "all_reduce", x, op, out, call.size, algorithm=algorithm, details=details
             )
         source = input_array(x, writable=out is None)
-        result = source if out is None else _result_array(source, out)
+        result = source if out is None else all_reduce_target(source, out)
         plan = make_plan(source.dtype, source.shape, op, algorithm, call.network)
         await call.begin(plan.signature)
         schedule = await follow(call, plan, source, result)
@@ -78,15 +82,3 @@ async def follow(call: Call, plan: Plan, source: Array, result: Array) -> Schedu
     schedule = all_reduce_schedule(plan, call.rank)
     await run_schedule(call, schedule, source, result)
     return schedule
-
-
-def _result_array(source: Array, out: Any) -> Array:
-    result = result_array(out, source.dtype, source.shape, source)
-    if not np.may_share_memory(source, result):
-        return result
-    layouts = [(footprint(each).ctypes.data, each.strides, each.dtype) for each in (source, result)]
-    if layouts[0] == layouts[1]:
-        return source
-    if np.shares_memory(source, result):
-        raise ValueError("out overlaps x: pass a separate array, or none to reduce in place")
-    return result

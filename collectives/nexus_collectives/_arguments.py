@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio._internal import check_scalar
-from nexus_trio.lowlevel import Array, GpuArray, as_array, is_tensor, to_tensor
-
-from ._operators import native
+from nexus_trio._internal import BYTE, DType, check_scalar, is_numeric, native
+from nexus_trio.lowlevel import Array, GpuArray, as_array, footprint, is_tensor, to_tensor
 
 SCALARS = (int, float, complex, np.generic)
 
@@ -48,6 +46,11 @@ def input_array(x: Any, *, writable: bool = False) -> Array:
     return as_array(x, writable=writable)
 
 
+def extent(length: int, dtype: DType) -> tuple[int, DType]:
+    """The length and the dtype of a region that only moves so many elements."""
+    return (length, native(dtype)) if is_numeric(dtype) else (length * dtype.itemsize, BYTE)
+
+
 def result_array(
     out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], like: Array | None
 ) -> Array:
@@ -64,6 +67,19 @@ def result_array(
         raise ValueError(f"out has shape {result.shape}, but the result has {shape}")
     if result.dtype != dtype and native(result.dtype) != native(dtype):
         raise TypeError(f"out has dtype {result.dtype}, but the result has {dtype}")
+    return result
+
+
+def all_reduce_target(source: Array, out: Any) -> Array:
+    """A view of `out`, or `source` itself if that is the same memory."""
+    result = result_array(out, source.dtype, source.shape, source)
+    if not np.may_share_memory(source, result):
+        return result
+    layouts = [(footprint(each).ctypes.data, each.strides, each.dtype) for each in (source, result)]
+    if layouts[0] == layouts[1]:
+        return source
+    if np.shares_memory(source, result):
+        raise ValueError("out overlaps x: pass a separate array, or none to reduce in place")
     return result
 
 

@@ -10,9 +10,8 @@ from nexus_trio._internal import Schedule, persist, repeat, run_schedule
 from nexus_trio.lowlevel import Array, Call, as_array, describe_array
 
 from ._algorithms.broadcast import broadcast_schedule
-from ._arguments import check_root
+from ._arguments import check_root, extent
 from ._layout import check_announced
-from ._operators import native
 
 T = TypeVar("T")
 
@@ -43,8 +42,8 @@ async def broadcast(comm: Communicator, x: T, root: int = 0, *, tag: int = 0) ->
 
 
 def schedule_for(call: Call, array: Array, root: int, *, roll_call: bool) -> Schedule:
-    dtype = native(array.dtype)
-    return broadcast_schedule(call.network, call.rank, root, array.size, dtype, roll_call)
+    length, dtype = extent(array.size, array.dtype)
+    return broadcast_schedule(call.network, call.rank, root, length, dtype, roll_call)
 
 
 async def broadcast_bytes(call: Call, data: Array | None, root: int, *, roll_call: bool) -> Array:

@@ -5,7 +5,7 @@ from typing import TypeVar
 import numpy as np
 
 from nexus_trio import Communicator
-from nexus_trio._internal import JOURNALS, unify_nans
+from nexus_trio._internal import JOURNALS, is_numeric, unify_nans
 from nexus_trio.lowlevel import GpuArray, as_array, decode_value, describe_array, encode_value
 
 from ._broadcast import broadcast_bytes
@@ -32,7 +32,7 @@ async def all_reduce_compressed(
         array = await target.download() if isinstance(target, GpuArray) else target
         if op not in ("sum", "mean"):
             raise ValueError(f"op must be 'sum' or 'mean', not {op!r}")
-        if array.dtype.kind in "biuc":
+        if array.dtype.kind in "biuc" or not is_numeric(array.dtype):
             raise TypeError(f"only real floats can be compressed, not {array.dtype}")
         if isinstance(compressor, type) or not hasattr(compressor, "add_to"):
             raise TypeError(f"compressor must be an object such as TopK(0.01), not {compressor!r}")

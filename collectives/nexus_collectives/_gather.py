@@ -3,17 +3,16 @@
 from typing import Any
 
 from nexus_trio import Communicator, NexusError
-from nexus_trio._internal import run_schedule
+from nexus_trio._internal import DType, run_schedule
 from nexus_trio.lowlevel import Array, Call, dtype_name
 
 from ._algorithms.gather import all_gather_schedule, gather_schedule, rows_schedule
-from ._arguments import check_root, input_array
+from ._arguments import check_root, extent, input_array
 from ._layout import Layout, allocate_all, restore_all
-from ._operators import native
 
 
 async def all_gather(comm: Communicator, x: Any, *, out: Any = None, tag: int = 0) -> Any:
-    """Give every rank the list of all ranks' `x`. They have one dtype; their shapes may differ.
+    """Give every rank the list of all ranks' `x`. Shapes may differ, and the widths of text.
 
     `out` is a list of arrays, or one array with a row for each rank.
 
@@ -24,7 +23,7 @@ async def all_gather(comm: Communicator, x: Any, *, out: Any = None, tag: int = 
     """
     async with comm.open_call(tag) as call:
         source = input_array(x)
-        await call.begin(f"all_gather({dtype_name(source.dtype)})")
+        await call.begin(f"all_gather({_common_name(source.dtype)})")
         layouts = await _share_layouts(call, Layout.of(x, source))
         results = allocate_all(layouts, out, source)
         results[call.rank][...] = source
@@ -43,16 +42,25 @@ async def gather(
     async with comm.open_call(tag) as call:
         root = check_root(root, call.size)
         source = input_array(x)
-        await call.begin(f"gather({dtype_name(source.dtype)}, root={root})")
-        layouts = await _share_layouts(call, Layout.of(x, source))
-        results = [source]
-        if call.rank == root:
-            results = allocate_all(layouts, out, source)
-            results[root][...] = source
-        lengths = tuple([each.length for each in layouts])
-        schedule = gather_schedule(call.rank, root, lengths, native(source.dtype))
-        await run_schedule(call, schedule, *results)
+        await call.begin(f"gather({_common_name(source.dtype)}, root={root})")
+        return await gather_within(call, x, source, root, out)
+
+
+async def gather_within(call: Call, x: Any, source: Array, root: int, out: Any = None) -> Any:
+    """The same in a call that has begun. `source` is `x` as an array."""
+    layouts = await _share_layouts(call, Layout.of(x, source))
+    results = [source]
+    if call.rank == root:
+        results = allocate_all(layouts, out, source)
+        results[root][...] = source
+    lengths, dtypes = zip(*[each.extent for each in layouts], strict=True)
+    await run_schedule(call, gather_schedule(call.rank, root, lengths, dtypes[0]), *results)
     return restore_all(layouts, results, out) if call.rank == root else None
+
+
+def _common_name(dtype: DType) -> str:
+    """What all ranks must have alike. The width of text is that of a rank's own longest."""
+    return {"U": "str", "S": "bytes"}.get(dtype.kind) or dtype_name(dtype)
 
 
 async def share_bytes(call: Call, mine: Array) -> list[Array]:
@@ -68,13 +76,15 @@ async def _share_layouts(call: Call, mine: Layout) -> list[Layout]:
     rows = Layout.blanks(call.size)
     rows[call.rank] = mine.encode()
     await run_schedule(call, rows_schedule(call.network, call.rank, len(rows[0]), rows.dtype), rows)
-    layouts = list(map(Layout.decode, rows))
-    if any(each.dtype != layouts[call.rank].dtype for each in layouts):
+    appendix = mine.appendix  # By the call's signature, it is the same on all ranks.
+    layouts = [Layout.decode(row, appendix) for row in rows]
+    if len({_common_name(each.dtype) for each in layouts}) > 1:
         raise NexusError("another rank has sent a layout whose dtype is not that of its call")
     return layouts
 
 
 async def _share(call: Call, arrays: list[Array]) -> None:
     """Each rank holds its own of `arrays`. Fill in the others."""
-    lengths, dtype = tuple([each.size for each in arrays]), native(arrays[call.rank].dtype)
-    await run_schedule(call, all_gather_schedule(call.network, call.rank, lengths, dtype), *arrays)
+    lengths, dtypes = zip(*[extent(each.size, each.dtype) for each in arrays], strict=True)
+    schedule = all_gather_schedule(call.network, call.rank, lengths, dtypes[0])
+    await run_schedule(call, schedule, *arrays)

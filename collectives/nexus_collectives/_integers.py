@@ -18,7 +18,7 @@ from nexus_trio.lowlevel import Call, decode_value, encode_value
 from ._algorithms.table import all_reduce_schedule, make_plan
 from ._arguments import result_array
 from ._gather import share_bytes
-from ._operators import identity_of, operator_name, resolve_reduction
+from ._operators import Operator, identity_of, operator_name, resolve_reduction
 
 # Both tables go by the name of the operator or ufunc. These turn two bools into a bool.
 _LOGICAL: dict[str, Callable[[int, int], int]] = {
@@ -63,7 +63,7 @@ async def reduce_exactly(
     call: Call,
     collective: str,
     x: int | np.int64,
-    op: str | np.ufunc,
+    op: Operator,
     out: Any,
     count: int | None,
     *,

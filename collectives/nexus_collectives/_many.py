@@ -10,16 +10,20 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nexus_trio import Communicator
-from nexus_trio._internal import run_schedule
-from nexus_trio.lowlevel import Array, Network, as_array, footprint
+from nexus_trio._internal import native, run_schedule
+from nexus_trio.lowlevel import Array, Network, as_array, dtype_name, footprint
 
 from ._algorithms.barrier import barrier_schedule
 from ._algorithms.table import Plan, make_plan
 from ._all_reduce import follow
-from ._arguments import check_together
-from ._operators import native, operator_name
+from ._arguments import Form, check_together
+from ._functions import fold_for_all, function_name
+from ._operators import Operator, is_function, operator_name
 
 _BUCKET = 2**20  # An array of this size gains nothing from company.
+
+
+_Layouts = tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]
 
 
 class _Bucket(NamedTuple):
@@ -30,7 +34,7 @@ class _Bucket(NamedTuple):
 
 
 async def all_reduce_many(
-    comm: Communicator, arrays: Iterable[Any], op: str | np.ufunc = "sum", *, tag: int = 0
+    comm: Communicator, arrays: Iterable[Any], op: Operator = "sum", *, tag: int = 0
 ) -> Any:
     """`all_reduce` each of `arrays` in place, in one call, and return them.
 
@@ -38,12 +42,19 @@ async def all_reduce_many(
     all-reduce. The arrays must not overlap.
     """
     async with comm.open_call(tag) as call:
-        operator_name(op)  # Checks it, before it is hashed.
         if not isinstance(arrays, list | tuple):
             arrays = list(arrays)
         views = [as_array(each, writable=True) for each in arrays]
         check_together(views)
         layouts = tuple([(view.dtype, view.shape) for view in views])
+        if is_function(op):
+            _refuse_overlap(list(map(footprint, views)))
+            await call.begin(_signature(layouts, function_name(op)))
+            await run_schedule(call, barrier_schedule(call.network, call.rank))
+            for each, view in zip(arrays, views, strict=True):
+                await fold_for_all(call, Form.of(each), view, op, view)
+            return arrays
+        operator_name(op)  # Checks it, before it is hashed.
         signature, buckets = _plan(layouts, op, call.network)
         if len(buckets) > 1:
             _refuse_overlap(list(map(footprint, views)))
@@ -76,9 +87,7 @@ def _refuse_overlap(views: list[Array]) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(
-    layouts: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...], op: str | np.ufunc, network: Network
-) -> tuple[str, list[_Bucket]]:
+def _plan(layouts: _Layouts, op: Operator, network: Network) -> tuple[str, list[_Bucket]]:
     groups: list[tuple[np.dtype[Any], list[tuple[int, slice]]]] = []
     filling: dict[np.dtype[Any], list[tuple[int, slice]]] = {}
     for index, (given, shape) in enumerate(layouts):
@@ -97,14 +106,17 @@ def _plan(
         buckets.append(
             _Bucket(make_plan(dtype, (length,), op, "auto", network), dtype, length, places)
         )
+    return _signature(layouts, operator_name(op)), buckets
 
-    # All the layouts would not fit a signature, so a digest stands for the later ones.
-    names = [f"{dtype.name}{shape}" for dtype, shape in layouts]
+
+def _signature(layouts: _Layouts, op: str) -> str:
+    """All the layouts would not fit one, so a digest stands for the later ones."""
+    names = [f"{dtype_name(dtype)}{shape}" for dtype, shape in layouts]
     digest = hashlib.blake2b(" ".join(names).encode(), digest_size=8).hexdigest()
-    total = sum(bucket.length for bucket in buckets)
+    total = sum(math.prod(shape) for _, shape in layouts)
     shown = (
         names
         if len(names) <= 3
         else [*names[:3], f"and {len(names) - 3} more: {total} elements in all, {digest}"]
     )
-    return f"all_reduce_many([{', '.join(shown)}], op={operator_name(op)})", buckets
+    return f"all_reduce_many([{', '.join(shown)}], op={op})"

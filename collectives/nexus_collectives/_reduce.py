@@ -3,22 +3,21 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from nexus_trio import Communicator
-from nexus_trio._internal import run_schedule
+from nexus_trio._internal import native, run_schedule
 from nexus_trio.lowlevel import describe_array
 
 from ._algorithms.reduce import reduce_scatter_schedule, reduce_schedule
 from ._arguments import Form, apart_from, check_root, input_array, result_array
+from ._functions import reduce_scatter_with, reduce_with
 from ._integers import is_exact, reduce_exactly
-from ._operators import native, resolve_reduction
+from ._operators import Operator, is_function, resolve_reduction
 
 
 async def reduce(
     comm: Communicator,
     x: Any,
-    op: str | np.ufunc = "sum",
+    op: Operator = "sum",
     root: int = 0,
     *,
     out: Any = None,
@@ -33,6 +32,8 @@ async def reduce(
     """
     async with comm.open_call(tag) as call:
         root = check_root(root, call.size)
+        if is_function(op):
+            return await reduce_with(call, x, op, root, out)
         if is_exact(x, op):
             count = call.size if call.rank == root else None
             return await reduce_exactly(call, "reduce", x, op, out, count, details=f", root={root}")
@@ -52,7 +53,7 @@ async def reduce(
 
 
 async def reduce_scatter(
-    comm: Communicator, x: Any, op: str | np.ufunc = "sum", *, out: Any = None, tag: int = 0
+    comm: Communicator, x: Any, op: Operator = "sum", *, out: Any = None, tag: int = 0
 ) -> Any:
     """Combine `x` from all ranks, and give each its part, cut as `numpy.array_split` cuts axis 0.
 
@@ -63,15 +64,18 @@ async def reduce_scatter(
         source = input_array(x)
         if not source.ndim:
             raise ValueError("reduce_scatter cuts axis 0, so x needs at least one dimension")
-        reduction = resolve_reduction(op, source.dtype, call.size)
         rows, extra = divmod(len(source), call.size)
         cuts = [rank * rows + min(rank, extra) for rank in range(call.size + 1)]
         shape = (cuts[call.rank + 1] - cuts[call.rank], *source.shape[1:])
         result = result_array(out, source.dtype, shape, source)
         source = apart_from(source, result)
-        await call.begin(f"reduce_scatter({describe_array(source)}, op={reduction.name})")
-        row = math.prod(source.shape[1:])
-        starts = tuple([cut * row for cut in cuts])
-        schedule = reduce_scatter_schedule(call.rank, starts, native(source.dtype), reduction)
-        await run_schedule(call, schedule, source, result)
+        if is_function(op):
+            await reduce_scatter_with(call, Form.of(x), source, op, cuts, result)
+        else:
+            reduction = resolve_reduction(op, source.dtype, call.size)
+            await call.begin(f"reduce_scatter({describe_array(source)}, op={reduction.name})")
+            row = math.prod(source.shape[1:])
+            starts = tuple([cut * row for cut in cuts])
+            schedule = reduce_scatter_schedule(call.rank, starts, native(source.dtype), reduction)
+            await run_schedule(call, schedule, source, result)
     return Form.of(x).restore(result) if out is None else out

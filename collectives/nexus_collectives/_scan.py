@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import numpy as np
-
 from nexus_trio import Communicator
-from nexus_trio._internal import run_schedule
+from nexus_trio._internal import native, run_schedule
 from nexus_trio.lowlevel import describe_array
 
 from ._algorithms.scan import scan_schedule
 from ._arguments import Form, apart_from, input_array, result_array
+from ._functions import scan_with
 from ._integers import is_exact, reduce_exactly
-from ._operators import identity_of, native, resolve_reduction
+from ._operators import Operator, identity_of, is_function, resolve_reduction
 
 
 async def scan(
-    comm: Communicator, x: Any, op: str | np.ufunc = "sum", *, out: Any = None, tag: int = 0
+    comm: Communicator, x: Any, op: Operator = "sum", *, out: Any = None, tag: int = 0
 ) -> Any:
     """Give rank r the combination of `x` from ranks 0 to r, as a new array or in `out`.
 
@@ -26,20 +25,23 @@ async def scan(
 
 
 async def exclusive_scan(
-    comm: Communicator, x: Any, op: str | np.ufunc = "sum", *, out: Any = None, tag: int = 0
+    comm: Communicator, x: Any, op: Operator = "sum", *, out: Any = None, tag: int = 0
 ) -> Any:
     """As `scan`, but of ranks 0 to r - 1.
 
-    Rank 0 gets the operator's identity, which for ``min`` and ``max`` is the dtype's extreme.
+    Rank 0 gets the operator's identity, which for ``min`` and ``max`` is the dtype's extreme. A
+    function has none, so with one rank 0 gets None.
     """
     return await _scan(comm, x, op, out, tag, inclusive=False)
 
 
 async def _scan(
-    comm: Communicator, x: Any, op: str | np.ufunc, out: Any, tag: int, *, inclusive: bool
+    comm: Communicator, x: Any, op: Operator, out: Any, tag: int, *, inclusive: bool
 ) -> Any:
     name = "scan" if inclusive else "exclusive_scan"
     async with comm.open_call(tag) as call:
+        if is_function(op):
+            return await scan_with(call, name, x, op, out, inclusive=inclusive)
         if is_exact(x, op):
             return await reduce_exactly(call, name, x, op, out, call.rank + inclusive)
         source = input_array(x)

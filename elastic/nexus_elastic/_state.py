@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from nexus_trio import Communicator
-from nexus_trio._internal import is_instance
+from nexus_trio._internal import REGISTERED, attributes_of, is_instance, is_record, set_attributes
 from nexus_trio.lowlevel import check_value, is_tensor
 
 from ._memory import SCALARS, allocation, assign, has_grad, is_array, is_writable
@@ -101,6 +101,8 @@ def _spell(path: Path) -> str:
 
 
 def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    if is_record(container):
+        return attributes_of(container).items()
     if isinstance(container, Mapping):
         return container.items()
     return enumerate(container) if _is_sequence(container) else ()
@@ -110,6 +112,16 @@ def _is_sequence(value: Any) -> bool:
     """A message refuses other subclasses, so these are not taken apart."""
     is_named = isinstance(value, tuple) and hasattr(value, "_fields")
     return type(value) in (list, tuple, deque) or is_named
+
+
+def _is_frozen(record: Any) -> bool:
+    """Both dataclasses and attrs freeze a class by giving it this method, and ``__setattr__``."""
+    return any("__delattr__" in vars(base) for base in type(record).__mro__[:-1])
+
+
+def _is_encoded(value: Any) -> bool:
+    """Whether it is of a registered class that is sent whole, and so replaces a joiner's own."""
+    return type(value) in REGISTERED and not (is_record(value) or _is_sequence(value))
 
 
 def _like(sequence: Any, items: list[Any]) -> Any:
@@ -181,6 +193,11 @@ class _Taker:
         taken: Any = value
         if is_stateful(value):
             taken = self.take(value.state_dict(), path, is_noted=False)
+        elif is_record(value):
+            parts = {k: self.take(x, (*path, k), is_noted=is_noted) for k, x in _entries(value)}
+            taken = set_attributes(object.__new__(type(value)), parts)
+        elif _is_encoded(value):
+            pass
         elif isinstance(value, Mapping):
             taken = copy.copy(value) if _arrives_as_itself(value) else {}
             for key, each in value.items():
@@ -242,6 +259,10 @@ class _Filler:
                 )
             own.load_state_dict(data)
             return own
+        if is_record(data):
+            return self._fill_record(own, data, path)
+        if _is_encoded(data):
+            return data
         if isinstance(data, dict):
             return self._fill_mapping(own, data, path)
         if _is_sequence(data):
@@ -253,6 +274,12 @@ class _Filler:
             (own.update if type(own) is set else own.extend)(data)
             return own
         return data
+
+    def _fill_record(self, own: Any, data: Any, path: Path) -> Any:
+        is_alike = type(own) is type(data)
+        old = attributes_of(own) if is_alike else {}
+        parts = {key: self.fill(old.get(key), each, (*path, key)) for key, each in _entries(data)}
+        return set_attributes(own if is_alike and not _is_frozen(own) else data, parts)
 
     def _fill_mapping(self, own: Any, data: dict[Any, Any], path: Path) -> Any:
         if not isinstance(own, MutableMapping):

@@ -1,102 +1,40 @@
-"""The standard library's containers that MessagePack lacks, each as a name and a list of parts.
+"""The values that MessagePack lacks, each as a name, a head and a list of items.
 
-Only the classes that are listed here, and named tuples, are ever built. No code of the program's
-runs for that, and none of its modules is imported.
+Only the classes that `standard` lists, those that the program has registered, and plain named
+tuples are ever built. None of the program's modules is imported for that.
 """
 
 import functools
-import sys
-from collections import ChainMap, Counter, OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Iterable
+from collections import ChainMap, deque, namedtuple
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .subclasses import refusal
+from .registry import REGISTERED, build_registered
+from .standard import CONTAINER_CODECS, VALUE_CODECS, keys_and_values
+from .subclasses import is_class, refusal
 
 _T = TypeVar("_T")
 
-_FACTORIES: dict[str | None, type | None] = {None: None} | {
-    each.__name__: each
-    for each in (
-        *(bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset),
-        *(Counter, OrderedDict, deque),
-    )
-}
+CONTAINERS = (list, tuple, dict, *CONTAINER_CODECS)
+
+_STANDARD = CONTAINER_CODECS | VALUE_CODECS
+_BY_NAME = {codec.name: codec for codec in _STANDARD.values()}
 
 
-class _Container(NamedTuple):
-    """The *head* is what it has besides its items. A mapping's items are its keys and values."""
-
-    head: Callable[[Any], Any]
-    items: Callable[[Any], Iterable[Any]]
-    build: Callable[[Any, list[Any]], Any]  # From the head and the items.
-
-
-def _no_head(value: object) -> None:
-    return None
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    """Such as the `_metadata` of a PyTorch state dict."""
-    return vars(value) or None
-
-
-def _factory_name(value: defaultdict[Any, Any]) -> str | None:
-    for name, factory in _FACTORIES.items():
-        if value.default_factory is factory:
-            return name
-    raise TypeError(
-        f"the default_factory of this defaultdict, {value.default_factory!r}, cannot be sent: "
-        "only a built-in type can. If its contents are all that you need, pass dict(x)"
-    )
-
-
-def _keys_and_values(value: dict[Any, Any]) -> Iterable[Any]:
-    return chain.from_iterable(value.items())
-
-
-def _as_dict(items: list[Any]) -> dict[Any, Any]:
-    return dict(zip(items[::2], items[1::2], strict=True))
-
-
-def _with_attributes(kind: type, attributes: dict[str, Any] | None, items: list[Any]) -> Any:
-    value = kind(_as_dict(items))
-    vars(value).update(attributes or {})
-    return value
-
-
-_CONTAINERS: dict[type, _Container] = {
-    set: _Container(_no_head, iter, lambda _, items: set(items)),
-    frozenset: _Container(_no_head, iter, lambda _, items: frozenset(items)),
-    range: _Container(
-        _no_head, lambda x: (x.start, x.stop, x.step), lambda _, items: range(*items)
-    ),
-    deque: _Container(lambda x: x.maxlen, iter, lambda maxlen, items: deque(items, maxlen)),
-    ChainMap: _Container(_no_head, lambda x: x.maps, lambda _, items: ChainMap(*items)),
-    Counter: _Container(
-        _attributes, _keys_and_values, functools.partial(_with_attributes, Counter)
-    ),
-    OrderedDict: _Container(
-        _attributes, _keys_and_values, functools.partial(_with_attributes, OrderedDict)
-    ),
-    defaultdict: _Container(
-        _factory_name,
-        _keys_and_values,
-        lambda factory, items: defaultdict(_FACTORIES[factory], _as_dict(items)),
-    ),
-}
-_BY_NAME = {kind.__name__: container for kind, container in _CONTAINERS.items()}
-
-CONTAINERS = (list, tuple, dict, *_CONTAINERS)
+def has_parts(value: object) -> bool:
+    """Whether it is for `take_apart`, unless it is an exact list, tuple or dict."""
+    return isinstance(value, CONTAINERS) or type(value) in REGISTERED or type(value) in VALUE_CODECS
 
 
 def take_apart(value: Any) -> tuple[str, Any, Iterable[Any]]:
-    """The name, the head and the items of an instance of one of `CONTAINERS`, other than an exact
-    list, tuple or dict. Raises `TypeError` for a subclass that cannot be built again."""
+    """Its name, its head and its items. Raises `TypeError` for a subclass that cannot be built."""
     kind = type(value)
-    if (container := _CONTAINERS.get(kind)) is not None:
-        return kind.__name__, container.head(value), container.items(value)
-    if kind is getattr(sys.modules.get("torch"), "Size", None):
+    if (codec := _STANDARD.get(kind)) is not None:
+        return codec.name, codec.head(value), codec.items(value)
+    if (codec := REGISTERED.get(kind)) is not None:
+        return "registered", [codec.name, codec.head(value)], codec.items(value)
+    if is_class(kind, "torch", "Size"):
         return "Size", None, value
     if _is_plain_named_tuple(kind):
         return "namedtuple", [kind.__module__, kind.__qualname__, *kind._fields], value
@@ -106,7 +44,7 @@ def take_apart(value: Any) -> tuple[str, Any, Iterable[Any]]:
 
 
 class Builder:
-    """Builds the containers of one message. Raises `LookupError`, `TypeError` or `ValueError`."""
+    """Builds the values of one message. Raises one of `BAD_PARTS`, such as `CannotBuild`."""
 
     def __init__(self) -> None:
         self._named_tuples: dict[tuple[str, ...], type] = {}
@@ -114,6 +52,8 @@ class Builder:
     def build(self, name: str, head: Any, items: list[Any]) -> Any:
         if name == "Size":
             return _to_size(items)
+        if name == "registered":
+            return build_registered(str.__str__(head[0]), head[1], items)
         if name != "namedtuple":
             return _BY_NAME[name].build(head, items)
         module, qualname, *fields = key = tuple(map(str.__str__, head))
@@ -124,12 +64,18 @@ class Builder:
         return tuple.__new__(self._named_tuples[key], items)
 
 
+# `UUID` asserts that it is given bytes.
+BAD_PARTS = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
+
+
 def contents(value: Any) -> Iterable[Any]:
-    """All that one of `CONTAINERS` holds."""
+    """All that one of `CONTAINERS` holds. No code of the program's runs for that."""
     if type(value) in (list, tuple):
         return value  # type: ignore[no-any-return]
     if type(value) is dict:
-        return _keys_and_values(value)
+        return keys_and_values(value)
+    if type(value) in REGISTERED:
+        return ()
     _, head, items = take_apart(value)
     return chain(head.values() if type(head) is dict else (), items)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import bfloat16, check_dtype, dtype_name
+from .dtypes import BYTE, DType, bfloat16, check_dtype, dtype_name
 from .gpu.array import GpuArray
 from .gpu.libraries import is_on_gpu, view_gpu_array
 from .journal import JOURNALS
@@ -21,12 +21,16 @@ Array: TypeAlias = NDArray[Any]
 """The type of a numpy array of any dtype, and of a `GpuArray` in its place."""
 
 
+class NotAnArray(TypeError):
+    """It is no kind of array at all."""
+
+
 def as_array(value: Any, *, writable: bool = False) -> Array:
     """A numpy view of an array, a PyTorch tensor, or any DLPack or buffer object. Never a copy.
 
     For GPU memory it is a `GpuArray`, which takes a numpy array's place in all of `lowlevel`.
 
-    Raises `TypeError` for anything else, for dtypes that are not numbers or bool, and for
+    Raises `TypeError` for anything else, for dtypes that hold objects, and for
     subclasses other than memory maps and `nn.Parameter`. Raises `ValueError` if the array has to be
     `writable` and is not. Ask for that before any write: an elastic step then saves the contents,
     to put them back if it has to run again.
@@ -86,7 +90,7 @@ def _view(value: Any) -> Any:
             return np.asarray(memoryview(value))
         except TypeError:
             pass
-    raise TypeError(
+    raise NotAnArray(
         f"expected an array, a tensor, or a DLPack or buffer object, not {type(value).__name__}"
     )
 
@@ -119,6 +123,29 @@ def write_elements(array: Array, start: int, values: Array) -> None:
     """Store the flat array `values` in the elements of `array` from number `start` on."""
     for box, flat in _boxes(array, start, values):
         np.copyto(box, flat, casting="unsafe")
+
+
+def read_bytes(array: Array, dtype: DType, start: int, count: int) -> Array:
+    """Some of the bytes that its elements would have as a flat array of `dtype`. Gaps are zeros."""
+    return _covering(array, dtype, start, count)[1]
+
+
+def write_bytes(array: Array, dtype: DType, start: int, data: Array) -> None:
+    """The inverse of `read_bytes`. It leaves gaps alone, and may begin or end within an element."""
+    if start % dtype.itemsize or len(data) % dtype.itemsize:
+        elements, part = _covering(array, dtype, start, len(data))
+        part[...] = data
+    else:
+        elements = data.view(dtype)
+    write_elements(array, start // dtype.itemsize, elements)
+
+
+def _covering(array: Array, dtype: DType, start: int, count: int) -> tuple[Array, Array]:
+    """A copy of the elements that those bytes belong to, and a view of the bytes in it."""
+    first, skipped = divmod(start, dtype.itemsize)
+    elements = np.zeros(-(-(skipped + count) // dtype.itemsize), dtype)
+    read_elements(array, first, elements)
+    return elements, elements.view(BYTE)[skipped : skipped + count]
 
 
 def _boxes(array: Array, start: int, flat: Array) -> Iterator[tuple[Array, Array]]:

@@ -28,7 +28,24 @@ def refusal(value: object, conversion: str | None = None) -> TypeError:
         conversion = next(how for base, how in _CONVERSIONS.items() if isinstance(value, base))
     return TypeError(
         f"this {type(value).__name__} is of a subclass, and would lose the state and behaviour "
-        f"that it adds. If its contents are all that you need, pass {conversion}"
+        f"that it adds. Admit it with nexus_trio.register_type({type(value).__name__}"
+        f"{'' if _has_fields(value) else ', encode, decode'}), or if its contents are all that you "
+        f"need, pass {conversion}"
+    )
+
+
+def _has_fields(value: object) -> bool:
+    """Whether `register_type` would need no functions for it."""
+    marks = ("__members__", "_fields", "__dataclass_fields__", "__attrs_attrs__")
+    return any(hasattr(type(value), mark) for mark in marks)
+
+
+def not_plain_data(value: object) -> TypeError:
+    """The error for an instance of any other class."""
+    name = type(value).__name__
+    return TypeError(
+        f"expected an array or plain data, not {name}: nothing is pickled. Admit it with "
+        f"nexus_trio.register_type({name}{'' if _has_fields(value) else ', encode, decode'})"
     )
 
 
@@ -58,6 +75,11 @@ def check_array(value: Any) -> None:
             raise refusal(value)
     elif is_instance(value, "cupy", "ndarray") and kind is not sys.modules["cupy"].ndarray:
         raise refusal(value, "x.view(type=cupy.ndarray)")
+
+
+def is_class(kind: type, library: str, name: str) -> bool:
+    """Whether it is that class of a library, which this does not import."""
+    return kind is getattr(sys.modules.get(library), name, None)
 
 
 def is_instance(value: object, library: str, name: str) -> bool:

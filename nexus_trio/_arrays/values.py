@@ -9,7 +9,8 @@ travel, and its reference names its library.
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -18,12 +19,22 @@ from msgspec.msgpack import Ext
 
 from .._errors import NexusError, ProtocolError
 from .._transport import MAX_PAYLOAD
-from .containers import CONTAINERS, Builder, contents, take_apart
-from .dtypes import NUMERIC, bfloat16
+from .containers import BAD_PARTS, CONTAINERS, Builder, contents, has_parts, take_apart
+from .dtypes import BYTE, DType, has_gaps, is_numeric, parse_dtype, spell_dtype
 from .gpu.array import GpuArray
 from .gpu.libraries import empty_on_gpu
-from .host import Array, as_array, describe_array, is_tensor, read_elements, to_tensor
-from .subclasses import check_scalar, refusal
+from .host import (
+    Array,
+    NotAnArray,
+    as_array,
+    describe_array,
+    is_tensor,
+    read_bytes,
+    read_elements,
+    to_tensor,
+)
+from .registry import REGISTERED, CannotBuild
+from .subclasses import check_scalar, not_plain_data, refusal
 
 MAX_NESTING = 100  # Containers inside the outermost, which may be one of ours.
 NO_FIT = bytes(16)
@@ -37,7 +48,7 @@ _LIBRARIES = {_CUDA_TENSOR: "torch", _CUPY: "cupy"}
 _CODES = {library: code for code, library in _LIBRARIES.items()}
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
 _NATIVE_INTS = range(-(2**63), 2**64)
-_NOT_ARRAYS = (type(None), int, float, complex, str, bytes, bytearray, np.generic, *CONTAINERS)
+_NOT_ARRAYS = (type(None), int, float, complex, str, bytes, bytearray, np.generic)
 _TOO_DEEP = f"a message nests at most {MAX_NESTING} deep"
 
 _encode = msgspec.msgpack.encode
@@ -61,13 +72,13 @@ class Packed(NamedTuple):
         return self.data_size + len(self.envelope)
 
     def pieces(self) -> Iterator[memoryview | GpuArray]:
-        """The body in one or more pieces, each of whole elements and small enough for a frame."""
+        """The body in one or more pieces, each small enough for a frame. None cuts a number."""
         pending = bytearray()
         position = 0
         for array, offset in zip(self.arrays, self.offsets, strict=True):
             pending += bytes(offset - position)
             position = offset + array.nbytes
-            apart = array.nbytes >= SMALL or type(array) is not np.ndarray
+            apart = array.nbytes >= SMALL or type(array) is not np.ndarray or has_gaps(array.dtype)
             if not apart:
                 pending += array.tobytes()
             if pending and (apart or len(pending) >= SMALL):
@@ -82,6 +93,9 @@ class Packed(NamedTuple):
 
 
 def _cut(array: Array) -> Iterator[memoryview | GpuArray]:
+    if not is_numeric(array.dtype):
+        yield from _cut_opaque(array)
+        return
     step = MAX_PAYLOAD // array.itemsize
     for start in range(0, array.size, step):
         if array.flags.c_contiguous:
@@ -92,6 +106,16 @@ def _cut(array: Array) -> Iterator[memoryview | GpuArray]:
         yield piece if isinstance(piece, GpuArray) else piece.view(np.uint8).data
 
 
+def _cut_opaque(array: Array) -> Iterator[memoryview]:
+    lies_as_sent = array.flags.c_contiguous and not has_gaps(array.dtype)
+    for start in range(0, array.nbytes, MAX_PAYLOAD):
+        count = min(MAX_PAYLOAD, array.nbytes - start)
+        if lies_as_sent:
+            yield array.reshape(-1).view(BYTE)[start : start + count].data
+        else:
+            yield read_bytes(array, array.dtype, start, count).data
+
+
 def pack(value: Any) -> Packed:
     """Raises `TypeError` if `value` is not an array, bytes or plain data."""
     packer = _Packer()
@@ -99,7 +123,7 @@ def pack(value: Any) -> Packed:
         packer.place(np.frombuffer(value, np.uint8))
         return packer.finish(b"", listed=False)
     skeleton = packer.flatten(value, 0)
-    listed = isinstance(value, list | tuple)
+    listed = isinstance(value, list | tuple) and type(value) not in REGISTERED
     only_arrays = all(map(_is_array, value)) if listed else _is_array(value)
     return packer.finish(_encode(skeleton), listed=listed if only_arrays else None)
 
@@ -144,7 +168,15 @@ def _describe(value: Any) -> str:
 
 def _is_array(value: object) -> bool:
     """Whether a value can only be an array. `as_array` has the last word."""
-    return type(value) is np.ndarray or not isinstance(value, _NOT_ARRAYS)
+    return type(value) is np.ndarray or not (isinstance(value, _NOT_ARRAYS) or has_parts(value))
+
+
+def _are_native(items: Sequence[Any]) -> bool:
+    """Whether MessagePack takes all as they are. That saves a long list a call for each."""
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return min(items) in _NATIVE_INTS and max(items) in _NATIVE_INTS
+    return kinds <= _NATIVE
 
 
 class _Packer:
@@ -174,7 +206,7 @@ class _Packer:
             return value
         if _is_array(value):
             return self._reference(_TENSOR if is_tensor(value) else _ARRAY, value)
-        if isinstance(value, CONTAINERS):
+        if has_parts(value):
             if depth > MAX_NESTING:
                 raise ValueError(f"{_TOO_DEEP}, and cannot hold itself")
             return self._flatten_container(value, depth + 1)
@@ -193,53 +225,36 @@ class _Packer:
 
     def _flatten_container(self, value: Any, depth: int) -> Any:
         if type(value) in (list, tuple):
-            items = [self.flatten(item, depth) for item in value]
+            items = value if _are_native(value) else [self.flatten(item, depth) for item in value]
             return items if type(value) is list else Ext(_TUPLE, _encode(items))
-        if isinstance(value, dict | set | frozenset) and any(map(_is_array, value)):
-            raise TypeError("the keys of a dict or the items of a set must be plain data")
+        if isinstance(value, dict | set | frozenset) and type(value) not in REGISTERED:
+            for key in filter(_is_array, value):
+                self.flatten(key, depth)  # It raises with better advice, unless it is an array.
+                raise TypeError("the keys of a dict or the items of a set must be plain data")
         if type(value) is dict:
             pairs = [[self.flatten(each, depth) for each in pair] for pair in value.items()]
             if any(isinstance(key, Ext) for key, _ in pairs):
                 return Ext(_DICT, _encode(pairs))
             return dict(pairs)
         name, head, inside = take_apart(value)
-        parts = [self.flatten(head, depth - 1), *(self.flatten(item, depth) for item in inside)]
+        # Only the program's own attributes of a dict count as nested. Other heads are ours.
+        head = self.flatten(head, depth - 1 if type(head) is dict else 0)
+        parts = [head, *(self.flatten(item, depth) for item in inside)]
         return Ext(_CONTAINER, _encode([name, *parts]))
 
     def _reference(self, code: int, value: Any) -> Ext:
         try:
             array = as_array(value)
-        except TypeError as error:
-            raise TypeError(
-                "a message is an array, bytes or plain data (None, numbers, str, and containers "
-                f"such as list and dict), and nothing is pickled: {error}"
-            ) from None
+        except NotAnArray:
+            raise not_plain_data(value) from None
         if isinstance(array, GpuArray):
             code = _CODES[array.library]
-        return Ext(code, _encode((self.place(array), _wire_name(array.dtype), array.shape)))
-
-
-@functools.cache
-def _wire_name(dtype: np.dtype[Any]) -> str:
-    return dtype.str if dtype.type in NUMERIC else f"{dtype.str[0]}bfloat16"
-
-
-_DTYPES = {
-    name: np.dtype(name)
-    for scalar in NUMERIC
-    for name in (np.dtype(scalar).str, np.dtype(scalar).newbyteorder().str)
-}
-
-
-def _wire_dtype(name: str) -> np.dtype[Any]:
-    if name[1:] != "bfloat16":
-        return _DTYPES[name]
-    return bfloat16() if name == _wire_name(bfloat16()) else bfloat16().newbyteorder()
+        return Ext(code, _encode((self.place(array), spell_dtype(array.dtype), array.shape)))
 
 
 @functools.lru_cache(maxsize=256)
-def _fit(listed: bool, layout: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]) -> bytes:
-    description = _encode((listed, [(_wire_name(dtype), shape) for dtype, shape in layout]))
+def _fit(listed: bool, layout: tuple[tuple[DType, tuple[int, ...]], ...]) -> bytes:
+    description = _encode((listed, [(spell_dtype(dtype), shape) for dtype, shape in layout]))
     return hashlib.blake2b(description, digest_size=len(NO_FIT)).digest()
 
 
@@ -283,7 +298,7 @@ def unpack(
         if code not in (_ARRAY, _TENSOR, _SCALAR, _BYTEARRAY, *_LIBRARIES):
             raise ValueError(f"it holds an extension of the unknown type {code}")
         offset, name, shape = _decode_reference(encoded)
-        array = np.frombuffer(data, _wire_dtype(name), math.prod(shape), offset).reshape(shape)
+        array = np.frombuffer(data, parse_dtype(name), math.prod(shape), offset).reshape(shape)
         if code in _LIBRARIES:
             return for_gpu(_LIBRARIES[code], array)
         if code == _BYTEARRAY:
@@ -294,7 +309,9 @@ def unpack(
         value = decode(envelope)
     except RecursionError:
         raise ProtocolError(_TOO_DEEP) from None
-    except (msgspec.DecodeError, LookupError, OverflowError, TypeError, ValueError) as error:
+    except CannotBuild as error:
+        raise ProtocolError(str(error)) from error.__cause__
+    except (msgspec.DecodeError, *BAD_PARTS) as error:
         raise ProtocolError(f"a message cannot be decoded: {error}") from error
     if len(envelope) > MAX_NESTING:  # Each level takes a byte at least.
         _check_nesting(value)
@@ -306,8 +323,9 @@ def _check_nesting(value: Any) -> None:
     for _ in range(MAX_NESTING + 1):
         if not level:
             break
-        inside = (each for container in level for each in contents(container))
-        level = [each for each in inside if isinstance(each, CONTAINERS)]
+        inside = list(chain.from_iterable(map(contents, level)))
+        kinds = {kind for kind in set(map(type, inside)) if issubclass(kind, CONTAINERS)}
+        level = [each for each in inside if type(each) in kinds] if kinds else []
     if level:
         raise ProtocolError(_TOO_DEEP)
 
@@ -349,4 +367,4 @@ def decode_value(encoded: Array) -> Any:
                 return value
         raise ProtocolError("it is not in a list of one")
     except ProtocolError as error:
-        raise NexusError(f"another rank's value is refused: {error}") from None
+        raise NexusError(f"another rank's value is refused: {error}") from error.__cause__

@@ -23,6 +23,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._arrays.dtypes import DType
 from .._arrays.host import Array
 from .._arrays.journal import JOURNALS
 from .._compiled import native
@@ -59,7 +60,7 @@ class Requests(dict[int, Any]):
         A request takes some microseconds to make, which a call that is made only once should save.
         """
         key = native and native.request_key(array, *options)
-        if key is None or not (array is None or array.dtype.isnative):
+        if key is None or not (array is None or _is_plain(array.dtype)):
             return False
         if key in self:
             return self[key] is None or self[key].is_stale
@@ -96,6 +97,11 @@ class Requests(dict[int, Any]):
         engine = (tuple(conditions), self._waiting, self._activity, *ring)
         request = native.Request(*call, *engine, description, head, tries, resume, kind, details)
         self[native.request_key(array, *options)] = request
+
+
+def _is_plain(dtype: DType) -> bool:
+    """A record may have gaps, and its names can be changed in place."""
+    return dtype.isnative and dtype.names is None
 
 
 def _never(*arguments: Any) -> None:

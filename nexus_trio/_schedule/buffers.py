@@ -4,13 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays.host import Array, read_elements, write_elements
+from .._arrays.dtypes import BYTE, has_gaps, native
+from .._arrays.host import Array, read_bytes, read_elements, write_bytes, write_elements
 from .steps import Region
 
 
 def is_plain(array: Array) -> bool:
-    """Whether its elements lie in order, and in native byte order."""
-    return array.flags.c_contiguous and array.dtype.isnative
+    """Whether its elements lie in order, in native byte order, and with no gaps between fields."""
+    dtype = array.dtype
+    if dtype.names is not None and (has_gaps(dtype) or native(dtype) != dtype):
+        return False
+    return array.flags.c_contiguous and dtype.isnative
 
 
 class Buffers:
@@ -21,9 +25,12 @@ class Buffers:
         self._flat = [each.reshape(-1) if is_plain(each) else None for each in arrays]
 
     def read(self, region: Region) -> Array:
-        values = self.room(region)
-        if region.length and self._flat[region.buffer] is None:
-            read_elements(self._arrays[region.buffer], region.start, values)
+        if not region.length or self._flat[region.buffer] is not None:
+            return self.room(region)
+        array = self._arrays[region.buffer]
+        if _counts_bytes(region, array):
+            return read_bytes(array, native(array.dtype), region.start, region.length)
+        read_elements(array, region.start, values := self.room(region))
         return values
 
     def room(self, region: Region) -> Array:
@@ -33,8 +40,20 @@ class Buffers:
             return np.empty(0, dtype)
         if (flat := self._flat[buffer]) is None:
             return np.empty(length, dtype, like=self._arrays[buffer])
+        if _counts_bytes(region, flat):
+            flat = flat.view(BYTE)
         return flat if length == len(flat) else flat[start : start + length]
 
     def keep(self, region: Region, values: Array) -> None:
-        if region.length and self._flat[region.buffer] is None:
-            write_elements(self._arrays[region.buffer], region.start, values)
+        if not region.length or self._flat[region.buffer] is not None:
+            return
+        array = self._arrays[region.buffer]
+        if _counts_bytes(region, array):
+            write_bytes(array, native(array.dtype), region.start, values)
+        else:
+            write_elements(array, region.start, values)
+
+
+def _counts_bytes(region: Region, array: Array) -> bool:
+    """As it does where an array of an opaque dtype is only moved."""
+    return region.dtype == BYTE != array.dtype

@@ -103,7 +103,7 @@ class Reduction:
 
 def unify_nans(result: Array) -> None:
     """Give every NaN of a flat array the bits of `numpy.nan`. It leaves GPU arrays alone."""
-    if type(result) is not np.ndarray or result.dtype.kind in "biu":
+    if type(result) is not np.ndarray or result.dtype.kind in "biumM":
         return
     values = result.view(result.real.dtype) if result.dtype.kind == "c" else result
     if (nans := np.isnan(values)).any():

@@ -22,7 +22,7 @@ class Region(NamedTuple):
     buffer: int
     start: int
     length: int
-    dtype: np.dtype[Any]  # The array's, in native byte order.
+    dtype: np.dtype[Any]  # The array's, in native byte order. Or uint8, for the array's bytes.
 
     @property
     def nbytes(self) -> int:

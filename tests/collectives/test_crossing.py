@@ -211,6 +211,22 @@ class Rank:
         parts = await nc.all_gather_values(self.comm, self._parts(self.x)[self.rank])
         require_equal(parts, self._part_of_each())
 
+    async def gather_values(self):
+        parts = await nc.gather_values(self.comm, self._parts(self.x)[self.rank], self.case.root)
+        require_equal(parts, self._part_of_each() if self.is_root else None)
+
+    async def scatter_values(self):
+        part = await nc.scatter_values(self.comm, self._parts(self.x), self.case.root)
+        require_equal(part, self._parts(self.case.values(self.case.root))[self.rank])
+
+    async def all_to_all_values(self):
+        parts = await nc.all_to_all_values(self.comm, self._parts(self.x))
+        require_equal(parts, self._part_of_each(self.rank))
+
+    async def all_reduce_value(self):
+        parts = await nc.all_reduce_value(self.comm, [self._parts(self.x)[self.rank]], list.__add__)
+        require_equal(parts, self._part_of_each())
+
     async def gather(self):
         expected = self._part_of_each() if self.is_root else None
         await self._check(expected, nc.gather, self._parts(self.x)[self.rank], self.case.root)

@@ -46,10 +46,10 @@ async def test_on_a_subgroup(size, topology):
 
 
 async def test_on_ranks_that_believe_they_are_on_two_hosts(monkeypatch):
-    def info(config, *rest, real=join._rank_info):
+    def info(config, *rest, real=join.rank_info):
         return msgspec.structs.replace(real(config, *rest), machine=str(config.rank % 2))
 
-    monkeypatch.setattr(join, "_rank_info", info)
+    monkeypatch.setattr(join, "rank_info", info)
 
     async def main(comm):
         assert comm.local_rank == comm.rank // 2

@@ -49,6 +49,38 @@ def test_launch_returns_results_by_rank_from_inside_a_running_loop(work):
         assert (result["sum"].tolist(), result["via"]) == ([0, 2, 4], "tcp")
 
 
+def test_launch_takes_a_function_from_a_cell_with_its_globals_and_its_types(processes):
+    cell = """if True:
+        import dataclasses, threading
+        import numpy as np
+        from nexus_collectives import all_reduce
+        from nexus_trio import launch, register_type
+
+        @register_type
+        @dataclasses.dataclass
+        class Total:
+            value: object
+
+        OFFSET, LOCK = 10, threading.Lock()
+        register_type(type("Unrelated", (), {}), lambda _: LOCK.locked(), bool)
+
+        def shift(x):
+            return x + OFFSET
+
+        async def work(comm, start):
+            assert type(start) is Total
+            return Total(await all_reduce(comm, shift(start.value)))
+
+        async def locks(comm):
+            return LOCK.locked()
+
+        assert launch(2, work, Total(1)) == [Total(22)] * 2
+        launch(2, locks)
+    """
+    result = finish(processes.start("-c", cell, fresh=True))
+    assert "TypeError: <function locks" in result.stderr and "inside the function" in result.stderr
+
+
 def test_launch_raises_the_first_cause(work, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", forking.PYTHONPATH)  # The test above has new interpreters.
     monkeypatch.setattr("subprocess.Popen", forking.Popen)
@@ -64,7 +96,8 @@ def test_launch_raises_the_first_cause(work, monkeypatch):
     ("error", "arguments"),
     [
         (ValueError, (0, "work:idle")),
-        (TypeError, (2, barrier)),
+        (TypeError, (2, lambda comm: None)),
+        (TypeError, (2, None)),
         (ValueError, (2, "work.idle")),
         (ValueError, (2, "no_such_module:idle")),
         (ValueError, (2, "__main__:idle")),

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nexus_trio._internal import Recv, Region, Schedule, Send
+from nexus_trio._internal import BYTE, Recv, Region, Schedule, Send
 
 from .cache import cached
 from .transfer import transfer
@@ -33,7 +33,7 @@ def scatter_down_schedule(rank: int, root: int, sizes: tuple[int, ...]) -> Sched
     def bytes_below(top: int) -> Region:
         first = subtree.index(top)
         start, stop = starts[first], starts[first + len(binomial_subtree(top, size, root))]
-        return Region(0, start, stop - start, np.dtype(np.uint8))
+        return Region(0, start, stop - start, BYTE)
 
     received = [] if node.parent is None else [Recv(bytes_below(rank), node.parent)]
     return Schedule([*received, *(Send(bytes_below(child), (child,)) for child in node.children)])
@@ -46,6 +46,15 @@ def all_to_all_schedule(rank: int, outgoing: Parts, incoming: Parts) -> Schedule
     others = [each for each in range(size) if each != rank]
     sent = [(Region(r, 0, *outgoing[r]), [r]) for r in others]
     return Schedule(transfer(sent, {r: Region(size + r, 0, *incoming[r]) for r in others}))
+
+
+@cached
+def appendix_schedule(rank: int, outgoing: tuple[int, ...], incoming: tuple[int, ...]) -> Schedule:
+    """The same for so many bytes. Where there are none no chunk passes, so a rank may skip it."""
+    size = len(outgoing)
+    sent = [(Region(r, 0, n, BYTE), [r]) for r, n in enumerate(outgoing) if n and r != rank]
+    received = {r: Region(size + r, 0, n, BYTE) for r, n in enumerate(incoming) if n and r != rank}
+    return Schedule(transfer(sent, received))
 
 
 @cached

@@ -7,10 +7,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from nexus_trio._internal import SCRATCH, Copy, Reduction, Region, Schedule
+from nexus_trio._internal import SCRATCH, Copy, Reduction, Region, Schedule, native
 from nexus_trio.lowlevel import MAX_PAYLOAD, Network
 
-from .._operators import native, resolve_reduction
+from .._operators import Operator, resolve_reduction
 from . import all_reduce
 from .all_reduce import Algorithm
 from .cache import cached
@@ -53,13 +53,12 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def make_plan(
-    given: np.dtype[Any], shape: tuple[int, ...], op: str | np.ufunc, name: str, network: Network
+    given: np.dtype[Any], shape: tuple[int, ...], op: Operator, name: str, network: Network
 ) -> Plan:
     dtype, length = native(given), math.prod(shape)
     reduction = resolve_reduction(op, dtype, len(network.hosts))
     nbytes = length * dtype.itemsize
-    if name != "auto" and name not in ALGORITHMS:
-        raise ValueError(f"algorithm must be auto or one of {', '.join(ALGORITHMS)}, not {name!r}")
+    check_algorithm(name)
     if not reduction.commutes:
         algorithm: Algorithm = all_reduce.ordered
     elif name == "auto":
@@ -75,6 +74,11 @@ def make_plan(
         # overwrite what they send, so neither could lend it.
         return attrs.evolve(plan, alternative=attrs.evolve(plan, algorithm=all_reduce.direct))
     return plan
+
+
+def check_algorithm(name: str) -> None:
+    if name not in ("auto", *ALGORITHMS):
+        raise ValueError(f"algorithm must be auto or one of {', '.join(ALGORITHMS)}, not {name!r}")
 
 
 def _choose(nbytes: int, network: Network, reduction: Reduction, *, widened: bool) -> Algorithm:

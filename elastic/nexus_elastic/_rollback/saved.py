@@ -11,6 +11,9 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
+import numpy as np
+
+from nexus_trio._internal import take_apart
 from nexus_trio.lowlevel import is_tensor
 
 from .._memory import SCALARS, assign, is_array, is_writable
@@ -185,6 +188,23 @@ class StateDict(Saved):
         return _merge_by_key(self.contents, before, {**after, **noise}, _are_equal)
 
 
+class Encoded(Saved):
+    """What the `encode` of a registered class gives. It is only compared, once the object's
+    attributes and arrays are back: nothing could load it into the object."""
+
+    def read(self) -> Any:
+        return list(take_apart(self.target)[2])
+
+    def inside(self) -> Collection[Any]:
+        return (self.contents,)
+
+    def _write(self) -> None:
+        raise RuntimeError(
+            f"this step cannot be taken back: it changed a {type(self.target).__name__} in place. "
+            "Compute a new one, and store that after the step."
+        )
+
+
 class Elements(Saved):
     """Of an array."""
 
@@ -242,6 +262,9 @@ def _merge_by_key(saved: Any, before: Any, after: Any, are_same: Callable[[Any, 
 
 
 def _differences(one: Any, other: Any) -> Any:
+    if names := getattr(getattr(one, "dtype", None), "names", None):
+        fields = (_differences(one[name], other[name]) for name in names)
+        return np.any([each.any(tuple(range(one.ndim, each.ndim))) for each in fields], axis=0)
     return (one != other) & ((one == one) | (other == other))  # A NaN is the same as a NaN.
 
 

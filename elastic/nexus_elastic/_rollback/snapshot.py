@@ -4,6 +4,7 @@ A library's object is left alone, with all that it refers to. It may be a channe
 """
 
 import dataclasses
+import enum
 import functools
 import math
 import random
@@ -17,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio._internal import is_instance
+from nexus_trio._internal import REGISTERED, is_instance, is_record
 
 from .._memory import SCALARS, has_grad, is_array
 from .._state import is_stateful
 from .saved import (
     Attributes,
     Elements,
+    Encoded,
     Entries,
     Items,
     Members,
@@ -61,6 +63,8 @@ class Snapshot:
             if kind not in SCALARS and id(value) not in seen:
                 seen[id(value)] = value
                 inside = _saver(kind)(self, value)
+                if kind in REGISTERED:
+                    inside = [*inside, *self._save_registered(value)]
                 if len(inside) > longest:
                     continue
                 while (kinds := set(map(type, inside))) == {tuple}:  # Rows of data, in bulk.
@@ -111,6 +115,16 @@ class Snapshot:
             return ()
         return saved.inside()
 
+    def _save_registered(self, value: Any) -> Collection[Any]:
+        """It may be a library's, but it is data."""
+        if isinstance(value, enum.Enum | tuple) or is_stateful(value):
+            return ()
+        inside = self.add(Attributes(value))
+        if is_record(value):
+            return inside
+        self.saved.insert(0, encoded := Encoded(value))  # After all else is back.
+        return [*inside, *encoded.inside()]
+
     def _save_bytes(self, value: Any) -> Collection[Any]:
         if len(value) <= self._largest:
             whole = slice(None)
@@ -130,7 +144,8 @@ class Snapshot:
     def _save_other(self, value: Any) -> Collection[Any]:
         if self._is_helper and hasattr(type(value), "compress"):
             return self.add(Attributes(value))
-        self.strangers.append(value)
+        if type(value) not in REGISTERED:
+            self.strangers.append(value)
         return ()
 
 

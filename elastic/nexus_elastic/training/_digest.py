@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from nexus_trio._internal import REGISTERED, native, read_bytes, take_apart
 from nexus_trio.lowlevel import Array, as_array, is_tensor
 
 from ._nested import on_host
@@ -20,13 +21,18 @@ def digest(value: Any) -> bytes:
 
 
 def bytes_of(array: Array) -> memoryview:
+    if array.dtype.names is not None:  # Without whatever lies between its fields.
+        return read_bytes(array, native(array.dtype), 0, array.nbytes).data
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _feed(hasher: xxhash.xxh3_64, value: Any) -> None:
     if is_tensor(value):
         value = as_array(on_host(value))
-    if isinstance(value, np.ndarray):
+    if type(value) in REGISTERED:
+        _, (_, head), items = take_apart(value)
+        _feed(hasher, [head, *items])
+    elif isinstance(value, np.ndarray):
         hasher.update(repr(value.shape).encode())
         hasher.update(bytes_of(value))
     elif isinstance(value, Mapping):

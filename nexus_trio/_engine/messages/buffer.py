@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._arrays.gpu.array import GpuArray
-from ..._arrays.host import Array, write_elements
+from ..._arrays.host import Array, write_bytes
 from ..._arrays.values import Packed, on_host, unpack
 
 
@@ -20,7 +20,7 @@ class MessageBuffer:
         self.received = 0
         self.target: Packed | None = None
         self.on_gpu: dict[int, GpuArray] = {}  # The pieces that came in GPU memory, by offset.
-        self._data_size = data_size
+        self.data_size = data_size
         self._envelope = bytearray()
         self._data: memoryview | None = None
         # A BytesIO is the one way to fill a `bytes` object in place.
@@ -29,9 +29,9 @@ class MessageBuffer:
     def allocate(self) -> memoryview:
         if self._data is None:
             if self._bytes is None:
-                self._data = np.empty(self._data_size, np.uint8).data
+                self._data = np.empty(self.data_size, np.uint8).data
             else:
-                self._bytes = io.BytesIO(bytes(self._data_size))
+                self._bytes = io.BytesIO(bytes(self.data_size))
                 self._data = self._bytes.getbuffer()
         return self._data
 
@@ -41,8 +41,8 @@ class MessageBuffer:
         if isinstance(piece, GpuArray):
             self.on_gpu[start] = piece
             return
-        if self.received > self._data_size:
-            count = max(self._data_size - start, 0)
+        if self.received > self.data_size:
+            count = max(self.data_size - start, 0)
             self._envelope += piece[count:]
             piece = piece[:count]
         if self.target is not None:
@@ -87,5 +87,5 @@ def _scatter(target: Packed, start: int, data: memoryview) -> None:
             break
         low, high = max(offset, start), min(offset + array.nbytes, stop)
         if low < high:
-            values = np.frombuffer(data[low - start : high - start], array.dtype)
-            write_elements(array, (low - offset) // array.itemsize, values)
+            part = np.frombuffer(data[low - start : high - start], np.uint8)
+            write_bytes(array, array.dtype, low - offset, part)

@@ -17,10 +17,21 @@ import safetensors.numpy
 import xxhash
 
 from nexus_trio import ConfigError
-from nexus_trio._internal import CONTAINERS, Builder, take_apart
-from nexus_trio.lowlevel import Array, as_array, is_tensor, named_dtype, to_tensor
+from nexus_trio._internal import (
+    REGISTERED,
+    Builder,
+    CannotBuild,
+    has_parts,
+    is_numeric,
+    native,
+    parse_dtype,
+    spell_dtype,
+    take_apart,
+)
+from nexus_trio.lowlevel import Array, as_array, check_value, is_tensor, named_dtype, to_tensor
 
 from .._digest import bytes_of
+from .._nested import on_host
 
 FORMAT = 2
 
@@ -71,9 +82,10 @@ def check_storable(state: Any) -> None:
 
 
 def read(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Contents:
-    """Raises `Damaged`, or `ConfigError` if a later release has written the file.
+    """Raises `Damaged`, or `ConfigError` if it takes a later release or a class to read the file.
 
-    All of it is checked, but the arrays that are not `wanted` are given as empty ones.
+    All of it is checked. But arrays that are not `wanted` are given as empty ones, and values of
+    registered classes and opaque dtypes as None.
     """
     with _opened(path) as file:
         metadata, names, arrays = file.metadata() or {}, sorted(file.keys()), {}
@@ -94,7 +106,10 @@ def read(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Conte
             )
         if kind is None:
             raise Damaged("it has no checksum")
-        return Contents(int(version), _expand(json.loads(text), arrays, Builder()))
+        try:
+            return Contents(int(version), _Expander(arrays, wanted).expand(json.loads(text)))
+        except CannotBuild as error:
+            raise ConfigError(f"{path} cannot be loaded: {error}") from error.__cause__
 
 
 def read_stamp(path: Path) -> Stamp | None:
@@ -132,15 +147,20 @@ def _begin_hash(kind: str, version: str, text: str, layouts: list[_Layout]) -> A
 
 def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     """`value` as JSON, in which an object has one key and stands for what JSON lacks."""
-    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+    if type(value) in REGISTERED:
+        _, head, items = take_apart(value)
+        return {"registered": [path[1:], _flatten([head, list(items)], path, arrays)]}
+    if isinstance(value, np.str_ | np.bytes_):  # As an array it would lose its trailing zeros.
+        return {"numpy text": _flatten(value[:], path, arrays)}
+    if isinstance(value, np.generic):
         return {"scalar": _flatten(np.asarray(value), path, arrays)}
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, bytes | bytearray):
-        return {"bytes": value.hex()}
+        return {"bytes" if isinstance(value, bytes) else "bytearray": value.hex()}
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
-    if isinstance(value, CONTAINERS) and type(value) not in (dict, list, tuple):
+    if has_parts(value) and type(value) not in (dict, list, tuple):
         with suppress(TypeError):  # Any other subclass is saved as its base.
             kind, head, items = take_apart(value)
             return {"container": _flatten([kind, head, list(items)], path, arrays)}
@@ -151,14 +171,19 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
         items = [_flatten(item, f"{path}/{index}", arrays) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if is_tensor(value):
-        return {"tensor": _flatten(as_array(value), path, arrays)}
+        return {"tensor": _flatten(as_array(on_host(value)), path, arrays)}
     try:
+        check_value(value)
         array = as_array(value)
     except TypeError as error:
         raise TypeError(
             f"a checkpoint cannot hold {path.removeprefix('/')}. It takes what a message does: "
             f"{error}"
         ) from None
+    if not is_numeric(array.dtype):
+        array = array.astype(native(array.dtype), copy=False)
+        parts = [spell_dtype(array.dtype), list(array.shape), np.asarray(bytes_of(array))]
+        return {"opaque": [path[1:], _flatten(parts, path, arrays)]}
     if array.dtype.kind == "c":
         return {"parts": _flatten(np.stack([array.real, array.imag], -1), path, arrays)}
     name = path.removeprefix("/")
@@ -170,20 +195,36 @@ def _flatten(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     return {"array": name}
 
 
-def _expand(value: Any, arrays: Mapping[str, Array], builder: Builder) -> Any:
-    if isinstance(value, list):
-        return [_expand(item, arrays, builder) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ((kind, inner),) = value.items()
-    return {
-        "array": arrays.__getitem__,
-        "bytes": bytes.fromhex,
-        "complex": lambda parts: complex(*parts),
-        "container": lambda parts: builder.build(*parts),
-        "dict": dict,
-        "parts": lambda parts: parts.view(f"c{2 * parts.itemsize}")[..., 0],
-        "scalar": lambda array: array[()],
-        "tensor": to_tensor,
-        "tuple": tuple,
-    }[kind](_expand(inner, arrays, builder))  # type: ignore[operator]
+class _Expander:
+    """The inverse of `_flatten`."""
+
+    def __init__(self, arrays: Mapping[str, Array], wanted: Callable[[str], bool]) -> None:
+        self._wanted = wanted
+        builder = Builder()
+        self._builders: dict[str, Callable[[Any], Any]] = {
+            "array": arrays.__getitem__,
+            "bytes": bytes.fromhex,
+            "bytearray": bytearray.fromhex,
+            "complex": lambda parts: complex(*parts),
+            "container": lambda parts: builder.build(*parts),
+            "dict": dict,
+            "numpy text": lambda text: np.str_(text) if isinstance(text, str) else np.bytes_(text),
+            "opaque": lambda parts: parts[2].view(parse_dtype(parts[0])).reshape(parts[1]),
+            "parts": lambda parts: parts.view(f"c{2 * parts.itemsize}")[..., 0],
+            "registered": lambda parts: builder.build("registered", *parts),
+            "scalar": lambda array: None if array is None else array[()],
+            "tensor": to_tensor,
+            "tuple": tuple,
+        }
+
+    def expand(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self.expand, value))
+        if not isinstance(value, dict):
+            return value
+        ((kind, inner),) = value.items()
+        if kind in ("opaque", "registered"):  # Neither can be built from empty arrays.
+            path, inner = inner
+            if not self._wanted(path):
+                return None
+        return self._builders[kind](self.expand(inner))
