@@ -82,6 +82,11 @@ def is_simulated() -> bool:
     return SITE.get().is_simulated
 
 
+async def run_blocking(fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+    """As `trio.to_thread.run_sync`, but in a simulation it is repeatable and takes no time."""
+    return await SITE.get().run_blocking(fn, limiter)
+
+
 def has_crashed() -> bool:
     """Whether this task is unwinding from a simulated crash, after which it must leave no trace."""
     return SITE.get().ended

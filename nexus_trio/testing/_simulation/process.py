@@ -16,7 +16,7 @@ from ..._member import FIRST_JOINER_ID, name_rank
 from ..._site import Observed, Site
 from ..._witness import Witness
 from .network import Kernel
-from .scheduler import will_wake
+from .scheduler import run_in_lock_step, will_wake
 from .transport import SCHEME
 from .witness import Witnesses
 
@@ -113,8 +113,7 @@ class Process(Site):
         self._engines = [*(each for each in self._engines if not each.is_closing), engine]
 
     async def run_blocking(self, fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
-        await trio.lowlevel.checkpoint()
-        return fn()
+        return await run_in_lock_step(fn, limiter)
 
     # What the simulation asks
 

@@ -3,15 +3,18 @@
 trio runs its tasks in batches. With one switch on, it sorts each batch by age and has a module-wide
 `Random` shuffle it. We stand in for that `Random`, and so choose who runs and in what order. When
 no task can run, trio tells a `MockClock` to jump. We stand in for that too, and move the timeline.
+
+Threads and real I/O live in real time, so the clock must not outrun them. The exception is a thread
+*in lock step*: the whole loop waits for it, so it takes no simulated time and races with nothing.
 """
 
 import math
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 import trio.testing
@@ -21,8 +24,11 @@ from trio.lowlevel import Task
 from ..._site import SITE, Site
 from .timeline import Timeline
 
+T = TypeVar("T")
+
 _THREAD_STEP = 0.001
-_REAL_WAITS = {"to_thread_run_sync", "wait_readable", "wait_writable"}
+_LOCK_STEP_PATIENCE = 1.0  # Real seconds. After that, the thread may be waiting for some task.
+_LOCK_STEP_POLL = 20e-6
 
 _trio: Any = _run
 
@@ -41,12 +47,14 @@ class Scheduler(random.Random):
         self._order = random.Random(f"scheduler {seed}")
         self._frozen: dict[Site, list[Task]] = {}  # With their tasks that would run.
         self._batch: list[Task] = []  # What is left of it: trio takes tasks from its end.
+        self._maybe_outside: set[Task] = set()  # They were, or have run since.
 
     def shuffle(self, batch: Any) -> None:
         if _trio.GLOBAL_RUN_CONTEXT.runner is not self.runner:
             super().shuffle(batch)
             return
         self._batch = batch
+        self._maybe_outside.update(batch)
         if self._frozen:
             self._hold_back()
         if len(batch) > 1:
@@ -55,6 +63,15 @@ class Scheduler(random.Random):
                 batch[:] = [task for task in batch if SITE in task.context]
             self._order.shuffle(batch)
             batch += others
+
+    def waits_for_outside(self) -> bool:
+        """Whether any task waits for a thread, or a simulated process for real I/O."""
+        self._maybe_outside = {
+            task
+            for task in self._maybe_outside
+            if _waits_for_thread(task) or (_waits_for_io(task) and SITE in task.context)
+        }
+        return bool(self._maybe_outside)
 
     def freeze(self, site: Site) -> None:
         """If one of its tasks is running now, that one goes on until it next yields."""
@@ -80,7 +97,7 @@ def take_over(seed: int, timeline: Timeline) -> Iterator[Scheduler]:
         scheduler.displaced = other.displaced  # Its `trio.run` was torn down, as by a time limit.
     _trio._ALLOW_DETERMINISTIC_SCHEDULING, _trio._r = True, scheduler
     try:
-        with _simulated_time(scheduler.runner, timeline):
+        with _simulated_time(scheduler, timeline):
             yield scheduler
     finally:
         if _trio._r is scheduler:
@@ -88,13 +105,13 @@ def take_over(seed: int, timeline: Timeline) -> Iterator[Scheduler]:
 
 
 @contextmanager
-def _simulated_time(runner: Any, timeline: Timeline) -> Iterator[None]:
+def _simulated_time(scheduler: Scheduler, timeline: Timeline) -> Iterator[None]:
     """The clock starts at 0. From any other start, sums of times would be rounded differently."""
-    threads = trio.to_thread.current_default_thread_limiter()
+    runner, threads = scheduler.runner, trio.to_thread.current_default_thread_limiter()
 
     def autojump() -> None:
         deadline = runner.deadlines.next_deadline()
-        if threads.borrowed_tokens:  # A thread lives in real time, so it must not be outrun.
+        if scheduler.waits_for_outside() or threads.borrowed_tokens:  # Abandoned ones keep theirs.
             time.sleep(_THREAD_STEP)
             deadline = min(deadline, timeline.clock + _THREAD_STEP)
         while not runner.runq and timeline.advance(deadline):
@@ -122,11 +139,51 @@ def _change_clock(runner: Any, clock: trio.abc.Clock, autojump_threshold: float)
             scope.deadline += shift
 
 
+def _sleeps_in(task: Task) -> str:
+    """The function that has put it to sleep. Each gives trio a way of its own to wake it early."""
+    return str(getattr(task._abort_func, "__qualname__", "")).partition(".<locals>")[0]
+
+
+def _waits_for_thread(task: Task) -> bool:
+    """It does not while it does something for its thread, through `trio.from_thread`."""
+    return _sleeps_in(task) == "to_thread_run_sync"
+
+
+def _waits_for_io(task: Task) -> bool:
+    return _sleeps_in(task) == "EpollIOManager._epoll_wait"
+
+
+async def run_in_lock_step(fn: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+    """As `trio.to_thread.run_sync`."""
+    trio.lowlevel.add_instrument(instrument := _LockStep())
+    try:
+        return await trio.to_thread.run_sync(fn, limiter=limiter)
+    finally:
+        trio.lowlevel.remove_instrument(instrument)
+
+
+class _LockStep(trio.abc.Instrument):
+    """Whenever this task leaves off to wait for its thread, the loop waits for the thread's word:
+    its result, or a call through `trio.from_thread`."""
+
+    def __init__(self) -> None:
+        self._task = trio.lowlevel.current_task()
+        self._words = _trio.GLOBAL_RUN_CONTEXT.runner.entry_queue.queue
+
+    def after_task_step(self, task: Task) -> None:
+        if task is self._task and _waits_for_thread(task):
+            deadline = time.monotonic() + _LOCK_STEP_PATIENCE
+            while not self._words and time.monotonic() < deadline:
+                time.sleep(_LOCK_STEP_POLL)
+            while self._words:
+                action, args = self._words.popleft()
+                action(*args)
+
+
 def will_wake(task: Task, within: trio.CancelScope) -> bool:
     """Whether a thread, real I/O or a timer may wake `task`. Timers outside `within` do not."""
-    for frame, _ in task.iter_await_frames():
-        if frame.f_code.co_name in _REAL_WAITS and frame.f_globals["__name__"].startswith("trio."):
-            return True
+    if _waits_for_thread(task) or _waits_for_io(task):
+        return True
     status: Any = task._cancel_status
     while status is not None and status._scope is not within:
         if status._scope.deadline < math.inf and not status._scope.cancel_called:

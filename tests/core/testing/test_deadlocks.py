@@ -2,6 +2,8 @@ import inspect
 import math
 import socket
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import trio
 
 from nexus_collectives import barrier
 from nexus_trio import CollectiveTimeout, Config, NexusError, call, open_world, serve
+from nexus_trio.testing._simulation import scheduler
 from support.simulated import patient, simulate, sums
 
 BRIEF = patient(5)  # A deadlock is then reported after about 10 s.
@@ -155,7 +158,9 @@ async def test_time_does_not_outrun_a_thread():
 
 
 @pytest.mark.parametrize("outside", ["thread", "socket"])
-async def test_a_wait_for_the_real_world_is_no_deadlock(outside):
+async def test_a_wait_for_the_real_world_is_no_deadlock(outside, monkeypatch):
+    monkeypatch.setattr(scheduler, "_THREAD_STEP", 0.5)  # Real time passes quickly here.
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(sleep=lambda _: time.sleep(0.001)))
     ours, theirs = socket.socketpair()
 
     async def wait(comm):
