@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
@@ -30,6 +30,22 @@ class PeerStats:
     bytes_received: int
     device_bytes_sent: int = 0
     device_bytes_received: int = 0
+
+
+class Received(NamedTuple):
+    """A message's `value`, with its `source` rank and its `tag`."""
+
+    source: int
+    tag: int
+    value: Any
+
+
+class Envelope(NamedTuple):
+    """The `source` and `tag` of a message that waits. `nbytes` counts its arrays or its bytes."""
+
+    source: int
+    tag: int
+    nbytes: int
 
 
 class Call(Protocol):
@@ -80,8 +96,9 @@ class Call(Protocol):
 class Communicator(Protocol):
     """An ordered group of ranks that exchange messages and make collective calls.
 
-    A message is an array, bytes, or plain data: None, numbers, str, and the standard library's
-    containers of these. Messages from one sender with one tag arrive in order.
+    A message is an array, bytes, or plain data: None, numbers, str, dates, paths, registered types
+    and containers of these. Messages from one sender arrive in order. A receive takes the first
+    that has its tag, and with ``tag=None`` the first of all.
     """
 
     @property
@@ -111,17 +128,32 @@ class Communicator(Protocol):
         on only while its event loop runs. If this raises `trio.Cancelled`, nothing is delivered.
         """
 
-    async def recv(self, source: int, *, tag: int = 0) -> Any:
+    async def recv(self, source: int, *, tag: int | None = 0) -> Any:
         """Receive the next message from `source`. If this is cancelled, no message is lost."""
 
-    async def recv_any(self, *, tag: int = 0) -> tuple[int, Any]:
+    async def recv_any(self, *, tag: int | None = 0) -> tuple[int, Any]:
         """Receive the next message from any rank, and return that rank and the message.
 
         It raises `PeerFailed` or `RemoteError` once for each rank that fails, after that rank's
         last message with this tag. If receives with several tags are waiting, one of each does.
         """
 
-    async def recv_into(self, buffer: Any, source: int, *, tag: int = 0) -> None:
+    async def recv_message(self, source: int | None = None, *, tag: int | None = None) -> Received:
+        """Receive from any rank and with any tag, unless one is given, and say which it was.
+
+        Without a `source` it reports failed ranks as `recv_any` does.
+        """
+
+    async def probe(
+        self, source: int | None = None, *, tag: int | None = None, wait: bool = True
+    ) -> Envelope | None:
+        """Look at the oldest message that `recv_message` could take, and leave it there.
+
+        If there is none, this waits, or without `wait` returns None. It raises as that receive
+        would. Another task may take the message, and a sender may still cancel one that is large.
+        """
+
+    async def recv_into(self, buffer: Any, source: int, *, tag: int | None = 0) -> None:
         """Receive an array, or a list of arrays, straight into `buffer`.
 
         A message of another shape or dtype raises `ValueError`, and stays to be received. If this

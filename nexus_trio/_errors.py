@@ -53,11 +53,29 @@ class PeerFailed(NexusError):
 
 
 class RemoteError(NexusError):
-    """Rank `rank` raised an exception. The text holds its traceback."""
+    """Rank `rank` has raised an exception, or has not taken a remote call.
 
-    def __init__(self, message: str, *, rank: int | None = None) -> None:
+    Attributes:
+        kind: ``"raised"``, and the text holds the traceback. For a remote call also ``"unknown"``,
+            if there is no such handler, or ``"closing"``, if the server is ending or has ended.
+        exception_type: The name of the class that a handler has raised, such as ``"KeyError"``.
+        exception_args: That exception's ``args``. One that cannot be sent is given by its ``repr``.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        rank: int | None = None,
+        kind: str = "raised",
+        exception_type: str | None = None,
+        exception_args: Iterable[object] = (),
+    ) -> None:
         super().__init__(message)
         self.rank = rank
+        self.kind = kind
+        self.exception_type = exception_type
+        self.exception_args = tuple(exception_args)
 
 
 class CollectiveMismatch(NexusError):

@@ -31,6 +31,10 @@ def name_member(member: Member) -> str:
     return f"a joiner (host {member.host}, pid {member.pid})"
 
 
+def name_client(client: Member) -> str:
+    return f"a client (host {client.host}, pid {client.pid})"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """For ranks of which nothing is known but the number."""
     numbers = [str(rank) for rank in ranks]

@@ -12,6 +12,7 @@ from ._engine.connection import CloseNotice
 from ._engine.worlds.engine import Engine
 from ._errors import NexusError
 from ._fork import end_child
+from ._member import name_client
 from ._monitor.monitor import Monitor
 from ._site import SITE, is_simulated
 from ._startup.join import join_world
@@ -94,6 +95,12 @@ async def open_rank(
             del outcome  # Or its traceback, which holds this frame, would form a cycle.
 
 
+async def _take_clients(place: Place, engine: Engine) -> None:
+    if place.mesh is not None:
+        async for connection in place.mesh.clients:
+            engine.link_outsider(connection, name_client(connection.profile.member))
+
+
 def require_trio() -> None:
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError(
@@ -133,7 +140,10 @@ class _Rank(Generic[T]):
                 monitor.show(place, self._driver.engine)
                 place.on_refusal = self._give_way
                 self._opened.set()
-                await self._driver.run()
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_take_clients, place, self._driver.engine)
+                    await self._driver.run()
+                    nursery.cancel_scope.cancel()
                 if self._culprit is not None:
                     await place.tell(Blame(self._culprit))
 

@@ -14,7 +14,7 @@ from ._arrays.host import (
     write_elements,
 )
 from ._arrays.values import check_value, decode_value, encode_value, stage_value
-from ._communicator import Call, PeerStats
+from ._communicator import Call, Envelope, PeerStats, Received
 from ._config.plugin import Transport
 from ._engine.links.framing import Framer
 from ._engine.links.lanes import LaneLink, LaneStream
@@ -32,6 +32,7 @@ __all__ = [
     "Array",
     "Call",
     "DeviceLink",
+    "Envelope",
     "Framer",
     "GpuArray",
     "LaneLink",
@@ -39,6 +40,7 @@ __all__ = [
     "Link",
     "Network",
     "PeerStats",
+    "Received",
     "Transport",
     "as_array",
     "check_value",

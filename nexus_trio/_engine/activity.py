@@ -9,7 +9,7 @@ from .record import CallRecord, clock
 from .waiting import Waiting
 
 # A call's name, or else the tag, destination and sources from which to make it.
-Description: TypeAlias = str | tuple[int, Peer | None, Sequence[Peer]]
+Description: TypeAlias = str | tuple[int | None, Peer | None, Sequence[Peer]]
 
 
 class Activity:
@@ -39,11 +39,11 @@ class Activity:
 
 
 def name_call(call: Description) -> str:
-    return call if isinstance(call, str) else name_exchange(*call)
+    return call if isinstance(call, str) else _name_exchange(*call)
 
 
-def name_exchange(tag: int, dest: Peer | None, sources: Sequence[Peer]) -> str:
+def _name_exchange(tag: int | None, dest: Peer | None, sources: Sequence[Peer]) -> str:
     parts = [] if dest is None else [f"send to {dest.name}"]
     if sources:
         parts.append(f"recv from {sources[0].name if len(sources) == 1 else 'any rank'}")
-    return f"{' and '.join(parts)} with tag {tag}"
+    return f"{' and '.join(parts)} with {'any tag' if tag is None else f'tag {tag}'}"

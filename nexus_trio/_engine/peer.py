@@ -51,6 +51,7 @@ class Peer:
         self.machine = profile.machine
         self.offers_shm = profile.offers_shm
         self.name = name_member(profile.member)
+        self.is_outsider = False  # It is a client, or this process is.
         self.cause: Cause | None = None  # Set once it has left or failed.
         self.parting = trio.Event()  # It is time to send the close notice, and to close.
 
@@ -79,5 +80,7 @@ class Peers:
         # These two are replaced, never changed.
         self.others: list[Peer] = []  # The other members.
         self.neighbours: list[Peer] = []  # The peers that have a link.
+        # The links between a member and the clients of its world. Their ends are in no list above.
+        self.outsiders: dict[Peer, None] = {}
         self.anyone_gone = False
         self.any_is_native = False  # Whether the executor can use any of their links.

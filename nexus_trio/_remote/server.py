@@ -1,23 +1,26 @@
-"""`serve`."""
+"""`serve`.
+
+A call opens with ``[whether a stream is expected, the keywords, their values..., the other
+arguments...]``. A plain handler answers with its result. A stream answers with each item, and its
+caller sends None for each `STRIDE` of them that it takes.
+"""
 
 import inspect
-import traceback
+import itertools
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import trio
 
 from .._arguments import integer
 from .._communicator import Communicator
-from .._engine.contexts import REPLIES, REQUESTS
-from .._engine.messages.exchange import Exchange
-from .._engine.messages.tasks import Key
-from .._engine.worlds.engine import Engine
-from .._engine.worlds.group import Group, as_group
-from .._site import SITE
-from .._ungrouped import ungrouped
-from .caller import check_name
+from .._engine.worlds.group import as_group
+from .._site import run_blocking
+from .caller import STRIDE, check_name
+from .conversation import Conversation
+from .dispatcher import Closing, open_dispatcher
 
 Handler = Callable[..., Any]
 
@@ -26,99 +29,77 @@ Handler = Callable[..., Any]
 async def serve(
     comm: Communicator, handlers: Mapping[str, Handler], *, max_concurrent: int = 64
 ) -> AsyncIterator[None]:
-    """Answer calls from any rank of the world while the block runs.
+    """Answer calls from any rank of the world, and from its clients, while the block runs.
 
-    Async handlers run as tasks and the others in threads, `max_concurrent` at a time; further calls
-    wait their turn. When the block ends, the calls that have arrived are finished and later ones
-    are refused. If it raises or is cancelled, they are cancelled.
+    Async handlers and async generators run as tasks, and the others in threads, `max_concurrent` at
+    a time; further calls wait their turn. When the block ends, the calls that have arrived are
+    finished and later ones are refused. A stream gets `Config.timeout` for that. If the block
+    raises or is cancelled, the calls are cancelled.
     """
-    group = as_group(comm)
+    engine = as_group(comm).engine
+    check_handlers(handlers)
+    if integer(max_concurrent, "max_concurrent") < 1:
+        raise ValueError(f"max_concurrent must be 1 or more, but is {max_concurrent}")
+    server = _Server(max_concurrent)
+    answers = {name: partial(server.answer, handler) for name, handler in handlers.items()}
+    async with open_dispatcher(engine, answers, max_concurrent):
+        yield
+        server.end_streams_at(trio.current_time() + engine.config.timeout)
+
+
+def check_handlers(handlers: Mapping[str, Handler]) -> None:
     if not isinstance(handlers, Mapping) or not all(map(callable, handlers.values())):
         raise TypeError("handlers must be a dict of functions by name")
     for name in handlers:
         check_name(name)
-    if integer(max_concurrent, "max_concurrent") < 1:
-        raise ValueError(f"max_concurrent must be 1 or more, but is {max_concurrent}")
-    engine = group.engine
-    if engine.tasks.names is not None:
-        raise trio.BusyResourceError("this rank serves already: give one serve all the handlers")
-
-    server = _Server(engine, dict(handlers), max_concurrent)
-    engine.tasks.open(set(handlers))
-    try:
-        with ungrouped(deeply=False):
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(server.run, nursery)
-                yield
-                engine.tasks.refusing = True
-                engine.me.driver.notify()
-    finally:
-        engine.tasks.close()
 
 
 class _Server:
-    def __init__(self, engine: Engine, handlers: dict[str, Handler], limit: int) -> None:
-        self._engine = engine
-        # Callers are named by their peers, so these serve whoever the members are.
-        self._requests = Group(engine, [engine.me], REQUESTS)
-        self._replies = Group(engine, [engine.me], REPLIES)
-        self._handlers = handlers
-        self._limit = limit
-        self._operations: dict[Key, str] = {}  # Those that are running, in words.
+    def __init__(self, limit: int) -> None:
         self._threads = trio.CapacityLimiter(limit)
+        self._streams: set[trio.CancelScope] = set()
+        self._deadline = float("inf")
 
-    @trio.lowlevel.enable_ki_protection
-    async def run(self, nursery: trio.Nursery) -> None:
-        try:
-            await self._dispatch(nursery)
-        finally:
-            # The nursery would wait for them too, but in silence. A thread may take any time.
-            with trio.CancelScope(shield=True):
-                await self._engine.wait(lambda: not self._engine.tasks.running, self._describe)
+    def end_streams_at(self, deadline: float) -> None:
+        """A stream may be endless."""
+        self._deadline = deadline
+        for scope in self._streams:
+            scope.deadline = deadline
 
-    def _describe(self) -> str:
-        calls = ", ".join(dict.fromkeys(self._operations.values()))
-        return f"the end of its serve block, for the {calls}"
+    async def answer(self, handler: Handler, caller: Conversation) -> None:
+        expects_stream, keywords, *values = await caller.receive()
+        args, kwargs = values[len(keywords) :], dict(zip(keywords, values, strict=False))
+        result = await self._run(partial(handler, *args, **kwargs))
+        if inspect.isasyncgen(result):
+            async with aclosing(result):
+                if not expects_stream:
+                    raise TypeError("the handler is an async generator: use open_remote_stream")
+                await self._stream(result, caller)
+        elif expects_stream:
+            raise TypeError("the handler is no async generator: use call")
+        else:
+            await caller.send(result)
 
-    async def _dispatch(self, nursery: trio.Nursery) -> None:
-        tasks = self._engine.tasks
+    async def _run(self, handler: Callable[[], Any]) -> Any:
+        if inspect.iscoroutinefunction(handler):
+            return await handler()
+        if inspect.isasyncgenfunction(handler):
+            return handler()
+        # In a list, or trio would refuse the coroutine that a lambda or a callable object gives.
+        (result,) = await run_blocking(lambda: [handler()], self._threads)
+        return await result if inspect.iscoroutine(result) else result
 
-        def can_start() -> bool:
-            return bool(tasks.waiting) and len(tasks.running) < self._limit
-
-        def is_over() -> bool:
-            return tasks.refusing and not tasks.waiting
-
-        while not is_over():
-            await self._engine.wait(lambda: can_start() or is_over(), None)
-            while can_start():
-                key, name = tasks.waiting.popitem(last=False)
-                scope = tasks.running[key] = trio.CancelScope()
-                nursery.start_soon(self._answer, key, name, scope, name=name)
-
-    async def _answer(self, key: Key, name: str, scope: trio.CancelScope) -> None:
-        peer, call_id = key
-        requests, replies = self._requests, self._replies
-        operation = self._operations[key] = f"call of {name!r} from {peer.name}"
-        error: str | None = "cancelled the call, as its serve block ended"
+    async def _stream(self, items: AsyncIterator[Any], caller: Conversation) -> None:
+        """It is at most two strides ahead of its reader."""
+        self._streams.add(scope := trio.CancelScope(deadline=self._deadline))
         try:
             with scope:
-                _, args = await Exchange(requests, call_id, None, (peer,), name=operation).run()
-                result = await self._run(self._handlers[name], args)
-                await Exchange(replies, call_id, peer, name=operation).run(result)
-            error = None
-        except Exception as raised:
-            error = (
-                f"raised an exception:\n\n{''.join(traceback.format_exception(raised)).rstrip()}"
-            )
+                counts = itertools.count(1)
+                async for item in items:
+                    await caller.send(item)
+                    if (count := next(counts)) > STRIDE and count % STRIDE == 0:
+                        await caller.receive()
+                return
+            raise Closing
         finally:
-            del self._operations[key]
-            self._engine.tasks.end(key, error)
-            self._engine.me.driver.notify()
-
-    async def _run(self, handler: Handler, args: tuple[Any, ...]) -> Any:
-        if inspect.iscoroutinefunction(handler):
-            return await handler(*args)
-        # In a list, or trio would refuse the coroutine that a lambda or a callable object gives.
-        (result,) = await SITE.get().run_blocking(lambda: [handler(*args)], self._threads)
-        return await result if inspect.iscoroutine(result) else result
+            self._streams.remove(scope)

@@ -64,10 +64,10 @@ async def join_world(
     """`run` is for an elastic world, and is by default the next of this process."""
     run = (run or RunEntry(config)) if elastic else None
     alone = _is_alone(config, elastic)
-    if alone and not elastic:
+    if alone and not elastic and not _fixed_port(config):
         if config.transports != DEFAULT_TRANSPORTS:
             load_transports(config)  # A mistake should not wait for the first real run to show.
-        me = msgspec.structs.replace(_rank_info(config, b"", {}, None), id=0)
+        me = msgspec.structs.replace(rank_info(config, b"", {}, None), id=0)
         if monitor is not None and config.rendezvous is not None:  # Otherwise it needs no key.
             monitor.prepare(credentials := Credentials(cluster_key(config), config.job))
             monitor.open(me := msgspec.structs.replace(me, token=credentials.token), str)
@@ -87,6 +87,8 @@ async def join_world(
             meeting, place = None, None
             if alone and run is not None:
                 place = await _found_alone(config, credentials, mesh, run)
+            elif alone:
+                place = await _listen_alone(config, credentials, mesh)
             else:
                 meeting = _Meeting(nursery, config, credentials, mesh, run, deadline)
                 place, deadline = await meeting.run(), meeting.deadline
@@ -101,6 +103,21 @@ async def join_world(
         await trio.sleep(_PAUSE)
 
 
+def _fixed_port(config: Config) -> int:
+    return 0 if config.listen is None else split_address(config.listen)[1]
+
+
+async def _listen_alone(config: Config, credentials: Credentials, mesh: Mesh) -> Place:
+    """A fixed world of one has no peer, and so listens only if it has been given a port."""
+    assert config.listen is not None
+    addresses = await mesh.listen(split_address(config.listen)[0], SITE.get().host)
+    me = complete_info(rank_info(config, credentials.token, addresses, None), 0, LOOPBACK, None)
+    if mesh.monitor is not None:
+        mesh.monitor.open(me, str)
+    mesh.introduce(me)
+    return Place(me, [me], [], mesh)
+
+
 async def _found_alone(
     config: Config, credentials: Credentials, mesh: Mesh, run: RunEntry
 ) -> Place:
@@ -110,7 +127,7 @@ async def _found_alone(
     trail = Trail(f"{host} {port}", config, credentials) if port else None
     directory = Directory(beacons=port != 0, trail=trail)
     mesh.on_beacon = directory.follow_beacon
-    info = _rank_info(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
+    info = rank_info(config, credentials.token, await mesh.listen(host, SITE.get().host), run)
     if mesh.ran_out.is_set():
         raise TransportUnavailable(describe_shortage("this process"))
     if mesh.monitor is not None:
@@ -170,7 +187,7 @@ def _name(config: Config) -> str:
     return name_rank(config.rank, site.host, site.pid)
 
 
-def _rank_info(
+def rank_info(
     config: Config, token: bytes, addresses: dict[str, list[str]], run: RunEntry | None
 ) -> RankInfo:
     site = SITE.get()
@@ -283,7 +300,7 @@ class _Meeting:
             monitor.prepare(self._credentials)
 
     def _info(self, addresses: dict[str, list[str]]) -> RankInfo:
-        return _rank_info(self._config, self._credentials.token, addresses, self._run)
+        return rank_info(self._config, self._credentials.token, addresses, self._run)
 
     def _shortage(self) -> Refusal:
         return Refusal("transport", describe_shortage(self._name))

@@ -82,7 +82,8 @@ class _Pair:
 
 
 class Mesh:
-    """Every connection that is complete, whichever end dialed, comes out of `connections`."""
+    """Every connection that is complete, whichever end dialed, comes out of `connections`, or out
+    of `clients` if a client has dialed."""
 
     def __init__(
         self,
@@ -102,6 +103,7 @@ class Mesh:
         self.on_beacon: Callable[[Channel, Running], Awaitable[None]] = ignore_beacon
         self.ran_out = trio.Event()  # Of descriptors, in listening or in accepting.
         self._completed, self.connections = trio.open_memory_channel[Connection](inf)
+        self._completed_for_clients, self.clients = trio.open_memory_channel[Connection](inf)
         self._nursery = nursery
         self._config = config
         self._credentials = credentials
@@ -162,6 +164,7 @@ class Mesh:
     async def close(self) -> None:
         """Have every task end by itself, so that the transports' own clean-up is not cancelled."""
         self._completed.close()
+        self._completed_for_clients.close()
         for pair in self._pairs.values():
             pair.released.set()
         await self._held.wait_for_none()
@@ -469,7 +472,9 @@ class Mesh:
             link_is_tcp=name in pair.over_tcp,
             lifeline_is_tcp=tcp_socket_of(lifeline.stream) is not None,
         )
-        self._completed.send_nowait(connection)
+        if info.is_client:
+            self.callers.arrived(info.token)
+        (self._completed_for_clients if info.is_client else self._completed).send_nowait(connection)
 
     async def _forget_later(self, info: RankInfo, pair: _Pair) -> None:
         await pair.released.wait()

@@ -92,6 +92,7 @@ class RankInfo(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     token: bytes  # Random, so that no other process is ever taken for this one.
     addresses: dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]]  # By transport.
     id: int = -1  # As a member.
+    is_client: bool = False  # It only makes remote calls.
     # The rest is for elastic worlds.
     run: _Count = 0  # How many of them the job has had before.
     homes: list[str] = []  # The addresses by which this rank reaches the place where they form.
@@ -222,8 +223,9 @@ def too_late(run: int, current: int | None) -> Refusal:
     return Refusal(
         "over" if current is None else "late",
         f"it has come for run {run}, but {news}. A process counts its calls of open_elastic_world, "
-        "open_run, open_worker and train from 0, and joins only the run with that number. Catch "
-        "PeerFailed and go on to the next call, or say which run this call belongs to with `run=`.",
+        "open_pool, open_run, open_worker and train from 0, and joins only the run with that "
+        "number. Catch PeerFailed and go on to the next call, or say which run this call belongs "
+        "to with `run=`.",
     )
 
 

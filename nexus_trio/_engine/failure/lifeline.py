@@ -73,12 +73,13 @@ async def _attend(engine: Membership, peer: Peer, connection: Connection) -> Non
             close_notice = (
                 CloseNotice(because=peer.cause) if peer.failed else engine.lifecycle.close_notice
             )
-            assert close_notice is not None
+            if close_notice is None:  # It is an outsider that has hung up.
+                close_notice = CloseNotice()
             # No time limit: to close a lifeline without the notice would be to feign death.
             with suppress(*CHANNEL_ERRORS):
                 await connection.lifeline.send(close_notice)
             engine.parted(peer)
-            if connection.is_local and not engine.lifecycle.close_notice:
+            if connection.is_local and not (engine.lifecycle.close_notice or peer.is_outsider):
                 # It may have been given up on another's word, just before its exit showed here.
                 with trio.move_on_after(10 * _GRACE):
                     await judged.wait()
@@ -122,7 +123,12 @@ async def _judge(
     while peer.driver.step():
         pass
     peer.liveness.awaits_verdict = False
-    if ending == CloseNotice():
+    if peer.is_outsider:
+        has_left = ending == CloseNotice()
+        engine.drop(
+            peer, _hung_up(peer) if has_left else _verdict(engine, peer, connection, ending)
+        )
+    elif ending == CloseNotice():
         engine.all_have_left(peer)
     else:
         engine.lose(peer, _verdict(engine, peer, connection, ending))
@@ -179,6 +185,10 @@ def killed(member: int, name: str) -> Cause:
     advice = "See its own output, and whether its host ran out of memory."
     text = f"{name} has exited: it was killed, or it crashed. {advice}"
     return Cause("exited", (member,), text, proven=True)
+
+
+def _hung_up(outsider: Peer) -> Cause:
+    return Cause("left", (outsider.member.id,), f"{outsider.name} has ended its block")
 
 
 def left(peer: Peer) -> Cause:

@@ -55,7 +55,7 @@ class Watchdog:
 
     def _beat(self) -> None:
         head = frames.head(Kind.HEARTBEAT) + self._engine.activity.describe().encode()
-        for peer in self._engine.peers.neighbours:
+        for peer in [*self._engine.peers.neighbours, *self._engine.peers.outsiders]:
             if not peer.driver.backlog:
                 peer.driver.post(head)
 
@@ -64,8 +64,8 @@ class Watchdog:
 
     def _check_peers(self, elapsed: float) -> None:
         engine = self._engine
-        for peer in engine.watched():
-            if not engine.needs(peer):
+        for peer in [*engine.watched(), *engine.peers.outsiders]:
+            if not (peer.is_outsider or engine.needs(peer)):
                 continue
             before = peer.liveness.silence
             silence = peer.liveness.silence = 0.0 if peer.driver.port.heard else before + elapsed
@@ -76,7 +76,8 @@ class Watchdog:
                     f"{silence:.3g} s. If it computes for that long without an await, raise "
                     "NEXUS_TRIO_STALL_TIMEOUT."
                 )
-                engine.lose(peer, Cause("stalled", (peer.member.id,), text))
+                give_up = engine.drop if peer.is_outsider else engine.lose
+                give_up(peer, Cause("stalled", (peer.member.id,), text))
             elif before < WARN_AFTER <= silence:
                 logger.warning(
                     "%s has heard nothing from %s for %d s: it is computing, or stopped",

@@ -12,8 +12,9 @@ bulk      All the rest. It overtakes nothing.
 
 The topics are the orders that the engine relies on:
 
-- The messages of a context and tag: MESSAGE and OFFER. CALL and CANCEL belong with the call's
-  arguments and ENDED with its result, since the last two discard what has come before them.
+- The messages of a context, whatever their tags, since a receive may take any: MESSAGE and OFFER.
+- Those of one remote call, each way. CALL and CANCEL belong with the caller's and ENDED with the
+  callee's, since the last two discard what has come before them.
 - The collective calls of a context and tag: CHUNK and PROBE.
 - What is relayed from one rank to another: RELAYED and READ.
 
@@ -58,7 +59,7 @@ def _topic(head: bytes) -> Hashable:
     kind, context, tag, number = HEAD.unpack_from(head)
     match kind:
         case Kind.MESSAGE | Kind.OFFER:
-            return Kind.MESSAGE, context, tag
+            return Kind.MESSAGE, context, tag if context in (REQUESTS, REPLIES) else None
         case Kind.CALL | Kind.CANCEL:
             return Kind.MESSAGE, REQUESTS, number
         case Kind.ENDED:

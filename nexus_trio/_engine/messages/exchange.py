@@ -12,13 +12,14 @@ from ..._arrays.gpu.array import GpuArray
 from ..._arrays.gpu.stream import IN_USE, abandon_work, finish_work
 from ..._arrays.values import ON_GPU, Packed, in_host_memory, pack, pack_buffer
 from ..._errors import NexusError, ProtocolError
-from ..activity import name_exchange
+from ..activity import Description, name_call
 from ..gpu.channel import PATIENCE
 from ..gpu.receive import receive_with_gpu
 from ..peer import Peer
-from .inbox import Receive
+from .inbox import Message
 from .outbound import Send
 from .protocols import MessageGroup
+from .receive import Probe, Receive
 
 # Another task of this process may be the one that the peer waits for, so polling is kept brief.
 TRIES = 50
@@ -34,19 +35,17 @@ logger = logging.getLogger("nexus_trio")
 
 
 class Exchange:
+    """Without a `dest`, the tag may be None for any."""
+
+    _is_quiet = False  # Whether a long wait is no cause for a warning.
+
     def __init__(
-        self,
-        group: MessageGroup,
-        tag: int,
-        dest: Peer | None,
-        sources: Sequence[Peer] = (),
-        *,
-        name: str = "",
+        self, group: MessageGroup, tag: int | None, dest: Peer | None, sources: Sequence[Peer] = ()
     ) -> None:
         self._group = group
         self._engine = group.engine
         self._tag = tag
-        self._given_name = name
+        self._description: Description = (tag, dest, sources)
         self._dest = dest
         self._sources = sources
         self._peers = sources if dest is None or dest in sources else (dest, *sources)
@@ -61,8 +60,8 @@ class Exchange:
         self._deadlock_expired = False
 
     @trio.lowlevel.enable_ki_protection
-    async def run(self, value: Any = None, buffer: Any = None) -> tuple[Peer | None, Any]:
-        """Send `value`, and return the sender and the value of what was received."""
+    async def run(self, value: Any = None, buffer: Any = None) -> tuple[Message | None, Any]:
+        """Send `value`, and return the message that was received, and its value."""
         group, engine, dest = self._group, self._engine, self._dest
         group.check_open()
         outgoing = None if dest is None else pack(value)
@@ -74,15 +73,15 @@ class Exchange:
         if on_gpu is not None and self._sources:
             await self._invite(self._sources[0])
 
-        key = (group.context, self._tag)
-        engine.activity.note(self._given_name or (self._tag, dest, self._sources))
+        context, tag = group.context, self._tag
+        engine.activity.note(self._description)
         self._check()
         had_backlog = dest is not None and dest.driver.backlog
         try:
             if self._sources:
-                self._receive = Receive(engine.inbox, key, self._sources, target)
-            if dest is not None and outgoing is not None:
-                send = self._send = Send(engine.outbound, dest, key, outgoing)
+                self._receive = Receive(engine.inbox, (context, tag), self._sources, target)
+            if dest is not None and outgoing is not None and tag is not None:
+                send = self._send = Send(engine.outbound, dest, (context, tag), outgoing)
                 if self._receive is not None:
                     self._receive.is_held_up = lambda: send.offered
             while not self._advance():
@@ -108,6 +107,24 @@ class Exchange:
             if IN_USE.get():  # What has been sent has been read, so there is nothing to wait for.
                 IN_USE.set(())
 
+    @trio.lowlevel.enable_ki_protection
+    async def probe(self, *, wait: bool) -> Message | None:
+        """The oldest message that has begun to arrive. It fails as a receive would."""
+        group, engine = self._group, self._engine
+        group.check_open()
+        await trio.lowlevel.checkpoint()  # In full, or a loop of probes could starve the readers.
+        probe = self._receive = Probe(engine.inbox, (group.context, self._tag), self._sources, None)
+        engine.waiting.poll(probe.ready, self._peers, 0)
+        self._check()
+        while not probe.ready():
+            if not wait:
+                return None
+            await engine.waiting.sleep(
+                self._ready, self._peers, self._describe, lines=self._lines(), watching=True
+            )
+            self._check()
+        return probe.message
+
     def _advance(self) -> bool:
         if self._receive is not None:
             self._received = self._receive.advance()
@@ -115,7 +132,7 @@ class Exchange:
             self._sent = self._send.advance()
         return self._sent and self._received
 
-    def _take(self, receive: Receive, buffer: Any) -> tuple[Peer, Any]:
+    def _take(self, receive: Receive, buffer: Any) -> tuple[Message, Any]:
         try:
             value = receive.read(buffer)
         except (ValueError, ProtocolError) as error:
@@ -127,7 +144,7 @@ class Exchange:
         if isinstance(error, ValueError):
             raise ValueError(f"{failure}. The message stays to be received.") from None
         receive.remove()  # No receive could take it, so it would block the rest.
-        raise NexusError(failure) from error
+        raise NexusError(f"{failure}. The message is dropped.") from error
 
     # GPU arrays
 
@@ -138,7 +155,7 @@ class Exchange:
 
     async def _take_with_gpu(
         self, receive: Receive, buffer: Any, on_gpu: Packed | None
-    ) -> tuple[Peer, Any]:
+    ) -> tuple[Message, Any]:
         views = buffer
         if on_gpu is not None:  # These have the streams that were current when the call began.
             views = on_gpu.arrays if isinstance(buffer, list | tuple) else on_gpu.arrays[0]
@@ -183,18 +200,18 @@ class Exchange:
             if self._polls % _POLLS_PER_CHECKPOINT == 0:
                 await waiting.checkpoint()
             return
-        lines = self._lines()
+        lines, describe = self._lines(), None if self._is_quiet else self._describe
 
         def ready() -> bool:  # It must also wake in order to move to another line.
             return self._ready() or self._lines() != lines
 
         if send is not None and send.on_credit and not send.done:
             with trio.move_on_after(_PATIENCE) as patience:
-                await waiting.sleep(ready, self._peers, self._describe, lines=lines)
+                await waiting.sleep(ready, self._peers, describe, lines=lines)
             if patience.cancelled_caught and not send.peer.failed:
                 send.spill()
         else:
-            await waiting.sleep(ready, self._peers, self._describe, self._overdue, lines)
+            await waiting.sleep(ready, self._peers, describe, self._overdue, lines)
 
     def _lines(self) -> list[Hashable]:
         lines: list[Hashable] = [self._group]  # To hear if that is closed.
@@ -256,13 +273,12 @@ class Exchange:
         return None
 
     def _is_out(self, peer: Peer) -> bool:
-        """A remote call, which has a name of its own, is no part of a step."""
-        return peer.is_gone if self._given_name else peer.cause is not None
+        return peer.cause is not None
 
     def _overdue(self, age: float) -> bool:
         if self._receive is not None and self._receive.widen():
             return True
-        send = None if self._given_name else self._send  # A remote call only waits its turn.
+        send = self._send
         receiving = not (self._receive is None or self._received or self._receive.starved())
         if receiving or not (send and send.offered and self._engine.inbox.has_offer(send.peer)):
             self._deadlocked_since = None
@@ -285,13 +301,13 @@ class Exchange:
         )
 
     def _name(self) -> str:
-        return self._given_name or name_exchange(self._tag, self._dest, self._sources)
+        return name_call(self._description)
 
     def _operation(self) -> str:
         return f"{self._name()} on {self._engine.me.name}"
 
     def _describe(self) -> str:
-        if self._send is not None and self._send.offered and not self._given_name:
+        if self._send is not None and self._send.offered:
             return (
                 f"{self._name()}: {self._send.size} bytes do not fit max_unread, and no receive is "
                 "posted. If that rank is itself sending, this is a deadlock: use sendrecv"

@@ -7,7 +7,8 @@ body until a receive ACCEPTs it or enough credit has returned.
 
 Messages queue by context, tag and sender, in the order in which they began. A receive looks only
 at the first of a queue, and removes it only in the step in which it returns. So a cancelled receive
-leaves the queue as it was.
+leaves the queue as it was. Each message also stands in its sender's queue for *any tag*, whose key
+has None in the tag's place.
 
 A communicator that is closed may be made again, so a rank tells the other members each time that it
 closes one. A message is discarded if its communicator is closed here, and its sender had closed it
@@ -17,14 +18,13 @@ Nothing here waits or does I/O.
 """
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Sequence
+from typing import Any, Protocol
 
 import attrs
 
 from ..._arrays.gpu.array import GpuArray
-from ..._arrays.values import ON_GPU, Packed, copy_into
 from ..._errors import ProtocolError
 from .. import contexts, frames
 from ..frames import Kind
@@ -35,6 +35,8 @@ from .buffer import MessageBuffer
 
 MAX_MESSAGE = 2**40
 
+Key = tuple[int, int | None]  # A context, and a tag or None for any.
+
 
 def cost(data_size: int, envelope_size: int) -> int:
     """The credit that a message takes.
@@ -43,6 +45,14 @@ def cost(data_size: int, envelope_size: int) -> int:
     more than its size, since keeping it does.
     """
     return max(data_size, envelope_size, 256)
+
+
+class Holder(Protocol):
+    """The receive that has claimed a message."""
+
+    is_held_up: Callable[[], bool]
+
+    def abandon(self) -> None: ...
 
 
 @attrs.define(eq=False)
@@ -58,7 +68,7 @@ class Message:
     offered: bool = False  # Its body is not on the way yet.
     charged: bool = False
     complete: bool = False
-    holder: "Receive | None" = None  # The receive that has claimed it.
+    holder: Holder | None = None
     removed: bool = False
 
 
@@ -71,7 +81,7 @@ class Inbox:
         self._max_unread = max_unread
         self.most_owed = max_unread // 16  # With this much read, the credit goes back.
         self.queues: dict[tuple[int, int], dict[Peer, deque[Message]]] = {}
-        self._keys: dict[int, dict[tuple[int, int], None]] = {}  # Those of `queues`, by context.
+        self._any_tag: dict[int, dict[Peer, OrderedDict[Message, None]]] = {}  # By context.
         self._closings: dict[int, Leads] = {}  # By context, where not all have closed it alike.
         self._incomplete: dict[tuple[Peer, int], Message] = {}  # By sender and id.
         self._arrivals = itertools.count()
@@ -85,6 +95,7 @@ class Inbox:
             for source in (message.peer, None):
                 waiting.notify((message.key, source, False))
                 waiting.notify((message.key, source, True))
+                waiting.notify(((message.key[0], None), source, False))  # Never a `sendrecv`.
 
     # Frames
 
@@ -116,10 +127,8 @@ class Inbox:
             next(self._arrivals),
         )
         self._incomplete[peer, message_id] = message
-        if key not in self.queues:
-            self.queues[key] = {}
-            self._keys.setdefault(context, {})[key] = None
-        self.queues[key].setdefault(peer, deque()).append(message)
+        self.queues.setdefault(key, {}).setdefault(peer, deque()).append(message)
+        self._any_tag.setdefault(context, {}).setdefault(peer, OrderedDict())[message] = None
         if kind == Kind.OFFER:
             message.offered = True
             peer.account.offers += 1
@@ -201,15 +210,17 @@ class Inbox:
 
     # Receives
 
-    def firsts(self, key: tuple[int, int], sources: Sequence[Peer]) -> list[Message]:
+    def firsts(self, key: Key, sources: Sequence[Peer]) -> list[Message]:
         """The first message from each of `sources` that has sent any, oldest first."""
-        queues = self.queues.get(key)
+        context, tag = key
+        queues = self._any_tag.get(context) if tag is None else self.queues.get((context, tag))
         if queues is None:
             return []
         if len(sources) == 1:
             queue = queues.get(sources[0])
-            return [queue[0]] if queue else []
-        return sorted((queue[0] for queue in queues.values()), key=lambda first: first.arrival)
+            return [next(iter(queue))] if queue else []
+        firsts = [next(iter(queue)) for queue in queues.values()]
+        return sorted(firsts, key=lambda first: first.arrival)
 
     def accept(self, message: Message) -> None:
         if message.offered:
@@ -223,17 +234,18 @@ class Inbox:
         message.removed = True
         peer, queues = message.peer, self.queues[message.key]
         queues[peer].remove(message)
-        if not queues[peer]:
-            del queues[peer]
-            if not queues:
-                context = message.key[0]
-                del self.queues[message.key], self._keys[context][message.key]
-                if not self._keys[context]:
-                    del self._keys[context]
+        del self._any_tag[message.key[0]][peer][message]
+        _prune(self.queues, message.key, peer)
+        _prune(self._any_tag, message.key[0], peer)
         self.accept(message)
         if message.charged:
             self._repay(peer, message.cost)
         self.changed(message)
+
+    def discard(self, key: Key, peer: Peer) -> None:
+        """Remove all that `peer` has begun to send."""
+        while firsts := self.firsts(key, (peer,)):
+            self.remove(firsts[0])
 
     # Endings
 
@@ -253,11 +265,10 @@ class Inbox:
             peer.driver.post(frames.head(Kind.CLOSED, context))
         self._closings.setdefault(context, Leads()).we_count(others, 1)
         self._forget_if_even(context)
-        for key in list(self._keys.get(context, ())):
-            for message in [each for queue in self.queues[key].values() for each in queue]:
-                message.lead -= 1
-                if message.lead < 0:
-                    self.remove(message)
+        for message in list(itertools.chain(*self._any_tag.get(context, {}).values())):
+            message.lead -= 1
+            if message.lead < 0:
+                self.remove(message)
 
     def on_closed(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         context = frames.HEAD.unpack_from(head)[1]
@@ -281,115 +292,9 @@ class Inbox:
                 self.remove(message)
 
 
-class Receive:
-    """One receive, from one peer or from any. `advance` it whenever it is `ready`.
-
-    The receive of a `sendrecv` cannot return while its send waits for the peer, and the messages
-    behind the one that it has claimed would wait with it. With several at once on both ranks, that
-    is a deadlock. So while a receive `is_held_up`, one that is not may take its message over.
-    """
-
-    def __init__(
-        self, inbox: Inbox, key: tuple[int, int], sources: Sequence[Peer], target: Packed | None
-    ) -> None:
-        self._inbox = inbox
-        self._key = key
-        self._sources = sources
-        self._target = target
-        self._message: Message | None = None
-        self._width = 1  # How many of the oldest messages to accept. Each takes memory.
-        self._progress = -1
-        self.is_held_up: Callable[[], bool] = lambda: False
-
-    def ready(self) -> bool:
-        if self._message is not None:
-            return self._message.complete or self._message.removed
-        free = self._unclaimed()
-        if self._target is not None:
-            return bool(free)
-        return any(m.offered for m in free[: self._width]) or any(m.complete for m in free)
-
-    @property
-    def line(self) -> Hashable:
-        """Where to wait until it is `ready`."""
-        source = self._sources[0] if len(self._sources) == 1 else None
-        return self._message or (self._key, source, self.is_held_up())
-
-    def widen(self) -> bool:
-        """Let one more sender in, if the others have sent nothing since this was last called.
-
-        Return whether that has made it `ready`.
-        """
-        free = self._unclaimed()
-        before, self._progress = self._progress, sum(each.buffer.received for each in free)
-        if before != self._progress or len(free) <= self._width:
-            return False
-        self._width += 1
-        return self.ready()
-
-    def starved(self) -> bool:
-        """Whether nothing that this could take has even begun to arrive."""
-        return not self._inbox.firsts(self._key, self._sources)
-
-    def advance(self) -> bool:
-        """Return whether a message is there to `read`."""
-        if self._message is None or self._message.removed:
-            self._message = None
-            self._choose()
-        return self._message is not None and self._message.complete
-
-    def _unclaimed(self) -> list[Message]:
-        return [
-            each
-            for each in self._inbox.firsts(self._key, self._sources)
-            if each.holder is None or (each.holder.is_held_up() and not self.is_held_up())
-        ]
-
-    def _choose(self) -> None:
-        if not (free := self._unclaimed()):
-            return
-        # Without a buffer to fill there is no reason to wait for one slow sender among many.
-        chosen = free[0] if self._target else next((m for m in free if m.complete), None)
-        if chosen is not None:
-            if chosen.holder is not None:
-                chosen.holder.abandon()
-            self._message, chosen.holder = chosen, self
-            if self._target is not None and self._target.fit == chosen.fit != ON_GPU:
-                chosen.buffer.divert(self._target)
-        for message in free[: self._width]:
-            if message.offered and message.buffer.target is None:
-                message.buffer.allocate()  # If memory is short, the caller should hear of it.
-            self._inbox.accept(message)
-        if chosen is not None:
-            self._inbox.changed(chosen)  # The next may be among another's oldest now.
-
-    @property
-    def message(self) -> Message:
-        """The one that `advance` has found."""
-        assert self._message is not None
-        return self._message
-
-    def read(self, buffer: Any) -> Any:
-        """The value of a message in host memory, which is `buffer` if there is one."""
-        collected = self.message.buffer
-        if buffer is None:
-            return collected.value()
-        if collected.target is None:
-            copy_into(buffer, collected.value())
-        return buffer
-
-    def remove(self) -> Peer:
-        """The message has been read. Return its sender."""
-        message = self.message
-        message.holder = None  # Or the two would keep each other, and its data, until a collection.
-        self._inbox.remove(message)
-        return message.peer
-
-    def abandon(self) -> None:
-        """Leave the message to the next receive, and the caller's buffer alone."""
-        message, self._message = self._message, None
-        if message is not None and not message.removed:
-            message.holder = None
-            if message.buffer.target is not None:
-                message.buffer.reclaim()
-            self._inbox.changed(message)
+def _prune(table: dict[Any, Any], key: object, peer: Peer) -> None:
+    """Keep nothing for a queue that has become empty."""
+    if not table[key][peer]:
+        del table[key][peer]
+        if not table[key]:
+            del table[key]

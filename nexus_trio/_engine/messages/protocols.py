@@ -14,7 +14,7 @@ class MessageEngine(EngineCore, Protocol):
 
 
 class MessageGroup(GroupCore, Protocol):
-    reported: dict[Peer, set[int]]
+    reported: dict[Peer, set[int | None]]
 
     @property
     def engine(self) -> MessageEngine: ...

@@ -2,14 +2,15 @@
 
     caller                              callee
       CALL, with the name        ->
-      the arguments              ->             a message in the context REQUESTS
-                                 <-     the result      a message in the context REPLIES
-                                 <-     ENDED, with an error if there is no result
-      CANCEL                     ->             only if the caller goes without a result
+      the arguments              ->             messages in the context REQUESTS
+                                 <-     the result      messages in the context REPLIES
+                                 <-     ENDED, with a mishap if the callee has not finished
+      CANCEL                     ->             unless the caller knows that all has been read
 
-A call's id is the tag of both messages, so they move by credit like any other. There is exactly one
-ENDED for each CALL. It and CANCEL are each side's last word, after which the other side discards
-whatever message is left. Nothing here waits or does I/O.
+A plain call has one message each way, and a stream has more. The call's id is their tag, so they
+move by credit like any other. There is exactly one ENDED for each CALL. It and CANCEL are each
+side's last word, after which whatever message is left can be discarded. Nothing here waits or does
+I/O.
 """
 
 import itertools
@@ -25,6 +26,7 @@ from ..contexts import REPLIES, REQUESTS
 from ..frames import Kind
 from ..peer import Handler, Peer
 from .inbox import Inbox
+from .mishap import Mishap, decode_mishap
 
 Key = tuple[Peer, int]
 
@@ -35,13 +37,14 @@ class Outgoing:
 
     peer: Peer
     id: int
-    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)  # Cancelled when `error` is set.
-    error: str | None = None
+    mishap: Mishap | None = None
     ended: bool = False
     abandoned: bool = False
 
 
 class Tasks:
+    """It is also the line in which a server waits for calls."""
+
     def __init__(self, inbox: Inbox, notify: Callable[[Hashable], None]) -> None:
         self.names: Collection[str] | None = None  # Of the handlers, while `serve` is open.
         self.refusing = False  # Since `serve` ended.
@@ -63,7 +66,7 @@ class Tasks:
 
     def call(self, peer: Peer, name: str) -> Outgoing:
         call = Outgoing(peer, next(self._ids))
-        if not peer.failed:
+        if not peer.parting.is_set():
             self._outgoing[peer, call.id] = call
             peer.driver.post(frames.head(Kind.CALL, number=call.id) + name.encode())
         return call
@@ -74,18 +77,15 @@ class Tasks:
     def abandon(self, call: Outgoing) -> None:
         call.abandoned = True
         call.peer.driver.post(frames.head(Kind.CANCEL, number=call.id))
-        if call.ended:
-            self._discard(REPLIES, call.peer, call.id)
+        if call.ended or call.peer.is_gone:
+            self._inbox.discard((REPLIES, call.id), call.peer)
 
     def on_ended(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         call = self._outgoing.pop((peer, frames.HEAD.unpack_from(head)[3]))
-        call.ended = True
-        self._notify(call)
-        if payload:
-            call.error = str(payload, "utf-8")
-            call.scope.cancel()
+        call.ended, call.mishap = True, decode_mishap(payload) if payload else None
         if call.abandoned:
-            self._discard(REPLIES, peer, call.id)
+            self._inbox.discard((REPLIES, call.id), peer)
+        self._notify(call)
 
     # The callee's end
 
@@ -98,7 +98,7 @@ class Tasks:
     def close(self) -> None:
         self.names, self.refusing = None, True
         for key in list(self.waiting):
-            self.end(key, "stopped serving before the call began")
+            self.end(key, Mishap("closing", "stopped serving before the call began"))
 
     def on_call(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         self._admit((peer, frames.HEAD.unpack_from(head)[3]), head[frames.HEAD.size :].decode())
@@ -106,27 +106,27 @@ class Tasks:
     def on_cancel(self, peer: Peer, head: bytes, payload: memoryview) -> None:
         self._cancel((peer, frames.HEAD.unpack_from(head)[3]))
 
-    def end(self, key: Key, error: str | None = None) -> None:
-        """`error` continues a sentence that begins with this rank's name."""
+    def end(self, key: Key, mishap: Mishap | None = None) -> None:
         self.waiting.pop(key, None)
         self.running.pop(key, None)
-        payload = memoryview(clip(error or "").encode())
+        payload = memoryview(mishap.encode() if mishap else b"")
         key[0].driver.post(frames.head(Kind.ENDED, number=key[1]), payload)
 
     def _admit(self, key: Key, name: str) -> None:
         if self.refusing:
-            self.end(key, "no longer serves calls: its serve block has ended")
+            self.end(key, Mishap("closing", "no longer serves calls: its serve block has ended"))
         elif self.names is not None and name not in self.names:
-            self.end(key, f"has no handler {name!r}. It has: {', '.join(sorted(self.names))}")
+            self.end(key, no_handler(name, self.names))
         else:
             self.waiting[key] = name
+            self._notify(self)
 
     def _cancel(self, key: Key) -> None:
         if key in self.running:
             self.running[key].cancel()
         elif key in self.waiting:
             self.end(key)
-        self._discard(REQUESTS, *key)
+        self._inbox.discard((REQUESTS, key[1]), key[0])
 
     # Both
 
@@ -134,8 +134,10 @@ class Tasks:
         for key in [*self.waiting, *self.running, *self._outgoing]:
             if key[0] is peer:
                 self._cancel(key)
-                self._outgoing.pop(key, None)
+                if (call := self._outgoing.pop(key, None)) is not None and call.abandoned:
+                    self._inbox.discard((REPLIES, call.id), peer)
+        self._inbox.discard((REQUESTS, None), peer)
 
-    def _discard(self, context: int, peer: Peer, call_id: int) -> None:
-        for message in self._inbox.firsts((context, call_id), (peer,)):
-            self._inbox.remove(message)
+
+def no_handler(name: str, names: Collection[str]) -> Mishap:
+    return Mishap("unknown", clip(f"has no handler {name!r}. It has: {', '.join(sorted(names))}"))

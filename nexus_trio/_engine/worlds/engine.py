@@ -1,7 +1,7 @@
 """Ties the parts of one rank's engine together, and carries it from open to closed."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 import trio
@@ -91,6 +91,27 @@ class Engine(abc.ABC):
         self._lifelines.add(peer, connection)
         self.waiting.notify_all()
 
+    def link_outsider(self, connection: Connection, name: str) -> Peer:
+        """Link a client and a member, for remote calls alone. Neither's end concerns the world."""
+        profile = connection.profile
+        peer = Peer(profile, connection.transport, connection.link, self.waiting, self._dispatch)
+        peer.name, peer.is_outsider = name, True
+        if self.lifecycle.close_notice:
+            connection.released.set()
+            return peer
+        self.peers.outsiders[peer] = None
+        self._watchdog.keep_up_with(profile.stall_timeout)
+        self._lifelines.add(peer, connection)
+        return peer
+
+    def drop(self, outsider: Peer, cause: Cause) -> None:
+        """It has failed, or has ended its block."""
+        if outsider in self.peers.outsiders:
+            del self.peers.outsiders[outsider]
+            outsider.cause = cause
+            self._cut_off(outsider)
+            self.waiting.notify_all()
+
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         """Run the engine's tasks until `close` has been called and every peer has been told."""
@@ -102,12 +123,20 @@ class Engine(abc.ABC):
             await self._lifelines.run()
             chores.cancel_scope.cancel()
 
-    async def wait(self, ready: Callable[[], object], describe: Callable[[], str] | None) -> None:
-        """Wait for `ready()`, testing it after each frame from anyone. It is a checkpoint."""
+    async def wait(
+        self, ready: Callable[[], object], describe: Callable[[], str] | None, line: Hashable = None
+    ) -> None:
+        """Wait for `ready()`, testing it after each frame from a member, and when `line` is
+        notified. It is a checkpoint."""
+        lines = () if line is None else (line,)
 
         async def while_linked_to(peers: list[Peer]) -> None:
             await self.waiting.sleep(
-                lambda: ready() or self.peers.neighbours is not peers, [self.me, *peers], describe
+                lambda: ready() or self.peers.neighbours is not peers,
+                [self.me, *peers],
+                describe,
+                lines=lines,
+                watching=True,
             )
 
         await while_linked_to(self.peers.neighbours)
@@ -176,12 +205,15 @@ class Engine(abc.ABC):
         peer.cause = cause
         self.peers.anyone_gone = True
         if peer.failed:
-            peer.driver.disconnect()
-            peer.parting.set()
-            self.inbox.peer_failed(peer)
-            self.tasks.peer_failed(peer)
+            self._cut_off(peer)
         self.calls.peer_went(peer)
         self.waiting.notify_all()
+
+    def _cut_off(self, peer: Peer) -> None:
+        peer.driver.disconnect()
+        peer.parting.set()
+        self.inbox.peer_failed(peer)
+        self.tasks.peer_failed(peer)
 
     # Ending
 
@@ -189,7 +221,7 @@ class Engine(abc.ABC):
         """Send `notice` to every peer, and have `run` return."""
         self._refuse_calls()
         self.lifecycle.close_notice = self.lifecycle.close_notice or notice
-        for peer in self.peers.by_id.values():
+        for peer in [*self.peers.by_id.values(), *self.peers.outsiders]:
             peer.parting.set()
 
     def _refuse_calls(self) -> None:
@@ -200,5 +232,5 @@ class Engine(abc.ABC):
 
     def _disown(self) -> None:
         self.lifecycle.closed = self.lifecycle.forked = True
-        for peer in self.peers.by_id.values():
+        for peer in [*self.peers.by_id.values(), *self.peers.outsiders]:
             peer.driver.disown()

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from ..._arguments import integer
-from ..._communicator import PeerStats
+from ..._communicator import Envelope, PeerStats, Received
 from ..._errors import NexusError
 from ..._member import Member
 from ..._topology import Graph, Network, subgraph
@@ -52,7 +52,7 @@ class Group:
         self.is_discarded = False  # Closed by itself, and not just with the engine.
         self.is_retired = False  # Discarded because its epoch is over.
         # The failures that `recv_any` has raised, in that order, each with the tags that heard it.
-        self.reported: dict[Peer, set[int]] = {}
+        self.reported: dict[Peer, set[int | None]] = {}
 
     def __repr__(self) -> str:
         return f"<nexus_trio communicator: rank {self.rank} of {self.size}>"
@@ -71,25 +71,38 @@ class Group:
         await Exchange(self, _tag(tag), peer := self._peer(dest, "dest")).run(value)
         persist_message(self, value, tag, "send", dest, peer)
 
-    async def recv(self, source: int, *, tag: int = 0) -> Any:
-        return (await Exchange(self, _tag(tag), None, (self._peer(source, "source"),)).run())[1]
+    async def recv(self, source: int, *, tag: int | None = 0) -> Any:
+        sources = (self._peer(source, "source"),)
+        return (await Exchange(self, _tag_or_any(tag), None, sources).run())[1]
 
-    async def recv_any(self, *, tag: int = 0) -> tuple[int, Any]:
-        sender, value = await Exchange(self, _tag(tag), None, self.peers).run()
-        assert sender is not None
-        return self.ranks[sender], value
+    async def recv_any(self, *, tag: int | None = 0) -> tuple[int, Any]:
+        source, _, value = await self.recv_message(tag=tag)
+        return source, value
+
+    async def recv_message(self, source: int | None = None, *, tag: int | None = None) -> Received:
+        message, value = await Exchange(self, _tag_or_any(tag), None, self._sources(source)).run()
+        assert message is not None
+        return Received(self.ranks[message.peer], message.key[1], value)
+
+    async def probe(
+        self, source: int | None = None, *, tag: int | None = None, wait: bool = True
+    ) -> Envelope | None:
+        exchange = Exchange(self, _tag_or_any(tag), None, self._sources(source))
+        if (message := await exchange.probe(wait=wait)) is None:
+            return None
+        return Envelope(self.ranks[message.peer], message.key[1], message.buffer.data_size)
 
     @trio.lowlevel.enable_ki_protection
-    async def recv_into(self, buffer: Any, source: int, *, tag: int = 0) -> None:
+    async def recv_into(self, buffer: Any, source: int, *, tag: int | None = 0) -> None:
         if repeated := repeat(self, buffer, None, tag, "recv_into", source):
             await repeated
             return
         if buffer is None:
             raise TypeError("buffer must be an array or a list of arrays, not None")
-        await Exchange(self, _tag(tag), None, (peer := self._peer(source, "source"),)).run(
-            None, buffer
-        )
-        persist_message(self, buffer, tag, "recv_into", source, peer)
+        tag, peer = _tag_or_any(tag), self._peer(source, "source")
+        await Exchange(self, tag, None, (peer,)).run(None, buffer)
+        if tag is not None:
+            persist_message(self, buffer, tag, "recv_into", source, peer)
 
     async def sendrecv(
         self, value: Any, dest: int | None, source: int | None, *, tag: int = 0, out: Any = None
@@ -213,6 +226,9 @@ class Group:
             return peer  # It has joined since.
         raise ValueError(f"{target} is not a member of this communicator")
 
+    def _sources(self, source: int | None) -> tuple[Peer, ...]:
+        return self.peers if source is None else (self._peer(source, "source"),)
+
     def _peer(self, rank: int, what: str) -> Peer:
         if type(rank) is not int:
             rank = integer(rank, what)
@@ -232,6 +248,10 @@ def as_group(comm: object) -> Group:
         raise TypeError(f"expected a communicator from open_world, not {type(comm).__name__}")
     (comm.engine.lifecycle if comm.is_retired else comm).check_open()
     return comm
+
+
+def _tag_or_any(tag: int | None) -> int | None:
+    return None if tag is None else _tag(tag)
 
 
 def _tag(tag: int) -> int:

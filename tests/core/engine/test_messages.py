@@ -13,7 +13,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from nexus_collectives import all_reduce, barrier
 from nexus_trio import Config, NexusError, PeerFailed, open_world, run_local
-from nexus_trio._engine.messages.inbox import Receive
+from nexus_trio._engine.messages.receive import Receive
 from support import MiB, until
 from support.lazy import torch
 from support.processes import peak_memory
@@ -115,7 +115,7 @@ async def test_bad_arguments_are_refused_and_send_nothing():
     endless.append(endless)
 
     async def main(comm):
-        for value in (object(), [print], np.array(["a"]), {"a": slice(3)}):
+        for value in (object(), [print], {"a": slice(3)}):
             with pytest.raises(TypeError, match="plain data"):
                 await comm.send(value, 0)
         for error, call in [

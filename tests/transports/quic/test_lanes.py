@@ -115,7 +115,7 @@ def test_a_full_bulk_lane_holds_up_no_barrier_heartbeat_or_small_message():
 
 def test_a_small_frame_behind_a_large_one_on_its_topic_holds_up_no_other_topic():
     rig = Rig()
-    large, behind, other = (head(Kind.MESSAGE, 0, tag, n) for n, tag in enumerate([1, 1, 2]))
+    large, behind, other = (head(Kind.MESSAGE, each, n, n) for n, each in enumerate([0, 0, 9]))
     assert rig.send(large, LARGE) and rig.send(behind) and rig.send(other)
     assert rig.receive(rig.small) == [other]
     assert rig.receive(rig.bulk) == [large, behind]
