@@ -1,80 +1,69 @@
-"""A service that fans requests out to workers, with timeouts, and survives the death of one.
+"""An HTTP service on hypercorn, whose work is done by a pool that may grow and shrink.
 
-    nexus-trio run -n 4 --min 3 examples/service.py
+    pip install hypercorn starlette
+    nexus-trio run -n 4 --min 1 --rendezvous 127.0.0.1:29400 examples/service.py
+    curl localhost:8000/primes/1000000
 
-Rank 0 counts primes by sending ranges to the other ranks. To show the recovery, rank 1 hangs on its
-first request and rank 2 dies on its second.
+No request fails while you kill a worker, drain one with SIGTERM or `nexus-trio drain 2`, or add
+some with `nexus-trio run --join 127.0.0.1:29400 -n 2 examples/service.py`. `nexus-trio status`
+shows the queue, and `nexus-trio stop` ends the service.
 """
 
-import itertools
+import argparse
 import math
 import os
-import signal
+from functools import partial
 
+import hypercorn.trio
 import trio
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
-from nexus_trio import Communicator, PeerFailed, call, open_world, serve
+from nexus_elastic import Pool, open_pool
 
-LIMIT, SPAN, TIMEOUT = 200_000, 10_000, 2.0
+SPAN, LIMIT = 5000, 10**7
 
 
-def count_primes(start: int, stop: int) -> int:
+def count_primes(start: int, stop: int) -> tuple[int, int]:
+    """It has no side effect, so it does no harm if it runs twice."""
     numbers = range(max(start, 2), stop)
-    return sum(all(n % d for d in range(2, math.isqrt(n) + 1)) for n in numbers)
+    return sum(all(n % d for d in range(2, math.isqrt(n) + 1)) for n in numbers), os.getpid()
 
 
-async def work(comm: Communicator) -> None:
-    requests = itertools.count(1)
+def make_app(pool: Pool) -> Starlette:
+    async def primes(request: Request) -> JSONResponse:
+        if (below := request.path_params["below"]) > LIMIT:
+            return JSONResponse({"error": f"the limit is {LIMIT}"}, 400)
+        starts = range(0, below, SPAN)
+        try:
+            parts = await pool.map("count", starts, [min(each + SPAN, below) for each in starts])
+        except trio.ClosedResourceError:
+            return JSONResponse({"error": "the service is shutting down"}, 503)
+        workers = sorted({pid for _, pid in parts})
+        return JSONResponse({"primes": sum(count for count, _ in parts), "workers": workers})
 
-    async def count(start: int, stop: int) -> int:
-        mishap = (comm.rank, next(requests))
-        if mishap == (1, 1):
-            await trio.sleep_forever()
-        if mishap == (2, 2):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return await trio.to_thread.run_sync(count_primes, start, stop)
-
-    async with serve(comm, {"count": count}):
-        await comm.recv(0)  # The word to stop.
+    return Starlette(routes=[Route("/primes/{below:int}", primes)])
 
 
-async def dispatch(comm: Communicator) -> None:
-    workers = set(range(1, comm.size))
-    put_idle, idle = trio.open_memory_channel[int](comm.size)
-    for worker in sorted(workers):
-        put_idle.send_nowait(worker)
-    counts = []
-
-    async def request(start: int) -> None:
-        """Try idle workers until one answers in time."""
-        while workers:
-            worker = await idle.receive()
-            try:
-                with trio.fail_after(TIMEOUT):
-                    counts.append(await call(comm, worker, "count", start, start + SPAN))
-                return
-            except trio.TooSlowError:
-                print(f"rank {worker} took too long; trying again")
-            except PeerFailed:
-                print(f"rank {worker} has died; trying another")
-                workers.remove(worker)
-            finally:
-                if worker in workers:
-                    put_idle.send_nowait(worker)
-        raise RuntimeError("no worker is left")
-
+async def serve_http(pool: Pool, address: str) -> None:
+    config = hypercorn.Config.from_mapping(bind=[address], errorlog=None)
+    serve = partial(hypercorn.trio.serve, make_app(pool), config, shutdown_trigger=pool.wait_closed)
     async with trio.open_nursery() as nursery:
-        for start in range(0, LIMIT, SPAN):
-            nursery.start_soon(request, start)
-    print(f"{sum(counts)} primes below {LIMIT}")
-    for worker in workers:
-        await comm.send(None, worker)
+        (url,) = await nursery.start(serve)
+        print(f"serving {url}/primes/1000000", flush=True)
 
 
-async def main() -> None:
-    async with open_world(on_failure="manual") as comm:
-        await (work if comm.rank else dispatch)(comm)
+async def main(address: str) -> None:
+    async with open_pool({"count": count_primes}) as pool:
+        if pool.rank == 0:
+            await serve_http(pool, address)
+            pool.shutdown()
+        await pool.wait_closed()
 
 
 if __name__ == "__main__":
-    trio.run(main)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--bind", default="127.0.0.1:8000", metavar="HOST:PORT")
+    trio.run(main, parser.parse_args().bind)

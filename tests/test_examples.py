@@ -1,10 +1,17 @@
+import json
+import os
 import re
+import signal
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support import ROOT
+from support import ROOT, wait_until
+from support.hosts import succeed
 from support.processes import PYTHONPATH, finish, make
 
 
@@ -76,11 +83,64 @@ def test_heat_on_three_ranks_equals_heat_on_one(processes):
         assert (a.size, a.tobytes()) == ((240, 240), b.tobytes())
 
 
-def test_the_service_survives_a_hang_and_a_death(processes):
-    job = processes.command("run", "-n4", "--min=3", ROOT / "examples" / "service.py")
-    assert job.returncode == 0, job.stderr
-    for text in ("rank 1 took too long", "rank 2 has died", "17984 primes below 200000"):
-        assert text in job.stdout
+def test_no_request_fails_while_the_services_workers_are_killed_added_and_drained(
+    operator, free_address
+):
+    def launch(*options):
+        return operator.start("run", *options, ROOT / "examples/service.py", "--bind=127.0.0.1:0")
+
+    def ask_without_pause():
+        while not is_over.is_set():
+            with opener.open(f"{url}/primes/30000", timeout=120) as response:
+                answers.append(json.load(response))
+
+    def wait_for_work_by(pids):
+        start = len(answers)
+
+        def has_come():
+            assert not any(each.done() and each.result() for each in clients)
+            return set(pids) <= {pid for each in answers[start:] for pid in each["workers"]}
+
+        wait_until(has_come, 120)
+
+    def members(count):
+        status = operator.status_when(lambda status: len(status["ranks"]) == count)
+        wait_for_work_by(pids := [each["pid"] for each in status["ranks"]])
+        return pids
+
+    job = launch("-n4", "--min=1", "--rendezvous", free_address)
+    url = re.search(r"http://[\d.:]+", job.stdout.readline())[0]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    answers, is_over = [], threading.Event()
+    with ThreadPoolExecutor(6) as threads:
+        clients = [threads.submit(ask_without_pause) for _ in range(6)]
+        try:
+            os.kill(members(4)[1], signal.SIGKILL)
+            members(3)
+            guests = launch("--join", free_address, "-n2", "--min=1")
+            pids = members(5)
+            os.kill(pids[1], signal.SIGTERM)
+            os.kill(pids[4], signal.SIGKILL)
+            members(3)
+            assert "has left, and 2 go on" in operator.say("drain", 1)
+            members(2)
+            assert re.search(r"Pool: \d+ queued, \d of 2 slots busy", operator.say("status"))
+        finally:
+            is_over.set()
+    assert [each.result() for each in clients] == [None] * 6
+    assert {each["primes"] for each in answers} == {3245}
+    operator.say("stop")
+    succeed([job, guests])
+
+
+def test_the_particles_end_alike_on_any_number_of_ranks(processes):
+    script = ROOT / "examples" / "particles.py"
+    outputs = succeed(
+        [processes.start("-m", "nexus_trio", "run", n, script) for n in ("-n1", "-n3")]
+    )
+    one, three = (re.search(r"20000 particles, checksum .*", each)[0] for each in outputs)
+    assert one == three and "Fastest(speed=" in one
+    assert min(map(int, re.findall(r"holds (\d+)", outputs[1]))) > 5000
 
 
 @pytest.mark.exhaustive

@@ -29,6 +29,11 @@ PACKAGES = ["nexus_trio", "nexus_collectives", "nexus_elastic", "nexus_transport
 # Programs get these from the library and never make one, so their constructors are not public.
 # The same goes for a class that a public signature names and no module exports.
 HANDED_OUT = {
+    "Client",
+    "Envelope",
+    "Executor",
+    "Pool",
+    "Received",
     "Batch",
     "BlockingElasticWorld",
     "Change",

@@ -57,6 +57,8 @@ def _of_ranks(ranks: list[RankStatus]) -> Iterator[Metric]:
             "While it does not wait.",
             lambda x: x.pace.speed if x.pace else None,
         ),
+        ("pool_queued", "Its tasks that wait.", lambda x: x.load.queued if x.load else None),
+        ("pool_running", "Its slots in use.", lambda x: x.load.running if x.load else None),
     ]
     for name, text, read in gauges:
         yield _gauge(f"rank_{name}", text, rows(read), _RANK)

@@ -378,8 +378,8 @@ class Job:
         with self._saving:
             if self._time_to_save and any(each.returncode is None for each in processes):
                 await self._say(
-                    f"waiting up to {self._time_to_save:.0f} s for the ranks to save their work. "
-                    "Ctrl-C ends them now."
+                    f"waiting up to {self._time_to_save:.0f} s for the ranks to save or finish "
+                    "their work. Ctrl-C ends them now."
                 )
                 for process in processes:
                     await process.wait()

@@ -111,6 +111,19 @@ class Pace(msgspec.Struct, frozen=True):
     waiting: float
 
 
+class Load(msgspec.Struct, frozen=True):
+    """One member's part in a pool."""
+
+    queued: int  # Of the tasks that it has submitted, those that wait for a worker.
+    running: int  # Slots in use.
+    capacity: int
+    done: int  # Tasks that it has run.
+    retried: int  # Tasks of its own that have lost a worker, and were to run again.
+    longest: float  # Seconds for which its oldest slot has been in use.
+    clients_waiting: int  # For room.
+    is_draining: bool
+
+
 class Checkpoint(msgspec.Struct, frozen=True):
     """The last that a rank has set out to write."""
 
@@ -190,3 +203,4 @@ class Report(msgspec.Struct, frozen=True):
     training: Training | None = None
     pace: Pace | None = None
     history: History | None = None
+    load: Load | None = None

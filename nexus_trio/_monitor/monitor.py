@@ -37,6 +37,7 @@ from .messages import (
     Hearsay,
     History,
     Job,
+    Load,
     Pace,
     Report,
     Training,
@@ -70,6 +71,7 @@ class Monitor:
     Attributes:
         commands: What the rank's own loop does on each that it takes.
         min_size, max_size: As for an elastic world.
+        load: For a pool. The monitor's thread calls it.
     """
 
     _me: RankInfo
@@ -80,6 +82,7 @@ class Monitor:
         self.min_size = 1
         self.max_size: int | None = None
         self.trainer: Trainer | None = None
+        self.load: Callable[[], Load] | None = None
         self._config = config
         self._loop = Loop()
         self._token = trio.lowlevel.current_trio_token()
@@ -119,7 +122,7 @@ class Monitor:
     def close(self) -> None:
         if self._door is not None:
             self._door.close()
-        self._door = self._world = self.trainer = None
+        self._door = self._world = self.trainer = self.load = None
         self.commands.clear()
 
     # In the monitor's thread
@@ -183,7 +186,7 @@ class Monitor:
         report = Report(job, me, clock() - self._began, time.process_time(), _resident_bytes())
         if self._world is None:
             return msgspec.structs.replace(report, starting=self._starting())
-        (place, engine), trainer = self._world, self.trainer
+        (place, engine), trainer, load = self._world, self.trainer, self.load
         epoch, infos = place.roster
         world = me.origin.token if me.origin else infos[0].token
         blocked = clock() - engine.activity.ticked_at
@@ -204,6 +207,7 @@ class Monitor:
             training=trainer and trainer.training(),
             pace=trainer and trainer.pace(),
             history=trainer.history() if trainer and request.with_history else None,
+            load=load() if load else None,
         )
 
     def _hearsay(self, member: int) -> Hearsay:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
@@ -22,7 +23,7 @@ _MOST_ATTENDED = 8
 _NEEDS = {
     "drain": "only a member of an elastic world can be drained, and this job needs all its ranks",
     "save": "only training that has a save_path can save",
-    "stop": "only training can be stopped. To end another job, send its launcher SIGTERM",
+    "stop": "only training or a pool can be stopped. To end another job, send its launcher SIGTERM",
 }
 
 Say = Callable[[str], None]
@@ -117,39 +118,48 @@ async def _attending(
     """
     tokens = answers.reports.keys() - {leaver and leaver.token}
     seniors = [each for each in answers.members if each.token in tokens][:_MOST_ATTENDED]
-    endings: list[tuple[RankInfo, Ending]] = []
-    heard = {each.token: trio.Event() for each in [*seniors, *filter(None, [leaver])]}
-    ended = {token: trio.Event() for token in heard}
-
-    async def attend(member: RankInfo) -> None:
-        request, token = Attend(member is leaver), member.token
-        answer = await observer.caller.ask(member, request, Ending, heard[token].set)
-        if isinstance(answer, Ending) and member is not leaver:
-            endings.append((member, answer))
-        heard[token].set()
-        ended[token].set()
-
-    async def conclude() -> str:
-        with trio.move_on_after(PATIENCE):
-            for event in ended.values():
-                await event.wait()
-        if all(each.failure for _, each in endings):
-            how = endings[0][1].failure if endings else "its ranks have died. See its output."
-            raise NexusError(printable(f"the run has failed meanwhile: {how}"))
-        files = [(x.checkpoint, member) for member, x in endings if x.checkpoint and not x.failure]
-        files.sort(key=lambda each: each[0].seconds_ago)
-        return next((_name_saved(last.path, member) for last, member in files if last.path), "")
-
+    lines = [_Line(each, is_leaver=each is leaver) for each in filter(None, [*seniors, leaver])]
     with ungrouped():
         async with trio.open_nursery() as nursery:
-            for member in [*seniors, *filter(None, [leaver])]:
-                nursery.start_soon(attend, member)
-            for event in heard.values():
-                await event.wait()
+            for line in lines:
+                nursery.start_soon(line.hold, observer)
+            for line in lines:
+                await line.heard.wait()
             try:
-                yield conclude
+                yield partial(_conclude, lines)
             finally:
                 nursery.cancel_scope.cancel()
+
+
+class _Line:
+    """To one rank, which says how its block has ended."""
+
+    def __init__(self, member: RankInfo, *, is_leaver: bool) -> None:
+        self.member = member
+        self.heard, self.ended = trio.Event(), trio.Event()
+        self.ending: Ending | None = None
+        self._is_leaver = is_leaver
+
+    async def hold(self, observer: Observer) -> None:
+        request = Attend(self._is_leaver)
+        answer = await observer.caller.ask(self.member, request, Ending, self.heard.set)
+        if isinstance(answer, Ending) and not self._is_leaver:
+            self.ending = answer
+        self.heard.set()
+        self.ended.set()
+
+
+async def _conclude(lines: list[_Line]) -> str:
+    with trio.move_on_after(PATIENCE):
+        for line in lines:
+            await line.ended.wait()
+    endings = [(line.ending, line.member) for line in lines if line.ending]
+    if all(ending.failure for ending, _ in endings):
+        how = endings[0][0].failure if endings else "its ranks have died. See its output."
+        raise NexusError(printable(f"the run has failed meanwhile: {how}"))
+    files = [(x.checkpoint, member) for x, member in endings if x.checkpoint and not x.failure]
+    files.sort(key=lambda each: each[0].seconds_ago)
+    return next((_name_saved(last.path, member) for last, member in files if last.path), "")
 
 
 async def _ready_for(observer: Observer, name: CommandName) -> Answers:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from .._monitor.messages import Pace, PastCall, Report, Training, Wait
+from .._monitor.messages import Load, Pace, PastCall, Report, Training, Wait
 from .._printable import printable
 from .._startup.messages import MONITOR, RankInfo
 from .answers import Answers
@@ -32,6 +32,7 @@ class RankStatus(msgspec.Struct):
     memory: int | None = None
     bytes_sent: list[int] = []  # To each rank.
     pace: Pace | None = None
+    load: Load | None = None
 
     @property
     def answers(self) -> bool:
@@ -134,6 +135,7 @@ def _of_member(
         memory=report.memory,
         bytes_sent=[report.links[id_].sent if id_ in report.links else 0 for id_ in ranks],
         pace=report.pace,
+        load=report.load,
     )
 
 

@@ -298,6 +298,13 @@ class Machine:
             self._end_call()
         return order
 
+    @property
+    def wants_call(self) -> bool:
+        """Whether a change of membership waits for the program to come to a call."""
+        is_agreeing = self.agreement is not None and bool(self.agreement.reports)
+        has_changed = self.adopted != self.epoch or self.fate is not None
+        return self._has_news or self.due or is_agreeing or has_changed
+
     def givers(self) -> dict[int, int]:
         """The member that sends the state, for each that lacked it when this epoch began."""
         holders = [id_ for id_ in self.members if id_ not in self.info.stateless]

@@ -16,7 +16,7 @@ _say = partial(click.echo, err=True)
 @click.argument("rank", type=click.IntRange(min=0))
 @with_observer
 def drain(observer: Observer, rank: int) -> None:
-    """Have RANK leave its elastic world at its next step, and wait until it has."""
+    """Have RANK leave its elastic world at its next step, or its pool, and wait until it has."""
     click.echo(trio.run(commands.drain, observer, rank, _say))
 
 
@@ -30,5 +30,5 @@ def save(observer: Observer) -> None:
 @click.command(epilog=EPILOG)
 @with_observer
 def stop(observer: Observer) -> None:
-    """Have training save and end after its next step, and wait until it has."""
+    """Have training save and end after its next step, or a pool shut down, and wait for that."""
     click.echo(trio.run(commands.stop, observer, _say))

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..._monitor.messages import PastCall, Training
+from ..._monitor.messages import Load, PastCall, Training
 from ..._operator.answers import NoJob, SeveralJobs
 from ..._operator.observer import BETWEEN_RUNS, Observer
 from ..._operator.status import RankStatus, Status
@@ -23,7 +23,7 @@ from .target import EPILOG, with_observer
 
 _INTERVAL = 1.0  # Seconds.
 _CALLS_SHOWN = 3
-_LEAST_WIDTHS = {"transport": 120, "pid": 100, "waits": 90, "host": 70, "samples/s": 80}
+_LEAST_WIDTHS = {"transport": 120, "pid": 100, "waits": 90, "host": 70, "samples/s": 80, "done": 80}
 _COLOURS = {"well": "green", "running": "green", "waiting": "yellow", "slow": "yellow"}
 _COLOURS |= {"blocked": "cyan", "starting": "cyan"}
 
@@ -106,6 +106,23 @@ def _heading(status: Status) -> Iterator[RenderableType]:
         yield f"From another host: nexus-trio status {status.address}"
     if status.training is not None:
         yield _progress(status.training)
+    if loads := [rank.load for rank in status.ranks if rank.load]:
+        yield _pool(loads)
+
+
+def _pool(loads: list[Load]) -> str:
+    running, capacity = sum(x.running for x in loads), sum(x.capacity for x in loads)
+    longest, clients = max(x.longest for x in loads), max(x.clients_waiting for x in loads)
+    retried = sum(x.retried for x in loads)
+    facts = [
+        f"Pool: {sum(x.queued for x in loads):,} queued",
+        f"{clients} client(s) with more" if clients else "",
+        f"{running} of {capacity} slots busy",
+        f"the longest for {duration(longest)}" if running else "",
+        f"{sum(x.done for x in loads):,} done by these members",
+        f"{retried:,} run again" if retried else "",
+    ]
+    return ", ".join(filter(None, facts))
 
 
 def _progress(training: Training) -> Table:
@@ -136,18 +153,25 @@ def _table(ranks: list[RankStatus]) -> Table:
         "waiting for": lambda x: ranges(x.waiting_for),
         "waits": lambda x: "" if x.waiting_share is None else f"{x.waiting_share:.0%}",
         "samples/s": lambda x: f"{x.pace.speed:,.0f}" if x.pace else "",
+        "queued": lambda x: f"{x.load.queued:,}" if x.load else "",
+        "busy": lambda x: f"{x.load.running}/{x.load.capacity}" if x.load else "",
+        "done": lambda x: f"{x.load.done:,}" if x.load else "",
     }
     width = open_console().width
     shown = [name for name in columns if width >= _LEAST_WIDTHS.get(name, 0)]
-    if not any(rank.pace for rank in ranks) and "samples/s" in shown:
-        shown.remove("samples/s")
-    table = new_table(*shown, numeric=("rank", "pid", "for", "waits", "samples/s"))
+    unused = [] if any(rank.pace for rank in ranks) else ["samples/s"]
+    unused += ["waits"] if any(rank.load for rank in ranks) else ["queued", "busy", "done"]
+    shown = [name for name in shown if name not in unused]
+    numeric = ("rank", "pid", "for", "waits", "samples/s", "queued", "busy", "done")
+    table = new_table(*shown, numeric=numeric)
     for rank in ranks:
         table.add_row(*(columns[name](rank) for name in shown))
     return table
 
 
 def _place(rank: RankStatus) -> str:
+    if rank.load and rank.load.is_draining:
+        return "its drain"
     places = [rank.call] if rank.state == "waiting" else [rank.where, rank.call]
     return ", and a task in ".join(filter(None, places))
 

@@ -115,7 +115,7 @@ def test_the_launcher_waits_for_a_batch_that_outlasts_its_grace(processes, size,
     pids_at_work(job, 2)
     job.send_signal(number)
     if number == signal.SIGTERM:
-        assert "for the ranks to save their work" in job.stderr.readline()
+        assert "for the ranks to save or finish their work" in job.stderr.readline()
         (processes.folder / "go").touch()
     assert finish(job).returncode == 128 + number
     (path,) = (processes.folder / "saved").glob("checkpoint-*")
