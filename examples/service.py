@@ -6,7 +6,8 @@
 
 No request fails while you kill a worker, drain one with SIGTERM or `nexus-trio drain 2`, or add
 some with `nexus-trio run --join 127.0.0.1:29400 -n 2 examples/service.py`. `nexus-trio status`
-shows the queue, and `nexus-trio stop` ends the service.
+shows the queue, and `nexus-trio stop` ends the service. If the member that serves HTTP goes, the
+next one takes over its port.
 """
 
 import argparse
@@ -57,9 +58,8 @@ async def serve_http(pool: Pool, address: str) -> None:
 
 async def main(address: str) -> None:
     async with open_pool({"count": count_primes}) as pool:
-        if pool.rank == 0:
+        if await pool.wait_to_lead():
             await serve_http(pool, address)
-            pool.shutdown()
         await pool.wait_closed()
 
 

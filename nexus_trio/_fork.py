@@ -6,11 +6,13 @@ place with process-wide state.
 """
 
 import os
+import signal
 import socket
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -19,6 +21,8 @@ import trio
 T = TypeVar("T")
 
 _actions: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+_programs_handlers: list[Any] = []  # Of SIGTERM, where ours have taken their place.
+_forking = threading.local()
 
 
 def on_fork(target: T, action: Callable[[T], None]) -> None:
@@ -37,6 +41,16 @@ def close_on_fork(resource: object) -> None:
     for name in ("socket", "transport_stream", "transport_listener", "receive_stream"):
         if (inner := getattr(resource, name, None)) is not None:
             close_on_fork(inner)
+
+
+@contextmanager
+def keep_sigterm_from_children() -> Iterator[None]:
+    """Around a handler of ours. A child that kept it could not be ended with ``terminate``."""
+    _programs_handlers.append(signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        del _programs_handlers[-1:]
 
 
 def end_child(error: BaseException | None) -> NoReturn:
@@ -63,11 +77,27 @@ def _close(sock: socket.socket | trio.socket.SocketType) -> None:
         os.close(descriptor)
 
 
-def _run_actions() -> None:
+def _hold_sigterm() -> None:
+    """Python forgets a signal that reaches a child before it has run any code."""
+    held = {signal.SIGTERM} if _programs_handlers else set()
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+
+
+def _release_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _begin_child() -> None:
+    if _programs_handlers:
+        signal.signal(signal.SIGTERM, _programs_handlers[0])
+        _programs_handlers.clear()
+    _release_sigterm()
     for target, action in list(_actions.items()):
         action(target)
     _actions.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_run_actions)
+    os.register_at_fork(
+        before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_begin_child
+    )

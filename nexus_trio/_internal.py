@@ -3,7 +3,7 @@
 from ._arguments import integer
 from ._arrays.containers import Builder, has_parts, take_apart
 from ._arrays.dtypes import BYTE, DType, is_numeric, native, parse_dtype, spell_dtype
-from ._arrays.host import read_bytes
+from ._arrays.host import NotAnArray, read_bytes
 from ._arrays.journal import JOURNALS
 from ._arrays.registry import REGISTERED, CannotBuild, attributes_of, is_record, set_attributes
 from ._arrays.subclasses import check_scalar, is_instance
@@ -16,7 +16,7 @@ from ._engine.messages.mishap import Mishap, decode_mishap
 from ._engine.messages.tasks import no_handler
 from ._engine.persistent import repeat
 from ._engine.worlds.group import as_group
-from ._fork import on_fork
+from ._fork import keep_sigterm_from_children, on_fork
 from ._member import name_member, name_rank
 from ._monitor.curves import Curves
 from ._monitor.messages import Checkpoint, History, Load, Pace, Training
@@ -24,7 +24,7 @@ from ._node import Epoch, Node, open_node
 from ._portal import Portal
 from ._remote.caller import check_name, reach
 from ._remote.conversation import Callee, CallersEnd, Conversation, converse
-from ._remote.dispatcher import open_dispatcher
+from ._remote.dispatcher import Closing, open_dispatcher
 from ._remote.server import check_handlers
 from ._schedule.interpreter import run_schedule
 from ._schedule.reduction import Reduction, unify_nans
@@ -49,6 +49,7 @@ __all__ = [
     "CannotBuild",
     "Cause",
     "Checkpoint",
+    "Closing",
     "Conversation",
     "Copy",
     "Curves",
@@ -58,6 +59,7 @@ __all__ = [
     "Load",
     "Mishap",
     "Node",
+    "NotAnArray",
     "Pace",
     "Portal",
     "Recv",
@@ -88,6 +90,7 @@ __all__ = [
     "is_record",
     "is_shared",
     "keep_result",
+    "keep_sigterm_from_children",
     "keeps_results",
     "leaves_of",
     "name_member",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio._internal import BYTE, DType, check_scalar, is_numeric, native
+from nexus_trio._internal import BYTE, DType, NotAnArray, check_scalar, is_numeric, native
 from nexus_trio.lowlevel import Array, GpuArray, as_array, footprint, is_tensor, to_tensor
 
 SCALARS = (int, float, complex, np.generic)
@@ -43,7 +43,10 @@ def input_array(x: Any, *, writable: bool = False) -> Array:
         if isinstance(x, int) and not -(2**63) <= x < 2**63:
             raise ValueError(f"this call takes a Python int as an int64, and {x} does not fit one")
         return as_array(np.array(x))
-    return as_array(x, writable=writable)
+    try:
+        return as_array(x, writable=writable)
+    except NotAnArray as error:
+        raise TypeError(f"{error}. Calls that end in _value or _values take other data") from None
 
 
 def extent(length: int, dtype: DType) -> tuple[int, DType]:

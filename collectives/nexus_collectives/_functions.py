@@ -23,6 +23,9 @@ from ._broadcast import schedule_for
 from ._operators import Function
 from ._scatter import read_parts, scatter_within
 
+# They would take the second array for a start value, or for an axis.
+_OF_ONE_ARRAY = (sum, np.sum, np.prod, np.mean, np.max, np.min, np.amax, np.amin, np.any, np.all)
+
 
 async def all_reduce_with(call: Call, x: Any, fn: Function, out: Any, algorithm: str) -> Any:
     check_algorithm(algorithm)
@@ -90,6 +93,11 @@ def function_name(fn: Function) -> str:
     """For a signature. Raises `TypeError` if it cannot be an operator."""
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(f"the operator must be a plain function of two arguments, not {fn!r}")
+    if any(fn is each for each in _OF_ONE_ARRAY):
+        raise TypeError(
+            f"{fn.__name__} reduces one array, and an operator combines two. Pass a name such as "
+            '"sum" or "max" for arrays, or a function such as operator.add'
+        )
     while isinstance(fn, functools.partial):
         fn = fn.func
     return str(getattr(fn, "__name__", type(fn).__name__))[:100]
@@ -111,7 +119,7 @@ async def _fold(call: Call, form: Form, mine: Array, fn: Function) -> tuple[Arra
 
 
 def _check_result(combined: Any, like: Array, name: str) -> Array:
-    """A number may be rounded to fit, as by a ufunc. Text and dates must not be cut short."""
+    """A float may be rounded to fit. Integers, text and dates must stay what they are."""
     advice = "For results of any kind, use all_reduce_value"
     try:
         result = input_array(combined)
@@ -126,7 +134,10 @@ def _check_result(combined: Any, like: Array, name: str) -> Array:
         fits = result.dtype.kind == like.dtype.kind and np.can_cast(result.dtype, like.dtype)
     if not fits:
         raise TypeError(f"{found}, but must keep the dtype. {advice}")
-    return result.astype(like.dtype, copy=False)
+    fitted = result.astype(like.dtype, copy=False)
+    if fitted is not result and like.dtype.kind in "iu" and (fitted != result).any():
+        raise OverflowError(f"{found}, with values that do not fit. {advice}")
+    return fitted
 
 
 async def _send(call: Call, array: Array, dest: int) -> None:

@@ -121,7 +121,8 @@ def _find(name: str) -> Registration:
     if len(alike) != 1:
         raise CannotBuild(
             f"it holds a {name:.200}, which this process has not registered. Call "
-            f"nexus_trio.register_type({qualname or '...':.200}) here too"
+            f"nexus_trio.register_type({qualname or '...':.200}) here too, or give that name to "
+            "the class that has taken its place"
         )
     return alike[0]
 

@@ -2,6 +2,7 @@
 
 import array
 import sys
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ def _has_fields(value: object) -> bool:
 def not_plain_data(value: object) -> TypeError:
     """The error for an instance of any other class."""
     name = type(value).__name__
+    if isinstance(value, Iterator | MappingView):
+        return TypeError(f"expected an array or plain data, not {name}: pass list(x)")
     return TypeError(
         f"expected an array or plain data, not {name}: nothing is pickled. Admit it with "
         f"nexus_trio.register_type({name}{'' if _has_fields(value) else ', encode, decode'})"

@@ -96,6 +96,7 @@ class Job:
         self._shares_console = shares_console
         self._options = f"-n {layout} --min {minimum}"
         self._exit_log = ExitLog(size, minimum, restarts)
+        self._respawns = restarts > 0
         self._tolerant = restarts > 0 or minimum < size or invitation is not None
         self._on_loopback = on_loopback
         self._grace = _GRACE if grace is None else grace
@@ -321,6 +322,9 @@ class Job:
             self._ending.set()
         elif self.signal is None and exit.code != 0 and self._speaks_of(exit):
             sequel = _SEQUELS[exit.fate].format(remaining=self._exit_log.remaining)
+            is_ours = exit.rank in self._layout.own_slots
+            if exit.fate == "failed" and is_ours and self._respawns and not self._exit_log.restarts:
+                sequel += " --max-restarts allows no more replacements."
             await self._say(f"{exit.name} {exit.how}. {sequel}")
 
     def _speaks_of(self, exit: Exit) -> bool:

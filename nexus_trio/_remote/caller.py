@@ -122,6 +122,9 @@ class _Items:
                 item = await self._callee.receive()
             except trio.EndOfChannel:
                 raise StopAsyncIteration from None
+            except NexusError:  # It may be an item that cannot be built, with more to come.
+                self._taken += 1
+                raise
             self._taken += 1
             return item
 

@@ -228,3 +228,20 @@ async def test_the_value_forms_refuse_bad_arguments_on_all_ranks():
             await nc.all_reduce_value(comm, 1, "sum")
 
     await run_local(2, main)
+
+
+@pytest.mark.parametrize(
+    ("x", "op", "error", "text"),
+    [
+        (np.ones(3), sum, TypeError, "reduces one array"),
+        (np.ones(3, int), np.max, TypeError, "reduces one array"),
+        (np.full(3, 100, "i1"), lambda a, b: a.astype(int) + b, OverflowError, "do not fit"),
+        ((1.0, 0), "max", TypeError, "end in _value"),
+    ],
+)
+async def test_a_slip_with_an_operator_gives_no_wrong_number(x, op, error, text):
+    async def main(comm):
+        with pytest.raises((error, CollectiveAborted), match=text):
+            await nc.all_reduce(comm, x, op)
+
+    await run_local(2, main)

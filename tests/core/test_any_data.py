@@ -290,6 +290,8 @@ def test_the_recipes_in_the_docs_work(processes):
             assert type(got[0]) is sparse.csc_array and (got[0] != matrix).nnz == 0
             assert got[1] == sent[1] and got[2].phase is Phase.LIQUID
             got[3].loc[0, "key"] = 9
+            empty = frame.astype({"text": "category"})[:0]
+            assert list((await broadcast_value(comm, empty))["text"].cat.categories) == list("abcd")
 
         await run_local(2, rank)
 

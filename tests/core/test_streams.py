@@ -1,6 +1,7 @@
 """Handlers that are async generators, keywords, and the kinds of `RemoteError`."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import trio
 from nexus_collectives import barrier
 from nexus_trio import (
     Config,
+    NexusError,
     PeerFailed,
     RemoteError,
     call,
     open_remote_nursery,
     open_remote_stream,
     open_world,
+    register_type,
     run_local,
     serve,
 )
@@ -192,3 +195,23 @@ async def test_a_remote_error_tells_an_exception_from_no_handler_and_from_a_clos
     *carried, large, unprintable = errors[0].exception_args
     assert carried == ["key", Box(1), "<class 'range'>"]
     assert large.startswith("b'") and "Unprintable" in unprintable
+
+
+async def test_items_that_cannot_be_built_do_not_stop_a_stream():
+    class Broken:
+        pass
+
+    async def items():
+        for each in range(60):
+            yield Broken() if each % 2 else each
+
+    async def client(comm):
+        found = []
+        async with open_remote_stream(comm, 1, "items") as stream:
+            for _ in range(60):
+                with suppress(NexusError):
+                    found.append(await anext(stream))
+        return found
+
+    register_type(Broken, lambda _: 0, lambda zero: 1 / zero)
+    assert (await with_server(client, {"items": items}))[0] == list(range(0, 60, 2))

@@ -1,5 +1,6 @@
 """Registered types and records in `state`, in steps that run again, and in checkpoints."""
 
+import threading
 from datetime import date
 from decimal import Decimal
 from functools import partial
@@ -13,6 +14,7 @@ from nexus_collectives import all_reduce
 from nexus_elastic import open_elastic_world
 from nexus_elastic.training import load_weights
 from nexus_elastic.training._checkpoints import file_format
+from nexus_elastic.training._nested import on_host, snapshot
 from nexus_trio import ConfigError, register_type
 from nexus_trio._arrays import registry
 from support import models
@@ -105,3 +107,36 @@ async def test_training_resumes_them_and_inference_needs_no_registration(tmp_pat
     assert isinstance(error, ConfigError) and "register_type(Box)" in str(error)
     with pytest.raises(ConfigError, match="register_type"):
         load_weights(models.linear(), tmp_path, state="box")
+
+
+async def test_a_read_only_encoding_shows_a_change_and_one_that_fails_stops_no_step():
+    class Hidden:
+        def __init__(self, array):
+            self.view = lambda: np.broadcast_to(array, array.shape)
+            self.add = lambda: np.add(array, 1, array)
+
+    async def step(comm, hidden):
+        hidden.add()
+        await trio.sleep(1)
+
+    async def main():
+        async with open_elastic_world() as world:
+            await world.step(lambda comm, _: all_reduce(comm, 1), object.__new__(Hidden))
+            await world.step(step, Hidden(np.zeros(1)))
+
+    register_type(Hidden, lambda hidden: hidden.view(), Hidden)
+    results = (await simulate(2, main, plan=lambda sim: sim.crash(1, at=0.5)))[1]
+    assert "it changed a Hidden in place" in str(results[0])
+
+
+def test_a_snapshot_of_a_state_copies_them_by_their_own_functions():
+    class Labelled(list):
+        def __init__(self, label, items):
+            super().__init__(items)
+            self.label, self.lock = label, threading.Lock()
+
+    register_type(Labelled, lambda x: (x.label, list(x)), lambda parts: Labelled(*parts))
+    state = [Labelled("t", [np.zeros(1)])]
+    (copy,) = snapshot(on_host(state))
+    state[0][0] += 1
+    assert (type(copy), copy.label, copy) == (Labelled, "t", [0])

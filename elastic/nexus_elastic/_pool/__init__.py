@@ -28,12 +28,13 @@ and gives back what it has not begun. So no task waits long behind a slow one.
 
 **Deaths.** A death counts against all tasks that the worker had, and any of them may have caused
 it. They go again only to a worker that has just answered a knock, so workers that die together
-count once. A task's last run is alone on its worker, so no task fails for another's fault. And one
-that has seen two deaths is kept away from its submitter, and from the pool's last member.
+count once. A task's last run is alone on its worker, so that it cannot fail for another's fault.
+One that has seen two deaths is kept away from its submitter, and from the last member to serve it.
 
 **Draining.** A submitter *watches* each worker, by a remote call that stays open. A worker that is
 to leave says so there, and each submitter hangs up once its visits to that worker have ended. When
-all have, no task is on its way, and none has had to run twice.
+all have, no task is on its way, and none has had to run twice. A member first finishes those of its
+calls that only such workers serve, so a signal to the whole pool loses no work.
 """
 
 from .client import open_pool_client

@@ -32,6 +32,7 @@ from nexus_trio._internal import (
     ask_for_time_to_save,
     check_handlers,
     integer,
+    keep_sigterm_from_children,
     open_dispatcher,
     reach,
 )
@@ -86,6 +87,7 @@ async def open_pool(
                     yield pool
                     await pool._leave()
                 finally:
+                    worker.end()
                     pool._end("open_pool")
                     nursery.cancel_scope.cancel()
 
@@ -98,6 +100,7 @@ class Pool(Executor):
     ) -> None:
         self._world, self._worker, self._node = world, worker, world._node
         super().__init__(Submitter(nursery, self._node.config, self._node.me, retries, self._reach))
+        self._changed = trio.lowlevel.ParkingLot()  # The members have, or it takes no more calls.
         self._meet_members()
         self._nursery = nursery
         self._is_shutting_down = False
@@ -131,6 +134,7 @@ class Pool(Executor):
         if not (self._is_shutting_down or self._has_ended):
             self._is_shutting_down = True
             self._refusal = "the pool has been shut down"
+            self._changed.unpark_all()
             self._nursery.start_soon(self._tell_when_idle)
 
     def drain(self) -> None:
@@ -140,12 +144,28 @@ class Pool(Executor):
         self._submitter.expects_no_joiners = True
         self._worker.close()
         self._draining.set()
+        self._changed.unpark_all()
 
     async def wait_closed(self) -> None:
         """Return once this member has finished its work, after a `shutdown` or a `drain`."""
         await self._closed.wait()
 
+    async def wait_to_lead(self) -> bool:
+        """Return True once this member has rank 0, or False if it begins to close before that.
+
+        So a front end, or a program's one submitter, can be replaced by the next member.
+        """
+        await trio.lowlevel.checkpoint()
+        while self._refusal is None and self.rank:
+            await self._changed.park()
+        return self._refusal is None
+
+    def _end(self, block: str) -> None:
+        super()._end(block)
+        self._changed.unpark_all()
+
     def _meet_members(self) -> None:
+        self._changed.unpark_all()
         self._worker.note_members(self.members)
         self._submitter.meet(self.members)
 
@@ -234,7 +254,7 @@ async def _drain_on_sigterm(pool: Pool, task_status: trio.TaskStatus[None]) -> N
         task_status.started()
         return
     ask_for_time_to_save()
-    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+    with keep_sigterm_from_children(), trio.open_signal_receiver(signal.SIGTERM) as signals:
         task_status.started()
         async for _ in signals:
             pool.drain()

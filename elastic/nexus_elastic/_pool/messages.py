@@ -13,7 +13,8 @@
       [name, rows]  ->
                     <-  [outcomes, how many rows it gives back, seconds], once or twice
 
-A worker without room for a batch just ends the visit.
+A worker without room for a batch just ends the visit. One that is closing already tells a new
+watch that it has no slots, and ends it.
 
 A *row* is one task's arguments, and an *outcome* its result or its mishap. Each is sealed by itself
 as soon as it exists. So the program may change its objects afterwards, a task that runs again

@@ -50,9 +50,9 @@ class Submitter:
         self._batch_sizes: dict[str, int] = {}
         self._visit_numbers = itertools.count(1)
         self._visits_of: dict[Job, dict[Visit, None]] = {}
-        self._stranded: dict[Hashable, float] = {}  # Since when no seat could take these.
+        self._stranded: dict[Hashable, float] = {}  # Since when no seat takes a name or a piece.
         self._reports = 0
-        self._changed = trio.lowlevel.ParkingLot()  # The seats have, or there is no job any more.
+        self._changed = trio.lowlevel.ParkingLot()  # The seats or the jobs have.
 
     # Jobs
 
@@ -89,8 +89,7 @@ class Submitter:
         for visit in self._visits_of.pop(job, ()):
             visit.cancel_if_unwanted()
         del self.jobs[job]
-        if not self.jobs:
-            self._changed.unpark_all()
+        self._changed.unpark_all()
 
     def fail_all(self, make_error: Callable[[], BaseException]) -> None:
         for job in list(self.jobs):
@@ -127,7 +126,7 @@ class Submitter:
                 seat.callee = await self._reach(member)
                 async with converse(seat.callee, WATCH, f"watch of {seat.callee.name}") as worker:
                     await self._follow(seat, worker)
-        except (NexusError, trio.ClosedResourceError) as error:
+        except (NexusError, trio.ClosedResourceError, trio.EndOfChannel) as error:
             if isinstance(error, RemoteError) and error.kind == "unknown":
                 text = f"{seat.callee.name} is not in a pool: its handlers are for `call`"
                 self.fail_all(lambda: RemoteError(text, kind="unknown"))
@@ -148,9 +147,23 @@ class Submitter:
         while (news := await worker.receive()) != CLOSING:
             self._give_up_members(news)
             self._on_doubt()
+        seat.is_closing = True
+        if self._me in self._members:
+            await self._finish_jobs_at(seat)
         self._set_open(seat, False)
         while seat.visits:
             await seat.visit_ended.park()
+
+    async def _finish_jobs_at(self, seat: Seat) -> None:
+        """Keep a worker that drains, for the calls that have been made and that no other serves."""
+
+        def has_other(name: str) -> bool:
+            return any(x.is_open and not x.is_closing and name in x.names for x in seats)
+
+        seats = self.seats.values()
+        for job in [each for each in self.jobs if each.name in seat.names]:
+            while seat.is_open and not (job.is_over or has_other(job.name)):
+                await self._changed.park()
 
     def _give_up_members(self, ids: list[int]) -> None:
         """One that has gone while it was still watched has been voted out, and may be silent."""
@@ -208,9 +221,10 @@ class Submitter:
         name = piece.job.name
         if not (seat.is_open and name in seat.names):
             return False
+        is_only_one = self._slots[name] == seat.capacity
         if piece.deaths > 1:
-            return not seat.is_local and len(self.seats) > 1
-        return not seat.is_local or self._slots[name] == seat.capacity
+            return not (seat.is_local or is_only_one)
+        return not seat.is_local or is_only_one
 
     def _start_visit(self, seat: Seat, batch: list[Piece]) -> None:
         """Without a batch it knocks."""
@@ -314,21 +328,21 @@ class Submitter:
 
     def _review(self) -> None:
         """Fail the tasks that no worker can take, unless one may still come."""
-        now, before, self._stranded = trio.current_time(), self._stranded, {}
+        seats, again, now = self.seats.values(), self.backlog.again, trio.current_time()
+        if not all(seat.is_introduced for seat in seats):
+            return
+        suspects = [x for x in again if x.deaths > 1]
+        suspects = [x for x in suspects if not any(self._may_retry(x, seat) for seat in seats)]
+        names = {*self.backlog.fresh, *(piece.job.name for piece in again)} - self._slots.keys()
+        since = self._stranded = {x: self._stranded.get(x, now) for x in [*suspects, *names]}
 
         def has_waited(what: Hashable, seconds: float) -> bool:
-            self._stranded[what] = before.get(what, now)
-            return self.expects_no_joiners or now - self._stranded[what] >= seconds
+            return self.expects_no_joiners or now - since.get(what, now) >= seconds
 
-        if not all(seat.is_introduced for seat in self.seats.values()):
-            self._stranded = before
-            return
-        for piece in [each for each in self.backlog.again if each.deaths > 1]:
-            can_go = any(self._may_retry(piece, seat) for seat in self.seats.values())
-            if not can_go and has_waited(piece, self._config.unreachable_timeout):
+        for piece in suspects:
+            if has_waited(piece, self._config.unreachable_timeout):
                 self._give_up(piece, "the pool has no member left to spare")
-        names = {*self.backlog.fresh, *(piece.job.name for piece in self.backlog.again)}
-        for name in names - self._slots.keys():
+        for name in names:
             is_unknown = bool(self._known) and name not in self._known
             if is_unknown or has_waited(name, self._config.timeout):
                 for job in [each for each in self.jobs if each.name == name and each.queued]:

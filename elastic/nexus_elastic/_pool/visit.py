@@ -16,7 +16,7 @@ from .messages import NUMBERS, open_outcome
 
 @attrs.define(eq=False)
 class Seat:
-    """It is *open* from the worker's introduction until it begins to drain, or fails."""
+    """It is *open* from the worker's introduction until it has drained, or fails."""
 
     is_local: bool
     callee: Callee = attrs.field(init=False)  # From the introduction on.
@@ -25,6 +25,7 @@ class Seat:
     capacity: int = 0
     is_introduced: bool = False
     is_open: bool = False
+    is_closing: bool = False
     is_full: bool = False  # It has turned the last batch away.
     visits: dict["Visit", None] = attrs.Factory(dict)
     knock: "Visit | None" = None  # The one of them that waits for room.

@@ -4,14 +4,14 @@ import inspect
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import trio
 
 from nexus_trio import Member
-from nexus_trio._internal import Conversation, Mishap, run_blocking
+from nexus_trio._internal import Closing, Conversation, Mishap, run_blocking
 
 from .messages import (
     CLOSING,
@@ -30,6 +30,8 @@ Handler = Callable[..., Any]
 
 SLICE = 0.025  # Seconds, after which the tasks of a batch that have not begun are given back.
 _HOLD = 1.0  # Seconds for which a slot is kept for a submitter that does not answer.
+_FAREWELL = 5.0  # Seconds for which a drain waits for a client to hang up.
+_NOT_A_HANDLERS = (trio.Cancelled, KeyboardInterrupt, GeneratorExit)
 
 
 class Worker:
@@ -51,8 +53,10 @@ class Worker:
         self._threads = trio.CapacityLimiter(math.inf)  # The slots are the limit.
         self._members: frozenset[int] = frozenset()
         self._news = trio.lowlevel.ParkingLot()
-        self._calls = 0  # That a drain waits for.
-        self._call_ended = trio.lowlevel.ParkingLot()
+        self._holds = 0  # What a drain waits for: watches, and batches with their reports.
+        self._released = trio.lowlevel.ParkingLot()
+        self._calls: set[trio.CancelScope] = set()
+        self._has_ended = False
 
     def note_members(self, members: Iterable[Member]) -> None:
         self._members = frozenset(each.id for each in members)
@@ -64,17 +68,44 @@ class Worker:
         self._news.unpark_all()
 
     async def wait_idle(self) -> None:
-        while self._calls:
-            await self._call_ended.park()
+        while self._holds:
+            await self._released.park()
 
-    def _end_call(self, counts: bool) -> None:
-        self._calls -= counts
-        self._call_ended.unpark_all()
+    def end(self) -> None:
+        """Cancel all calls, before a handler can take the pool's end for a failure of its own."""
+        self._has_ended = True
+        for scope in self._calls:
+            scope.cancel()
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        if self._has_ended:
+            raise Closing
+        with trio.CancelScope() as scope:
+            self._calls.add(scope)
+            try:
+                yield
+                return
+            finally:
+                self._calls.remove(scope)
+        raise Closing
+
+    @contextmanager
+    def _hold(self) -> Iterator[None]:
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._released.unpark_all()
 
     async def answer_watch(self, submitter: Conversation) -> None:
-        self._calls += not submitter.is_local
-        try:
-            await submitter.send([list(self._handlers), self.slots.capacity])
+        names, capacity = list(self._handlers), self.slots.capacity
+        if self.is_closing and not submitter.is_local:
+            await submitter.send([names, 0])
+            return
+        with self._call(), nullcontext() if submitter.is_local else self._hold():
+            await submitter.send([names, capacity])
             told: frozenset[int] | None = None
             while submitter.is_local or not self.is_closing:
                 if submitter.is_client and told != self._members:
@@ -82,28 +113,28 @@ class Worker:
                     await submitter.send(sorted(gone))
                 else:
                     await self._news.park()
-            await submitter.send(CLOSING)
-            await trio.sleep_forever()  # Until it hangs up.
-        finally:
-            self._end_call(not submitter.is_local)
+            with trio.move_on_after(_FAREWELL if submitter.is_client else math.inf):
+                await submitter.send(CLOSING)
+                await trio.sleep_forever()  # Until it hangs up.
 
     async def answer_visit(self, submitter: Conversation) -> None:
-        self._calls += 1
         CLAIM.set(claim := Claim(self.slots))
         try:
-            request = await submitter.receive()
-            while isinstance(request, str):
-                request = await self._answer_knock(submitter, claim, request)
-            if claim.try_take():
-                self.running[claim] = time.monotonic()
-                name, rows = request
-                batch = _Batch(self._handlers[name], rows)
-                await self._run(batch, submitter)
-                self._finish(claim)  # First, so that the submitter's next batch finds room.
-                await self._report(batch, submitter)
+            with self._call():
+                request = await submitter.receive()
+                while isinstance(request, str):
+                    request = await self._answer_knock(submitter, claim, request)
+                if (self.is_closing and submitter.is_client) or not claim.try_take():
+                    return
+                with self._hold():
+                    self.running[claim] = time.monotonic()
+                    name, rows = request
+                    batch = _Batch(self._handlers[name], rows)
+                    await self._run(batch, submitter)
+                    self._finish(claim)  # First, so that the submitter's next batch finds room.
+                    await self._report(batch, submitter)
         finally:
             self._finish(claim)
-            self._end_call(True)
 
     async def _answer_knock(self, submitter: Conversation, claim: Claim, knock: str) -> Any:
         """Return the submitter's next request."""
@@ -172,7 +203,7 @@ class _Batch:
             try:
                 result = await call_with_row(handler, rows.popleft())
                 self._outcomes.append(result if type(result) in NUMBERS else self._seal(result))
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 self._fail(error)
             if now() > deadline:
                 return
@@ -191,7 +222,7 @@ class _Batch:
                         result = trio.from_thread.run(_finish, result)
                     result = self._seal(result)
                 outcomes.append(result)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 self._fail(error)
 
     def _seal(self, result: Any) -> Row:
@@ -199,6 +230,9 @@ class _Batch:
         return sealed
 
     def _fail(self, error: BaseException) -> None:
+        """Also for `SystemExit` and asyncio's `CancelledError`, which would end the member."""
+        if BaseExceptionGroup("", [error]).subgroup(_NOT_A_HANDLERS):
+            raise error
         self._outcomes.append(sealed := seal_mishap(Mishap.of(error)))
         self._nbytes += len(sealed[0])
 

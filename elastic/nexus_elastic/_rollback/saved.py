@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nexus_trio._internal import take_apart
+from nexus_trio._internal import REGISTERED, take_apart
 from nexus_trio.lowlevel import is_tensor
 
 from .._memory import SCALARS, assign, is_array, is_writable
@@ -193,7 +193,18 @@ class Encoded(Saved):
     attributes and arrays are back: nothing could load it into the object."""
 
     def read(self) -> Any:
-        return list(take_apart(self.target)[2])
+        return self._pin(self.target)
+
+    def _pin(self, value: Any) -> Any:
+        """A read-only view cannot be put back, and would follow a change without showing it."""
+        if type(value) in REGISTERED:
+            _, head, items = take_apart(value)
+            return [head, *map(self._pin, items)]
+        if type(value) in (list, tuple):
+            return list(map(self._pin, value))
+        if type(value) is dict:
+            return {key: self._pin(each) for key, each in value.items()}
+        return duplicate(value) if is_array(value) and not is_writable(value) else value
 
     def inside(self) -> Collection[Any]:
         return (self.contents,)

@@ -122,7 +122,12 @@ class Snapshot:
         inside = self.add(Attributes(value))
         if is_record(value):
             return inside
-        self.saved.insert(0, encoded := Encoded(value))  # After all else is back.
+        try:
+            encoded = Encoded(value)
+        except Exception:  # This one cannot be sent, which the step may never try.
+            self.strangers.append(value)
+            return inside
+        self.saved.insert(0, encoded)  # After all else is back.
         return [*inside, *encoded.inside()]
 
     def _save_bytes(self, value: Any) -> Collection[Any]:

@@ -2,23 +2,26 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
+from nexus_trio._internal import REGISTERED, Builder, take_apart
 from nexus_trio.lowlevel import Array, as_array, is_tensor, to_tensor
 
 
-def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
-    """Containers keep their types."""
+def map_leaves(fn: Callable[[Any], Any], value: Any, whole: Container[type] = ()) -> Any:
+    """Containers keep their types. Those of the `whole` types count as leaves."""
+    if type(value) in whole:
+        return fn(value)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_leaves(fn, item)
+            mapped[key] = map_leaves(fn, item, whole)
         return mapped
     if isinstance(value, list | tuple):
-        return _like(value, (map_leaves(fn, item) for item in value))
+        return _like(value, (map_leaves(fn, item, whole) for item in value))
     return fn(value)
 
 
@@ -40,16 +43,25 @@ def snapshot(value: Any, copy_array: Callable[[Array], Array] = np.ndarray.copy)
     """A copy of a state that shares nothing with it, and has all its tensors on the host."""
 
     def copy_leaf(leaf: Any) -> Any:
+        if type(leaf) in REGISTERED:
+            name, head, items = take_apart(leaf)
+            return Builder().build(name, head, snapshot(list(items), copy_array))
         if is_tensor(leaf):
             return to_tensor(copy_array(as_array(on_host(leaf))))
         return copy_array(leaf) if isinstance(leaf, np.ndarray) else copy.deepcopy(leaf)
 
-    return map_leaves(copy_leaf, value)
+    return map_leaves(copy_leaf, value, REGISTERED)
 
 
 def on_host(value: Any) -> Any:
     """With every tensor dense, on the host and outside autograd. It copies only for that."""
-    return map_leaves(lambda x: x.detach().to_dense().cpu() if is_tensor(x) else x, value)
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) in REGISTERED:  # Its tensors move as it is encoded.
+            return leaf
+        return leaf.detach().to_dense().cpu() if is_tensor(leaf) else leaf
+
+    return map_leaves(move, value, REGISTERED)
 
 
 def _copy_array(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from nexus_trio._internal import ask_for_time_to_save
+from nexus_trio._internal import ask_for_time_to_save, keep_sigterm_from_children
 from nexus_trio.lowlevel import is_simulated
 
 
@@ -38,12 +38,13 @@ class Signals:
         numbers = [signal.SIGTERM, signal.SIGUSR1]
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Under nohup it is to be ignored.
             numbers.append(signal.SIGHUP)
-        self._former = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, former in self._former.items():
-                signal.signal(number, signal.SIG_DFL if former is None else former)
+        with keep_sigterm_from_children():
+            self._former = {number: signal.signal(number, self._handle) for number in numbers}
+            try:
+                yield
+            finally:
+                for number, former in self._former.items():
+                    signal.signal(number, signal.SIG_DFL if former is None else former)
 
     def ask_for_drain(self) -> None:
         self._wants_drain = True

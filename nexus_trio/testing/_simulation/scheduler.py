@@ -141,6 +141,10 @@ def _change_clock(runner: Any, clock: trio.abc.Clock, autojump_threshold: float)
 
 def _sleeps_in(task: Task) -> str:
     """The function that has put it to sleep. Each gives trio a way of its own to wake it early."""
+    if task._abort_func is None and task._next_send_fn is None and task.coro.cr_await:
+        # It has been cancelled, but cannot wake yet. The last two frames are trio's own trap.
+        frames = [frame for frame, _ in task.iter_await_frames()]
+        return frames[-3:][0].f_code.co_qualname
     return str(getattr(task._abort_func, "__qualname__", "")).partition(".<locals>")[0]
 
 

@@ -77,3 +77,12 @@ async def test_the_clock_does_not_jump_past_real_work_and_jumps_again_afterwards
             return 0 < waited < 200
 
     assert (await simulate(2, main))[1] == [True, True]
+
+
+async def test_nor_does_it_jump_past_a_thread_whose_task_has_been_cancelled():
+    async def main():
+        with trio.move_on_after(0.01):
+            await in_a_thread_with_its_own_limiter()
+        return trio.current_time() < 1
+
+    assert (await simulate(1, main))[1] == [True]

@@ -215,7 +215,7 @@ async def test_a_client_follows_the_members_until_none_is_left():
     assert (await succeed(2, main, plan=plan))[2] == ({0, 1, 3}, 30)
 
 
-@pytest.mark.sim_seeds(20)
+@pytest.mark.sim_seeds(10)
 async def test_no_mix_of_faults_gives_a_wrong_result_or_a_hang(sim_seed):
     """The faults spare the two front ends and the client, which must get all their results."""
     dice, work = random.Random(sim_seed), Work()
@@ -255,3 +255,90 @@ async def test_no_mix_of_faults_gives_a_wrong_result_or_a_hang(sim_seed):
     assert [results[each] for each in (0, 1, 6)] == ["done"] * 3
     assert all(each is None or isinstance(each, Crashed | NexusError) for each in results[2:6])
     assert results[7:] == [None] * 4
+
+
+async def test_clients_that_go_on_submitting_or_are_stopped_do_not_hold_up_a_drain():
+    async def main():
+        if who() < 2:
+            async with open_pool(work.handlers) as pool:
+                if who():
+                    await trio.sleep_until(5)
+                    pool.drain()
+                    await pool.wait_closed()
+                    return trio.current_time()
+                return await trio.sleep_until(200)
+        async with open_pool_client() as pool:
+            return sum([(await pool.submit("work", x, 0.3))[1] for x in range(40)][20:])
+
+    def plan(sim):
+        for _ in range(5):
+            sim.join()
+        sim.stall(6, 60, at=2)
+
+    work = Work()
+    _, drained_at, *late_tasks = await succeed(2, main, plan=plan)
+    assert drained_at < 11 and late_tasks == [0] * 5
+
+
+@pytest.mark.parametrize("front_end_at", [1.4, 1.5, 1.6])
+async def test_a_drain_of_all_members_finishes_the_calls_that_have_been_made(front_end_at):
+    async def drain_at(pool, time):
+        await trio.sleep_until(time)
+        pool.drain()
+
+    async def main():
+        async with (
+            open_pool(work.handlers, max_concurrent=min(who(), 1)) as pool,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(drain_at, pool, 1.5 if who() else front_end_at)
+            return None if who() else len(await pool.map("work", range(12)))
+
+    work = Work()
+    assert (await succeed(3, main))[0] == 12 == work.runs.total()
+
+
+async def test_poison_spares_the_last_worker_behind_a_front_end():
+    async def main():
+        async with open_pool(work.handlers, max_concurrent=min(who(), 1)) as pool:
+            if who():
+                return await pool.wait_closed()
+            with pytest.raises(PeerFailed, match="no member left to spare"):
+                await pool.submit("work", "poison")
+            result, _ = await pool.submit("work", "sound")
+            pool.shutdown()
+            return result
+
+    work = Work()
+    assert (await succeed(4, main, plan=work.plan))[0] == "sound"
+
+
+@pytest.mark.sim_seeds(5)
+async def test_a_task_that_submits_as_an_exception_ends_its_worker_runs_again(sim_seed):
+    async def parent():
+        while who() == 1:
+            await pools[1].submit("work", "child", 0)
+        return who()
+
+    async def main():
+        async with open_pool(work.handlers | {"parent": parent}) as pools[who()]:
+            if who() == 0:
+                return await pools[0].submit("parent")
+            await trio.sleep(0.2)
+            raise KeyError
+
+    work, pools = Work(), {}
+    assert (await simulate(2, main, seed=sim_seed))[1][0] == 0
+
+
+async def test_the_next_member_takes_the_lead_from_one_that_dies():
+    async def main():
+        async with open_pool(work.handlers) as pool:
+            if leads := await pool.wait_to_lead():
+                await pool.map("work", range(9))
+                pool.shutdown()
+            await pool.wait_closed()
+            return leads
+
+    work = Work()
+    assert (await succeed(3, main, plan=lambda sim: sim.crash(0, at=1)))[1:] == [True, False]

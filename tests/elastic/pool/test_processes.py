@@ -99,3 +99,22 @@ def test_a_task_outlives_its_workers_host(hosts, processes):
     for each in members[:2]:
         each.terminate()
     succeed(members[:2])
+
+
+def test_a_handlers_forked_child_can_be_terminated(processes):
+    async def main():
+        import multiprocessing
+
+        from nexus_elastic import open_pool
+
+        def fork():
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+            child.start()
+            child.terminate()
+            child.join()
+            return child.exitcode
+
+        async with open_pool({"fork": fork}) as pool:
+            print(await pool.submit("fork"))
+
+    assert str(-signal.SIGTERM) in processes.check(1, main).stdout

@@ -1,5 +1,6 @@
 """What a pool does with tasks while all is well, in the simulator."""
 
+import asyncio
 import itertools
 import logging
 import sys
@@ -117,6 +118,8 @@ async def test_an_exception_is_not_retried_and_fails_only_its_own_call():
         calls[x] += 1
         if x == 1500:
             raise ValueError("bad", x)
+        if x == 1503:
+            raise asyncio.CancelledError
         return object() if x == 1501 else sys.exit(3) if x == 1502 else x
 
     async def front(pool):
@@ -135,6 +138,7 @@ async def test_an_exception_is_not_retried_and_fails_only_its_own_call():
             1500: ("raised", "ValueError"),
             1501: ("raised", "TypeError"),
             1502: ("raised", "SystemExit"),
+            1503: ("raised", "CancelledError"),
         }
         with pytest.raises(RemoteError) as caught:
             await pool.map("check", itertools.count())
