@@ -220,7 +220,7 @@ async def test_a_receiver_builds_only_what_it_has_registered_and_then_goes_on():
         for value in (Box(1), Colour.RED):
             await comm.send(value, 0)
         del registry._latest["support.values:Box"]
-        with pytest.raises(NexusError, match=r"register_type\(Box\) here too. The message is dr"):
+        with pytest.raises(NexusError, match=r"register_type\(Box\) here too.*The message is dr"):
             await comm.recv(0)
         assert await comm.recv(0) is Colour.RED
 

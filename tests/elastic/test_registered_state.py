@@ -112,11 +112,10 @@ async def test_training_resumes_them_and_inference_needs_no_registration(tmp_pat
 async def test_a_read_only_encoding_shows_a_change_and_one_that_fails_stops_no_step():
     class Hidden:
         def __init__(self, array):
-            self.view = lambda: np.broadcast_to(array, array.shape)
-            self.add = lambda: np.add(array, 1, array)
+            self.memory = array.data  # No step looks inside a memoryview.
 
     async def step(comm, hidden):
-        hidden.add()
+        hidden.memory[0] += 1
         await trio.sleep(1)
 
     async def main():
@@ -124,7 +123,7 @@ async def test_a_read_only_encoding_shows_a_change_and_one_that_fails_stops_no_s
             await world.step(lambda comm, _: all_reduce(comm, 1), object.__new__(Hidden))
             await world.step(step, Hidden(np.zeros(1)))
 
-    register_type(Hidden, lambda hidden: hidden.view(), Hidden)
+    register_type(Hidden, lambda hidden: np.asarray(hidden.memory.toreadonly()), Hidden)
     results = (await simulate(2, main, plan=lambda sim: sim.crash(1, at=0.5)))[1]
     assert "it changed a Hidden in place" in str(results[0])
 
