@@ -43,7 +43,7 @@ def job(library: str, mode: str, counts: list[int]) -> Job:
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=7, show_default=True)
+@click.option("--rounds", default=5, show_default=True)
 @click.option("--tasks", default=10_000, show_default=True)
 @click.option("--only", default="", help="The rows whose names have this text.")
 def main(rounds: int, tasks: int, only: str) -> None:
