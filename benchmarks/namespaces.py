@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,12 +15,16 @@ __all__ = ["Host", "launchers", "open_hosts", "why_unavailable"]
 
 
 @contextmanager
-def open_hosts(count: int) -> Iterator[list[Host]]:
+def open_hosts(count: int, cables: Sequence[int] = ()) -> Iterator[list[Host]]:
+    """`cables` are the rates, in Mbit/s, of eth1, eth2 and so on between the first two."""
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Hosts(SimpleNamespace(folder=Path(folder)))) as hosts,
     ):
-        yield hosts.add(count)
+        places = hosts.add(count)
+        for rate in cables:
+            hosts.join(*places[:2], rate)
+        yield places
 
 
 def launchers(hosts: list[Host], launcher: list[str], program: list[str]) -> list[list[str]]:

@@ -31,6 +31,7 @@ from ._schedule.reduction import Reduction, unify_nans
 from ._schedule.steps import NOTHING, SCRATCH, Copy, Recv, Reduce, Region, Schedule, Send, Step
 from ._shared import is_shared, shared_scratch
 from ._site import has_crashed, new_token, run_blocking
+from ._sockets import address_of_interface
 from ._startup.results import keep_result, keeps_results, recall_result
 from ._ungrouped import leaves_of
 from ._unix import UnixSockets
@@ -72,6 +73,7 @@ __all__ = [
     "StreamLink",
     "Training",
     "UnixSockets",
+    "address_of_interface",
     "as_group",
     "ask_for_time_to_save",
     "attributes_of",

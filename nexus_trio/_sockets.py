@@ -1,5 +1,6 @@
 """What the kernel can tell of, and do for, the socket under a stream."""
 
+import fcntl
 import ipaddress
 import math
 import socket
@@ -10,6 +11,7 @@ import trio
 
 _MAX_KEEPALIVE_SECONDS = 32767
 _TCP_THIN_LINEAR_TIMEOUTS, _TCP_RTO_MAX_MS = 16, 44  # Linux's, for which Python has no names.
+_SIOCGIFADDR = 0x8915  # See netdevice(7).
 
 
 def expect_answers(sock: trio.socket.SocketType, seconds: float) -> None:
@@ -76,6 +78,14 @@ def ends_of(stream: object) -> tuple[str, str] | None:
         with suppress(OSError):  # It has been reset or closed.
             own, other = sock.getsockname()[0], sock.getpeername()[0]
             return own.removeprefix("::ffff:"), other.removeprefix("::ffff:")
+    return None
+
+
+def address_of_interface(name: str) -> str | None:
+    """Its first IPv4 address, if it exists and has one."""
+    with socket.socket(type=socket.SOCK_DGRAM) as sock, suppress(OSError):
+        answer = fcntl.ioctl(sock, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+        return socket.inet_ntoa(answer[20:24])
     return None
 
 

@@ -3,6 +3,7 @@
 They raise `TypeError` or `ValueError`, with words that go on from "the setting is not valid".
 """
 
+import ipaddress
 import operator
 import re
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from .._topology import canonical_topology
 from .installed import installed_name
 
 MIN_KEY_LENGTH = 16
+MAX_PATHS = 16
 
 _SWITCHES = dict.fromkeys(["1", "true", "yes", "y", "on"], True)
 _SWITCHES |= dict.fromkeys(["0", "false", "no", "n", "off"], False)
@@ -51,6 +53,23 @@ def parse_addresses(value: object) -> str:
     for address in addresses:
         split_address(address)
     return ",".join(addresses)
+
+
+def parse_paths(value: Any) -> str:
+    names = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    is_count = len(names) == 1 and re.fullmatch("[0-9]+", str(names[0]))
+    if not 1 <= (count := int(names[0]) if is_count else len(names)) <= MAX_PATHS:
+        raise ValueError(f"expected 1 to {MAX_PATHS} paths")
+    return str(count) if is_count else ",".join(map(_parse_path, names))
+
+
+def _parse_path(name: object) -> str:
+    if re.fullmatch(r"[A-Za-z_][\w.-]{0,14}", text := parse_text(name), re.ASCII):
+        return text
+    try:
+        return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        raise ValueError(f"{text!r} is no interface's name, and no IP address") from None
 
 
 def parse_rendezvous(value: object) -> str:

@@ -24,6 +24,8 @@ class Transport(Protocol):
     Both ends call it with a stream that has just been authenticated, and from then on the core uses
     only the `Link`. `dialed` is true at the end that called `connect`. A transport with the trait
     `device` must have that method, and yields a `DeviceLink` from it.
+
+    If it has a method ``describe()``, ``nexus-trio doctor`` shows the text that this returns.
     """
 
     api_version: int

@@ -64,6 +64,8 @@ class Config:
         transports: Names or classes, in order of preference.
         listen: ``host`` or ``host:port`` on which transports listen.
         advertise: ``host`` or ``host:port`` that peers are told in its place; several with commas.
+        paths: Links between hosts are striped over these: interfaces or own addresses, with commas,
+            or a number of connections.
         monitor: Whether this rank answers ``nexus-trio status``, or else the first port to try for
             that.
         topology: ``full_mesh``, ``k_regular:K`` or ``hypercube``: who has links to whom.
@@ -83,6 +85,7 @@ class Config:
     transports: tuple[str | type, ...] = _setting(parsers.parse_transports, DEFAULT_TRANSPORTS)
     listen: str | None = _setting(parsers.parse_address)
     advertise: str | None = _setting(parsers.parse_addresses)
+    paths: str | None = _setting(parsers.parse_paths)
     monitor: bool | int = _setting(parsers.parse_monitor, True)
     topology: str = _setting(parsers.parse_topology, "full_mesh")
     timeout: float = _setting(parse_seconds, 600.0)
@@ -104,6 +107,7 @@ class Config:
         transports: str | type | Sequence[str | type] | None = None,
         listen: str | None = None,
         advertise: str | None = None,
+        paths: int | str | Sequence[str] | None = None,
         monitor: bool | int | None = None,
         topology: str | None = None,
         timeout: float | str | timedelta | None = None,

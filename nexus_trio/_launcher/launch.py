@@ -74,6 +74,7 @@ def launch(
 
 _SETTINGS = (
     "encrypt",
+    "paths",
     "monitor",
     "topology",
     "timeout",

@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
-    closing,
-    nullcontext,
     suppress,
 )
 from functools import partial
@@ -22,16 +20,14 @@ from .._channel import Channel
 from .._config.registry import load_transports, skip_transport
 from .._config.settings import Config
 from .._engine.connection import Connection
-from .._engine.links.adapted import AdaptedLink
-from .._engine.links.port import is_native
-from .._engine.links.streams import StreamLink
+from .._engine.links.stripes import open_striped_link
 from .._errors import ProtocolError, TransportUnavailable
 from .._member import name_member
 from .._security.auth import Credentials
-from .._security.tls import TlsStream
 from .._site import is_simulated
 from .._sockets import ends_of, limit_silence, tcp_socket_of
 from .._transport import Link, Traits
+from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
 from .advertised import is_loopback, locate
 from .callers import Callers
@@ -41,10 +37,12 @@ from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network
 from .directory import ignore_beacon
 from .endpoints import listen_on_tcp
 from .keeper import keep
+from .links import open_link
 from .listening import open_listener
 from .local import LOCAL, LocalSockets
 from .messages import MONITOR, Answer, Chosen, Hello, Locate, Located, RankInfo, Running
 from .monitored import Monitor
+from .paths import can_stripe, find_paths, path_key, shared_paths
 from .rendezvous import as_seen_over
 
 T = TypeVar("T")
@@ -77,6 +75,8 @@ class _Pair:
     dialed: bool
     links: dict[str, Any] = attrs.Factory(dict)  # A `Link` or a `DeviceLink` by transport.
     over_tcp: set[str] = attrs.Factory(set)  # The transports of those whose stream is TCP's.
+    paths: dict[int, Link] = attrs.Factory(dict)  # By number, if the link is to be striped.
+    striping: TaskCounter = attrs.Factory(TaskCounter)  # It ends before its paths do.
     opening: TaskCounter = attrs.Factory(TaskCounter)
     released: trio.Event = attrs.Factory(trio.Event)
 
@@ -116,8 +116,12 @@ class Mesh:
         self._me: RankInfo | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
+        self._paths: dict[int, str] = {}  # This host's address on each.
+        self._listeners: dict[tuple[str, str], str] = {}  # Their addresses, by transport and host.
         self._answered: set[str] = set()  # Addresses that have won a race.
-        self._passed_over: set[str] = set()  # Transports whose failure has had its warning.
+        self._passed_over: set[str] = (
+            set()
+        )  # Transports and paths whose failure has had its warning.
         self._held = TaskCounter()
         self._closing = trio.Event()
 
@@ -126,7 +130,7 @@ class Mesh:
         addresses = {}
         for name, transport in list(self._transports.items()):
             try:
-                address = await keep(self._nursery, self._listening(name, host), self._closing)
+                address = await self._listen_once(name, host)
             except Exception as error:
                 if is_shortage(error):
                     self.ran_out.set()
@@ -136,12 +140,29 @@ class Mesh:
             else:
                 local = transport.traits.same_host
                 addresses[name] = [address] if local else self._advertised(address, own_address)
+        for name in [name for name in addresses if can_stripe(self._transports[name].traits)]:
+            self._paths = find_paths(self._config.paths, host)
+            for number, own in self._paths.items():
+                told = addresses[name] if own == host else [await self._on_path(name, host, own)]
+                addresses[path_key(name, number)] = list(told)
         # Without a port it still answers on its own host.
         with suppress(OSError):
             if self.monitor is not None and (port := self.monitor.listen(host)):
                 told = self._advertised(join_address(host, port), own_address)
                 addresses[MONITOR] = [join_address(split_address(x)[0], port) for x in told]
         return addresses
+
+    async def _listen_once(self, name: str, host: str) -> str:
+        if (name, host) not in self._listeners:
+            listening = self._listening(name, host)
+            self._listeners[name, host] = await keep(self._nursery, listening, self._closing)
+        return self._listeners[name, host]
+
+    async def _on_path(self, name: str, host: str, own: str) -> str:
+        """A listener on all addresses of `own`'s family will do, and might hold its fixed port."""
+        everywhere = "::" if ":" in own else "0.0.0.0"
+        address = await self._listen_once(name, host if host == everywhere else own)
+        return join_address(own, parts[1]) if (parts := network_address(address)) else address
 
     async def open_door(self, info: RankInfo) -> str:
         """An address that a joiner can take for its rendezvous."""
@@ -232,7 +253,10 @@ class Mesh:
             await channel.send(Answer("welcome"))
             link = self._open_link(name, channel, pair)
             try:
-                pair.links[name] = await self._keep(link, pair)
+                if hello.path is None:
+                    pair.links[name] = await self._keep(link, pair)
+                else:
+                    pair.paths[hello.path] = await self._keep(link, pair)
             except Exception as error:
                 if is_shortage(error):  # Or the dialer would go on to a slower transport.
                     self._forget(hello.dialer, pair)
@@ -258,6 +282,8 @@ class Mesh:
                     await channel.send(Answer("welcome"))
                     chosen: Chosen = await channel.receive(Chosen)
                     await pair.opening.wait_for_none()
+                    if chosen.paths:
+                        await self._stripe(chosen.transport, chosen.paths, pair)
                     self._complete(info, pair, chosen, channel, name)
                     await pair.released.wait()
             finally:
@@ -282,9 +308,12 @@ class Mesh:
             first, lifeline = await self._first(by_fitness, self._lifeline, info, pair, reasons)
             failed = by_fitness[: by_fitness.index(first)]
             untried = [name for name in usable if name not in failed]
-            name, link = await self._first(untried, self._link, info, pair, reasons)
-            pair.links[name] = link
-            chosen = Chosen(name, await self._dial_device_link(info, pair))
+            if paths := await self._dial_paths(untried[0], info, pair) if untried else []:
+                await self._stripe(name := untried[0], paths, pair)
+            else:
+                name, link = await self._first(untried, self._link, info, pair, reasons)
+                pair.links[name] = link
+            chosen = Chosen(name, await self._dial_device_link(info, pair), paths)
             await lifeline.send(chosen)
             self._complete(info, pair, chosen, lifeline, first)
         except BaseException as error:
@@ -299,6 +328,26 @@ class Mesh:
             raise
         self._warn_of_fallback(usable[: usable.index(name)], name, reasons)
         self._nursery.start_soon(self._forget_later, info, pair)
+
+    async def _dial_paths(self, name: str, info: RankInfo, pair: _Pair) -> list[int]:
+        """The numbers of those that work."""
+
+        async def dial_path(number: int) -> None:
+            opener = partial(self._link, path=number)
+            try:
+                _, pair.paths[number] = await self._first([name], opener, info, pair, [])
+            except TransportUnavailable as error:
+                if (path := self._name_path(number)) not in self._passed_over:
+                    self._passed_over.add(path)
+                    logger.warning("%s is left out. On it, %s", path, error)
+
+        assert self._me is not None
+        if numbers := shared_paths(name, self._me, info):
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    for number in numbers:
+                        nursery.start_soon(dial_path, number)
+        return sorted(pair.paths)
 
     def _warn_of_fallback(self, failed: list[str], chosen: str, reasons: list[str]) -> None:
         """No firewall stands between the ranks of a host, so there a failure is never routine."""
@@ -376,22 +425,26 @@ class Mesh:
             yield channel
 
     @asynccontextmanager
-    async def _link(self, name: str, info: RankInfo, pair: _Pair) -> AsyncIterator[Link]:
+    async def _link(
+        self, name: str, info: RankInfo, pair: _Pair, path: int | None = None
+    ) -> AsyncIterator[Link]:
         async with (
-            self._call(name, info, lifeline=False) as channel,
+            self._call(name, info, lifeline=False, path=path) as channel,
             self._open_link(name, channel, pair) as link,
         ):
             yield link
 
     @asynccontextmanager
-    async def _call(self, name: str, info: RankInfo, *, lifeline: bool) -> AsyncIterator[Channel]:
+    async def _call(
+        self, name: str, info: RankInfo, *, lifeline: bool, path: int | None = None
+    ) -> AsyncIterator[Channel]:
         assert self._me is not None
-        addresses = self.locate(info).addresses[name]
+        addresses = self.locate(info).addresses[name if path is None else path_key(name, path)]
         if not self._transports[name].traits.same_host:
             addresses = sorted(await expand(addresses), key=lambda each: each not in self._answered)
         reach = partial(keep_trying, partial(self._reach, name, info))
         async with first_to_open(addresses, reach) as channel:
-            await channel.send(Hello(self._me, lifeline))
+            await channel.send(Hello(self._me, lifeline, path))
             answer: Answer = await channel.receive(Answer)
             if answer.verdict == "full":
                 raise _PeerIsFull(errno.EMFILE, "the other rank has no room for a link")
@@ -419,29 +472,26 @@ class Mesh:
 
     @asynccontextmanager
     async def _open_link(self, name: str, channel: Channel, pair: _Pair) -> AsyncIterator[Link]:
-        transport, stream = self._transports[name], channel.stream
-        bare = stream.transport_stream if isinstance(stream, TlsStream) else stream
-        secrets = None
-        if isinstance(stream, TlsStream) and not transport.traits.device:
-            from .._security import records  # A job on one host never pays for the import.
-
-            secrets = await records.exchange_secrets(stream, dialed=pair.dialed)
-        limit_silence(bare, inf)  # From here on, the lifeline tells whether the peer is there.
-        if tcp_socket_of(bare) is not None:
+        if tcp_socket_of(channel.stream) is not None:
             pair.over_tcp.add(name)
-        opening: AbstractAsyncContextManager[Link]
-        if hasattr(transport, "open_link"):
-            opening = transport.open_link(bare, dialed=pair.dialed)
-        else:
-            opening = nullcontext(StreamLink(bare))
-        async with bare, opening as link:
-            if secrets is None:
-                yield link
-            elif is_native(link):
-                with closing(AdaptedLink(records.EncryptedLink(link, *secrets))) as adapted:
-                    yield adapted
-            else:
-                yield records.EncryptedLink(link, *secrets)
+        async with open_link(self._transports[name], channel.stream, dialed=pair.dialed) as link:
+            yield link
+            await pair.striping.wait_for_none()
+
+    async def _stripe(self, name: str, numbers: list[int], pair: _Pair) -> None:
+        @asynccontextmanager
+        async def striping() -> AsyncIterator[Link]:
+            with pair.striping:
+                async with open_striped_link(links, self._config.unreachable_timeout) as link:
+                    yield link
+
+        if not pair.paths.keys() >= set(numbers):
+            raise ProtocolError(f"a path of the {name} link works at one end only")
+        links = {self._name_path(number): pair.paths[number] for number in numbers}
+        pair.links[name] = await self._keep(striping(), pair)
+
+    def _name_path(self, number: int) -> str:
+        return f"path {number} (from {self._paths[number]})"
 
     async def _keep(self, manager: AbstractAsyncContextManager[T], pair: _Pair) -> T:
         @asynccontextmanager

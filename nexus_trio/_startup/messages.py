@@ -22,7 +22,7 @@ command sends `Locate`, to a rendezvous or to any rank, and is answered with `Lo
 
 Two ranks connect by two streams. Each opens with a `Hello` and its `Answer`. The first is the
 lifeline, on which the dialer says `Chosen` once it has a link that works. A device link takes a
-third stream.
+third stream, and a striped link one for each of its paths.
 """
 
 from typing import Annotated, Literal
@@ -232,6 +232,7 @@ def too_late(run: int, current: int | None) -> Refusal:
 class Hello(msgspec.Struct, frozen=True, tag=True):
     dialer: RankInfo
     lifeline: bool
+    path: int | None = None
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -243,3 +244,4 @@ class Answer(msgspec.Struct, frozen=True):
 class Chosen(msgspec.Struct, frozen=True):
     transport: str
     device_transport: str | None = None
+    paths: list[int] = []  # Those over which the link is striped.

@@ -86,6 +86,18 @@ class Host(_Namespaces):
             if os.path.exists(f"/etc/{file}"):
                 self.run("mount", "--no-mtab", "--bind", path, f"/etc/{file}")
 
+    def sent(self, interface):
+        """How many bytes have left by it."""
+        (link,) = json.loads(self.run("ip", "-json", "-statistics", "link", "show", interface))
+        return link["stats64"]["tx"]["bytes"]
+
+    def unplug(self, interface):
+        """Drop all that comes in by it, and tell nobody."""
+        self.nft(
+            "table inet cut { chain input { type filter hook input priority 0; "
+            f'iifname "{interface}" drop; }}; }}\n'
+        )
+
     def python(self, *arguments, env=None, **settings):
         """Start Python here. Each of `settings` is a field of `Config`, and sets its variable."""
         env = (env or {}) | {
@@ -105,6 +117,7 @@ class Hosts:
     def __init__(self, processes):
         self._processes = processes
         self._hosts = []
+        self._cables = 0
         self._switch = _Namespaces()
         self._switch.ip("link add switch up type bridge mcast_snooping 0")
         self._switch.nft(
@@ -132,6 +145,19 @@ class Hosts:
         host.run("hostname", host.name)
         host.resolve({})
         return host
+
+    def join(self, one, other, rate):
+        """Add a direct cable, on which `tc` lets each end send `rate` Mbit/s. Return the name of
+        its interface at both ends. The subnet of `ethN` is 198.18.N.0/24."""
+        self._cables += 1
+        name = f"eth{self._cables}"
+        one.ip(f"link add {name} type veth peer name {name} netns {other.network}")
+        for number, host in enumerate([one, other], 1):
+            address = f"198.18.{self._cables}.{number}/24"
+            host.ip(f"address add {address} dev {name}", f"link set {name} up")
+            bucket = ["rate", f"{rate}mbit", "burst", "256kb", "latency", "20ms"]
+            host.run("tc", "qdisc", "add", "dev", name, "root", "tbf", *bucket)
+        return name
 
     def set_mtu(self, mtu):
         """On every cable. It is 1500 at first."""

@@ -62,7 +62,10 @@ async def _examine(name: str, seconds: float) -> Finding:
     try:
         if transport.traits.device:
             return (await run_local(2, _share_slots, config=Config(transports=(name, "tcp"))))[0]
-        return await run_trials(config, seconds)
+        finding = await run_trials(config, seconds)
+        if finding.verdict == "works" and hasattr(transport, "describe"):
+            return Finding("works", transport.describe())
+        return finding
     except Exception as error:
         return Finding("broken", f"its self-test failed: {explain(error)}")
 

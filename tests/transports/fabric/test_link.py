@@ -126,8 +126,8 @@ async def test_frames_come_from_pools_that_grow_only_as_needed(fabric, autojump_
         for k in range(8):
             await carry(a, b, [(b"head", bytes(3 * KiB << k))] * 30)
         await carry(a, b, [(bytes(MAX_HEAD), bytes(MAX_PAYLOAD))] * 100)
-    assert set(fabric.frames) == {4 * KiB << k for k in range(8)}
-    assert fabric.frames.count(512 * KiB) <= 16
+    assert set(fabric.frames) == {*(4 * KiB << k for k in range(7)), 516 * KiB}
+    assert fabric.frames.count(516 * KiB) <= 16
 
 
 async def test_a_reader_that_takes_its_time_holds_the_sender_up_and_is_not_blamed(
@@ -306,6 +306,6 @@ def test_a_cut_or_corrupted_message_gives_a_frame_or_a_clean_error(seed):
             with pytest.raises((ConnectionError, EOFError)):
                 for _ in range(20):
                     await b.receive()
-            assert max(fabric.frames) <= 512 * KiB
+            assert max(fabric.frames) <= 516 * KiB
 
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))

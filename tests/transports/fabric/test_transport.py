@@ -125,7 +125,7 @@ async def test_no_endpoint_outlives_its_world():
 @pytest.mark.parametrize(
     ("env", "error", "complaint"),
     [
-        ({}, TransportUnavailable, f"no hardware back end exists yet.*{BACKEND}.*using"),
+        ({DEVICE: "absent0"}, TransportUnavailable, "no RDMA (device|port)"),
         ({BACKEND: "no_such_module:x"}, TransportUnavailable, "No module named 'no_such_module'"),
         ({BACKEND: "support.socket_fabric:x"}, TransportUnavailable, "has no attribute 'x'"),
         ({BACKEND: "a b"}, TransportUnavailable, "cannot be loaded as module:attribute"),

@@ -1,4 +1,4 @@
-"""The ``fabric`` transport, for networks in the style of RDMA. No hardware back end exists yet."""
+"""The ``fabric`` transport, for InfiniBand, RoCE and other networks in the style of RDMA."""
 
 from ._emulated import EmulatedFabric
 from ._protocols import Completion, Endpoint, Fabric

@@ -11,8 +11,9 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from nexus_trio.lowlevel import Framer, Link
+from nexus_trio.lowlevel import Link
 
+from ._frames import Reader, lead
 from ._pipe import DEPTH, Broken, Pipe
 from ._protocols import Endpoint
 from ._side import Failed, Sent, SideChannel
@@ -40,8 +41,7 @@ class FabricLink:
         self._side = side
         self._peer_name = peer_name
         self._pipe = Pipe(endpoint)
-        self._framer = Framer()
-        self.release = self._framer.release
+        self._frames = Reader(self._pipe)
         self._unsent = _NOTHING  # The part of the last frame that there was no room for.
         self._shrunk = False  # The backlog has, since `wait_writable` last returned.
         self._ended = False  # The fabric is used no more, but what has arrived can still be read.
@@ -103,7 +103,7 @@ class FabricLink:
         if not self.writable():
             return False
         try:
-            if rest := self._pipe.write(Framer.prefix(head, payload), payload):
+            if rest := self._pipe.write(lead(head, payload), payload):
                 self._unsent = memoryview(bytes(rest))
         except Exception as error:
             self._end(explain(error))
@@ -129,14 +129,14 @@ class FabricLink:
     # Reading
 
     def peek(self) -> tuple[bytes, memoryview] | None:
-        framer, pipe = self._framer, self._pipe
+        frames, pipe = self._frames, self._pipe
         try:
-            while (frame := framer.peek()) is None:
+            while (frame := frames.frame) is None:
                 if not pipe.readable:
                     self._advance()
                     if not pipe.readable:
                         break
-                framer.fill(pipe.read_into(framer.space(), repost=not self._ended))
+                frames.read(repost=not self._ended)
         except Exception as error:
             self._end(explain(error))
             raise ConnectionError(
@@ -146,8 +146,14 @@ class FabricLink:
             raise self._error(EOFError)
         return frame
 
+    def release(self) -> None:
+        try:
+            self._frames.release(repost=not self._ended)
+        except Exception as error:
+            self._end(explain(error))
+
     async def wait_readable(self) -> None:
-        if self._ended or self._pipe.readable or self._framer.peek() is not None:
+        if self._ended or self._pipe.readable or self._frames.frame is not None:
             await trio.lowlevel.checkpoint()
         else:
             await self._reader.park()

@@ -1,6 +1,6 @@
-"""A byte stream each way over an endpoint, in numbered messages. Nothing here waits.
+"""Numbered messages each way over an endpoint. Nothing here waits.
 
-A message is its sequence number, a frame size, and a piece of the stream. A number out of turn
+A message is its sequence number, a frame size, and its data. A number out of turn
 means that a message was lost. Nothing is sent again: the pipe is broken.
 
 A message goes to the oldest receive and must fit it, so the sender has to know the size of each
@@ -74,17 +74,15 @@ class Pipe:
             lead, data = b"", data[size - start :]
         return data
 
-    def read_into(self, space: memoryview, *, repost: bool) -> int:
-        """Copy from the oldest unread message. Return the number of bytes."""
-        frame, data, next_size = self._unread.popleft()
-        count = min(len(space), len(data))
-        space[:count] = data[:count]
-        if count < len(data):
-            self._unread.appendleft((frame, data[count:], next_size))
-        elif repost:
+    def peek(self) -> memoryview:
+        """The oldest unread message, in the memory to which it has come."""
+        return self._unread[0][1]
+
+    def release(self, *, repost: bool) -> None:
+        frame, _, next_size = self._unread.popleft()
+        if repost:
             self._pool.give_back(frame)
             self._post_receive(next_size)
-        return count
 
     def poll(self) -> None:
         """Take in the completions. After an exception, only what is unread can be trusted."""

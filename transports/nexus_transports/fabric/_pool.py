@@ -5,9 +5,12 @@ import mmap
 
 import attrs
 
+from nexus_trio.lowlevel import MAX_PAYLOAD
+
 from ._protocols import Endpoint
 
-SIZES = tuple(4096 << k for k in range(8))  # From 4 KiB to 512 KiB.
+# From 4 KiB up. The last holds a link's largest frame, with its head and the headers.
+SIZES = (*(4096 << k for k in range(7)), MAX_PAYLOAD + 4096)
 
 
 def fitting(size: int) -> int:

@@ -15,13 +15,14 @@ from ..tcp import TcpTransport
 from ._link import CLOSING_TIME, FabricLink, explain
 from ._protocols import Fabric
 from ._side import Destination, Failed, Hello, Ready, SideChannel
+from ._verbs import VerbsFabric, load_verbs
 
 _BACKEND = "NEXUS_TRIO_FABRIC_BACKEND"
 _DEVICE = "NEXUS_TRIO_FABRIC_DEVICE"
 
 
 class FabricTransport:
-    """Carries frames over the `Fabric` that the environment names, or that `using` was given."""
+    """Carries frames over libibverbs, or the `Fabric` of the environment or of `using`."""
 
     api_version = 1
     traits = Traits(lifeline=True)
@@ -45,6 +46,12 @@ class FabricTransport:
         # The core calls a transport by the name of its class.
         return type("fabric", (cls,), {"_chosen": (fabric, device)})
 
+    def describe(self) -> str:
+        """For ``nexus-trio doctor``."""
+        if isinstance(self._fabric, VerbsFabric):
+            return self._fabric.describe()
+        return f"device {self._device} of {type(self._fabric).__name__}"
+
     def listen(self, host: str) -> AbstractAsyncContextManager[tuple[str, trio.abc.Listener[Any]]]:
         return self._tcp.listen(host)
 
@@ -57,7 +64,7 @@ class FabricTransport:
         side = SideChannel(stream)
         with ExitStack() as resources:
             try:
-                link = await self._shake_hands(side, dialed, resources)
+                link = await self._shake_hands(side, self._device_for(stream), dialed, resources)
             except Exception as error:
                 with trio.move_on_after(CLOSING_TIME):
                     await side.send(Failed.because(explain(error)))
@@ -65,8 +72,14 @@ class FabricTransport:
             async with link.running():
                 yield link
 
+    def _device_for(self, stream: trio.abc.Stream) -> str:
+        if not isinstance(self._fabric, VerbsFabric):
+            return self._device
+        assert isinstance(stream, trio.SocketStream)
+        return self._fabric.choose(stream.socket.getsockname()[0])
+
     async def _shake_hands(
-        self, side: SideChannel, dialed: bool, resources: ExitStack
+        self, side: SideChannel, device: str, dialed: bool, resources: ExitStack
     ) -> FabricLink:
         async def swap(note: Any) -> Any:
             # The ends take turns, so the stream need not buffer anything.
@@ -78,7 +91,7 @@ class FabricTransport:
             return theirs
 
         peer = (await swap(Hello(self._rank))).rank
-        endpoint = self._fabric.open(self._device, self._rank, peer)
+        endpoint = self._fabric.open(device, self._rank, peer)
         resources.callback(endpoint.close)
         endpoint.connect((await swap(Destination(endpoint.destination))).destination)
         link = FabricLink(endpoint, side, "the peer" if peer is None else f"rank {peer}")
@@ -91,13 +104,10 @@ def _is_fabric(value: object) -> bool:
 
 
 def _from_environment() -> tuple[Fabric, str]:
+    """The device is empty for libibverbs, which has one chosen for each link."""
     name, device = (os.environ.get(each, "").strip() for each in (_BACKEND, _DEVICE))
     if not name:
-        raise TransportUnavailable(
-            f"no hardware back end exists yet. To plug in your own Fabric, set {_BACKEND} to "
-            f"module:attribute and {_DEVICE} to a device's name, or pass "
-            "FabricTransport.using(fabric, device) in Config.transports."
-        )
+        return load_verbs(device), ""
     try:
         fabric = pkgutil.resolve_name(name)
     except (AttributeError, ImportError, ValueError) as error:
