@@ -6,7 +6,7 @@ C_MODULES := $(shell find nexus_trio transports -name '*.[ch]')
 # Many containers set this, and every process would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-sanitized lint docs bench
+.PHONY: demo test test-gpu test-rdma test-sanitized lint docs bench
 
 demo: .venv/has-demo
 	$(BIN)/nexus-trio run -n 4 --min 3 examples/digits.py --kill $(DEMO_ARGS)
@@ -19,6 +19,10 @@ test: .venv/has-test .venv/mpich/bin/mpiexec
 test-gpu: .venv/has-test
 	REQUIRE_GPU=1 $(BIN)/python -m pytest -rs tests/*/gpu tests/transports/cuda_ipc $(PYTEST_ARGS)
 	$(BIN)/python benchmarks/gpu.py $(BENCH_ARGS)
+
+# On this host's RDMA device or, without one, on Soft-RoCE in a guest.
+test-rdma: .venv/has-test
+	$(BIN)/python tests/rdma/run.py $(PYTEST_ARGS)
 
 # Runs the tests of the C modules under the address and undefined-behaviour sanitizers. It removes
 # the stamps, so that even after a failure the next target builds the modules without them.

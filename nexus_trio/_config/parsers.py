@@ -56,6 +56,8 @@ def parse_addresses(value: object) -> str:
 
 
 def parse_paths(value: Any) -> str:
+    if isinstance(value, bool):
+        raise TypeError("expected a number of connections, or interfaces")
     names = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
     is_count = len(names) == 1 and re.fullmatch("[0-9]+", str(names[0]))
     if not 1 <= (count := int(names[0]) if is_count else len(names)) <= MAX_PATHS:

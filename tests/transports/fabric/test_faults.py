@@ -42,6 +42,10 @@ COLLECTIVES = {
     ),
     "all_gather": (lambda c: nc.all_gather(c, x(c.rank)), lambda r: EACH),
     "all_gather_values": (lambda c: nc.all_gather_values(c, c.rank), lambda r: RANKS),
+    "all_reduce_value": (lambda c: nc.all_reduce_value(c, c.rank, max), lambda r: 2),
+    "all_to_all_values": (lambda c: nc.all_to_all_values(c, [c.rank] * SIZE), lambda r: RANKS),
+    "gather_values": (lambda c: nc.gather_values(c, c.rank), lambda r: None if r else RANKS),
+    "scatter_values": (lambda c: nc.scatter_values(c, None if c.rank else RANKS), lambda r: r),
     "all_to_all": (
         lambda c: nc.all_to_all(c, [x(c.rank) + dest for dest in RANKS]),
         lambda r: [each + r for each in EACH],
