@@ -69,9 +69,9 @@ def _parse_path(name: object) -> str:
     if re.fullmatch(r"[A-Za-z_][\w.-]{0,14}", text := parse_text(name), re.ASCII):
         return text
     try:
-        return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
+        return str(ipaddress.ip_network(re.sub(r"[][]", "", text), strict=False))
     except ValueError:
-        raise ValueError(f"{text!r} is no interface's name, and no IP address") from None
+        raise ValueError(f"{text!r} is no interface's name, no subnet and no IP address") from None
 
 
 def parse_rendezvous(value: object) -> str:

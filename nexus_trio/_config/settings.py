@@ -64,7 +64,7 @@ class Config:
         transports: Names or classes, in order of preference.
         listen: ``host`` or ``host:port`` on which transports listen.
         advertise: ``host`` or ``host:port`` that peers are told in its place; several with commas.
-        paths: Links between hosts are striped over these: interfaces or own addresses, with commas,
+        paths: Links between hosts are striped over these: interfaces or subnets, with commas,
             or a number of connections.
         monitor: Whether this rank answers ``nexus-trio status``, or else the first port to try for
             that.

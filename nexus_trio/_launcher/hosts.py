@@ -276,7 +276,7 @@ async def open_hosts(
 def _own_config(config: Config, per_host: int) -> Config:
     addresses = own_addresses(config, per_host) if config.size != 1 else {}
     job = f"{config.job or ''} launchers"
-    return attrs.evolve(config, job=job, topology="full_mesh", monitor=False, **addresses)
+    return attrs.evolve(config, job=job, topology="full_mesh", monitor=False, paths=1, **addresses)
 
 
 async def _meet(

@@ -42,7 +42,7 @@ from .listening import open_listener
 from .local import LOCAL, LocalSockets
 from .messages import MONITOR, Answer, Chosen, Hello, Locate, Located, RankInfo, Running
 from .monitored import Monitor
-from .paths import can_stripe, find_paths, path_key, shared_paths
+from .paths import can_stripe, find_paths, name_path, path_key, paths_of
 from .rendezvous import as_seen_over
 
 T = TypeVar("T")
@@ -116,12 +116,9 @@ class Mesh:
         self._me: RankInfo | None = None
         self._introduced = trio.Event()
         self._pairs: dict[int, _Pair] = {}
-        self._paths: dict[int, str] = {}  # This host's address on each.
         self._listeners: dict[tuple[str, str], str] = {}  # Their addresses, by transport and host.
         self._answered: set[str] = set()  # Addresses that have won a race.
-        self._passed_over: set[str] = (
-            set()
-        )  # Transports and paths whose failure has had its warning.
+        self._warned_of: set[str] = set()
         self._held = TaskCounter()
         self._closing = trio.Event()
 
@@ -141,8 +138,7 @@ class Mesh:
                 local = transport.traits.same_host
                 addresses[name] = [address] if local else self._advertised(address, own_address)
         for name in [name for name in addresses if can_stripe(self._transports[name].traits)]:
-            self._paths = find_paths(self._config.paths, host)
-            for number, own in self._paths.items():
+            for number, own in find_paths(self._config.paths, host).items():
                 told = addresses[name] if own == host else [await self._on_path(name, host, own)]
                 addresses[path_key(name, number)] = list(told)
         # Without a port it still answers on its own host.
@@ -308,11 +304,10 @@ class Mesh:
             first, lifeline = await self._first(by_fitness, self._lifeline, info, pair, reasons)
             failed = by_fitness[: by_fitness.index(first)]
             untried = [name for name in usable if name not in failed]
-            if paths := await self._dial_paths(untried[0], info, pair) if untried else []:
-                await self._stripe(name := untried[0], paths, pair)
-            else:
-                name, link = await self._first(untried, self._link, info, pair, reasons)
-                pair.links[name] = link
+            name, link = await self._first(untried, self._link, info, pair, reasons)
+            pair.links[name] = link
+            if paths := await self._dial_paths(name, info, pair):
+                await self._stripe(name, paths, pair)
             chosen = Chosen(name, await self._dial_device_link(info, pair), paths)
             await lifeline.send(chosen)
             self._complete(info, pair, chosen, lifeline, first)
@@ -337,12 +332,16 @@ class Mesh:
             try:
                 _, pair.paths[number] = await self._first([name], opener, info, pair, [])
             except TransportUnavailable as error:
-                if (path := self._name_path(number)) not in self._passed_over:
-                    self._passed_over.add(path)
-                    logger.warning("%s is left out. On it, %s", path, error)
+                path = name_path(self._config.paths, number)
+                self._warn_once(path, f"{path} is left out, since {error}")
 
         assert self._me is not None
-        if numbers := shared_paths(name, self._me, info):
+        ours, theirs = paths_of(name, self._me), paths_of(name, info)
+        if ours != theirs and not self._me.is_client:
+            who, shared = name_member(info.profile.member), len(ours & theirs)
+            text = f"{self._name} has {len(ours)} path(s) and {who} has {len(theirs)}"
+            self._warn_once("paths", f"{text}, of which they share {shared}. Check `paths`.")
+        if numbers := ours & theirs:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
                     for number in numbers:
@@ -352,10 +351,14 @@ class Mesh:
     def _warn_of_fallback(self, failed: list[str], chosen: str, reasons: list[str]) -> None:
         """No firewall stands between the ranks of a host, so there a failure is never routine."""
         for name in failed:
-            if self._transports[name].traits.same_host and name not in self._passed_over:
-                self._passed_over.add(name)
+            if self._transports[name].traits.same_host:
                 why = "; ".join(each for each in reasons if each.startswith(f"{name}: "))
-                logger.warning("%s uses %s on its own host. %s", self._name, chosen, why)
+                self._warn_once(name, f"{self._name} uses {chosen} on its own host. {why}")
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            logger.warning("%s", text)
 
     @property
     def _name(self) -> str:
@@ -482,16 +485,14 @@ class Mesh:
         @asynccontextmanager
         async def striping() -> AsyncIterator[Link]:
             with pair.striping:
-                async with open_striped_link(links, self._config.unreachable_timeout) as link:
+                patience = self._config.unreachable_timeout
+                async with open_striped_link(pair.links[name], links, patience) as link:
                     yield link
 
-        if not pair.paths.keys() >= set(numbers):
+        if name not in pair.links or not pair.paths.keys() >= set(numbers):
             raise ProtocolError(f"a path of the {name} link works at one end only")
-        links = {self._name_path(number): pair.paths[number] for number in numbers}
+        links = {name_path(self._config.paths, number): pair.paths[number] for number in numbers}
         pair.links[name] = await self._keep(striping(), pair)
-
-    def _name_path(self, number: int) -> str:
-        return f"path {number} (from {self._paths[number]})"
 
     async def _keep(self, manager: AbstractAsyncContextManager[T], pair: _Pair) -> T:
         @asynccontextmanager

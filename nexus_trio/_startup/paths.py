@@ -1,8 +1,11 @@
 """The setting `paths`: where a rank listens for them, and which of them two ranks share."""
 
+import ipaddress
 import logging
 import socket
+from contextlib import suppress
 
+from .._config.parsers import MAX_PATHS
 from .._errors import ConfigError
 from .._site import is_simulated
 from .._sockets import address_of_interface
@@ -23,10 +26,13 @@ def path_key(transport: str, number: int) -> str:
     return f"{transport}, path {number}"
 
 
-def shared_paths(transport: str, one: RankInfo, other: RankInfo) -> list[int]:
-    prefix = path_key(transport, 0).removesuffix("0")
-    shared = (key for key in one.addresses if key in other.addresses and key.startswith(prefix))
-    return [int(key.removeprefix(prefix)) for key in shared]
+def paths_of(transport: str, info: RankInfo) -> set[int]:
+    return {n for n in range(1, MAX_PATHS + 1) if path_key(transport, n) in info.addresses}
+
+
+def name_path(setting: str | None, number: int) -> str:
+    names = (setting or "").split(",")
+    return f"path {number}" + ("" if names[0].isdecimal() else f" ({names[number - 1]})")
 
 
 def find_paths(setting: str | None, host: str) -> dict[int, str]:
@@ -40,8 +46,9 @@ def find_paths(setting: str | None, host: str) -> dict[int, str]:
         return dict.fromkeys(names, host)
     found = {number: each for number, name in names.items() if (each := _address_of(name))}
     if missing := ", ".join(dict.fromkeys(names[each] for each in names if each not in found)):
-        known = ", ".join(name for _, name in socket.if_nameindex() if _address_of(name))
-        text = f"`paths` names {missing}, but this host's interfaces with IPv4 are {known}"
+        own = {name: address_of_interface(name) for _, name in socket.if_nameindex()}
+        known = ", ".join(f"{name} ({address})" for name, address in own.items() if address)
+        text = f"`paths` names {missing}, which this host lacks. With IPv4 it has {known}"
         if not found:
             raise ConfigError(text)
         logger.warning("%s. It uses its other paths.", text)
@@ -49,4 +56,14 @@ def find_paths(setting: str | None, host: str) -> dict[int, str]:
 
 
 def _address_of(name: str) -> str | None:
-    return name if as_ip(name) is not None else address_of_interface(name)
+    """In a subnet, it is the one from which the kernel would send there. Nothing is sent."""
+    try:
+        subnet = ipaddress.ip_network(name)
+    except ValueError:
+        return address_of_interface(name)
+    family = socket.AF_INET if subnet.version == 4 else socket.AF_INET6
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect((str(subnet[min(1, subnet.num_addresses - 1)]), 1))
+        if ipaddress.ip_address(own := sock.getsockname()[0]) in subnet:
+            return str(own)
+    return None

@@ -26,6 +26,7 @@ from nexus_trio._cli.doctor.probe import _examine
 from nexus_trio._engine.worlds.group import as_group
 from nexus_trio.testing import TransportTests
 from support import KEY, MiB, every_collective
+from support.transports import scan_for_plugins_once
 
 pytestmark = pytest.mark.rdma
 
@@ -34,6 +35,12 @@ on_the_cable = pytest.mark.skipif(
 )
 
 FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _start_ranks_quickly():
+    scan_for_plugins_once()
+    gc.freeze()
 
 
 def run_ranks(size, main, *, apart=False, **settings):
@@ -100,7 +107,7 @@ def mended_cable():
 
 
 class TestConformance(TransportTests):
-    time_limit = 240.0
+    time_limit = 120.0
 
     @pytest.fixture
     def transport(self):
@@ -209,6 +216,17 @@ def test_a_cut_cable_raises_on_both_ranks_though_their_lifeline_holds():
     with mended_cable():
         errors = run_ranks(2, main, apart=True)
     assert all("retry counter exceeded" in each for each in errors), errors
+
+
+@on_the_cable
+def test_a_pair_that_the_fabric_does_not_connect_takes_the_next_transport():
+    async def main(config):
+        async with open_world(config) as comm:
+            return as_group(comm).peers[1 - comm.rank].driver.transport
+
+    with mended_cable():
+        lose(100)
+        assert run_ranks(2, main, apart=True, transports="fabric,tcp") == ["tcp"] * 2
 
 
 @on_the_cable

@@ -91,11 +91,11 @@ class Host(_Namespaces):
         (link,) = json.loads(self.run("ip", "-json", "-statistics", "link", "show", interface))
         return link["stats64"]["tx"]["bytes"]
 
-    def unplug(self, interface):
-        """Drop all that comes in by it, and tell nobody."""
+    def unplug(self, interface, rule="drop"):
+        """By default it drops all that comes in by it, and tells nobody."""
         self.nft(
             "table inet cut { chain input { type filter hook input priority 0; "
-            f'iifname "{interface}" drop; }}; }}\n'
+            f'iifname "{interface}" {rule}; }}; }}\n'
         )
 
     def python(self, *arguments, env=None, **settings):

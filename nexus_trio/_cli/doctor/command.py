@@ -27,6 +27,7 @@ from ..._errors import ConfigError
 from ..._launcher.remote.hostfile import read_hostfile
 from ..._launcher.remote.messages import Task
 from ..._security.key import cluster_key
+from ..._startup.paths import find_paths
 from ..remote import hostfile_options, run_on_hosts, shared_settings
 from ..tables import show
 from .probe import Finding, probe
@@ -93,7 +94,8 @@ def doctor(
         rows.append((name, finding.verdict, detail))
     _print_table("Transports", rows)
 
-    problems = _check_key(config) + _check_transports(config, {n: findings[n] for n in wanted})
+    problems = _check_settings(config)
+    problems += _check_transports(config, {name: findings[name] for name in wanted})
     if problems:
         raise click.ClickException("\n".join(problems))
     usable = [name for name in wanted if findings[name].verdict == "works"]
@@ -114,8 +116,9 @@ async def _probe_all(names: list[str], seconds: float) -> dict[str, Finding]:
     return {name: findings[name] for name in names}
 
 
-def _check_key(config: Config) -> list[str]:
+def _check_settings(config: Config) -> list[str]:
     try:
+        find_paths(config.paths, "0.0.0.0")
         if config.rendezvous is not None:  # Otherwise no job reads the key file.
             cluster_key(config)
     except ConfigError as error:

@@ -69,12 +69,17 @@ class Wire:
 
 @asynccontextmanager
 async def open_ends(*rates, delay=0.001):
+    rates = [*rates, 1e8]  # The last is that of the usual route.
     ours, theirs = ({f"path {n}": Wire(x, delay) for n, x in enumerate(rates)} for _ in range(2))
     for name, wire in ours.items():
         wire.other, theirs[name].other = theirs[name], wire
+    wires = list(ours.values())
     with trio.fail_after(10_000):
-        async with open_striped_link(ours, 10) as a, open_striped_link(theirs, 10) as b:
-            yield a, b, list(ours.values())
+        async with (
+            open_striped_link(ours.popitem()[1], ours, 10) as a,
+            open_striped_link(theirs.popitem()[1], theirs, 10) as b,
+        ):
+            yield a, b, wires
 
 
 async def send(link, frames):
@@ -136,12 +141,26 @@ async def test_each_path_carries_its_share(autojump_clock, rates):
         assert await swap(a, b, [BULK]) < 2 * MAX_PAYLOAD / max(rates)
 
 
-async def test_a_path_that_was_slow_gets_its_share_again(autojump_clock):
-    async with open_ends(1e7, 1e5) as (a, b, wires):
-        await swap(a, b, [BULK] * 64)
+async def test_a_slow_path_costs_short_transfers_little_and_is_used_once_it_is_fast(autojump_clock):
+    async with open_ends(1e7, 1e6) as (a, b, wires):
+        seconds = [await swap(a, b, [BULK] * 4) for _ in range(120)]
+        assert sum(seconds[60:]) < 1.05 * 60 * 2 * MiB / 1e7
         wires[1].rate = wires[1].other.rate = 1e7
-        await swap(a, b, [BULK] * 300)
-        assert await swap(a, b, [BULK] * 64) < 1.1 * 32 * MiB / 2e7
+        seconds = [await swap(a, b, [BULK] * 4) for _ in range(150)]
+        assert seconds[-1] < 1.1 * 2 * MiB / 2e7
+
+
+async def test_a_first_sample_that_is_spoilt_does_not_ban_a_path_for_long(autojump_clock):
+    async with open_ends(1e7, 1e7) as (a, b, wires):
+        wires[1].free_at = wires[1].other.free_at = 1
+        await swap(a, b, [BULK] * 4)
+        assert [await swap(a, b, [BULK] * 4) for _ in range(15)][-1] < 1.1 * 2 * MiB / 2e7
+
+
+async def test_small_frames_are_shared_out_too(autojump_clock):
+    async with open_ends(1e6, 2e7) as (a, b, _):
+        await swap(a, b, frames := [(b"", bytes(16_000))] * 1000)
+        assert await swap(a, b, frames) < 16e6 / 2e7
 
 
 @pytest.mark.parametrize("frame", [BULK, (b"", bytes(1000))])
@@ -157,15 +176,21 @@ async def test_a_reader_that_rests_holds_the_sender_up_and_is_not_blamed(autojum
 
 
 @pytest.mark.parametrize("is_busy", [False, True])
-async def test_a_cut_path_fails_the_link_and_is_named(autojump_clock, is_busy):
+@pytest.mark.parametrize("fault", ["path 1 is cut", "path 0 is cut", "path 1 has broken"])
+async def test_a_path_that_fails_fails_the_link_and_is_named(autojump_clock, fault, is_busy):
     async with open_ends(1e8, 1e8) as (a, b, wires):
-        wires[1].is_cut = wires[1].other.is_cut = True
+        for wire in wires[int(fault[5]) : 2]:  # Path 0 fails together with the other.
+            for end in (wire, wire.other):
+                if "broken" in fault:
+                    end.deliver(None)
+                end.is_cut = True
         for link in (a, b):
-            with pytest.raises(ConnectionError, match="path 1 is cut"):
+            with suppress(ConnectionError):
                 await send(link, [BULK] * 100 * is_busy)
+            with pytest.raises(ConnectionError, match=fault):
                 while True:
                     await receive(link)
-        assert trio.current_time() < 12
+        assert trio.current_time() < 22
 
 
 async def test_the_end_comes_after_the_last_frame_on_the_slowest_path(autojump_clock):
@@ -187,7 +212,7 @@ def test_a_damaged_head_gives_a_frame_or_a_clean_error(seed):
 
     async def main():
         async with open_ends(1e8, 1e8) as (a, b, wires):
-            wires[0].spoil = spoil
+            wires[0].spoil = wires[-1].spoil = spoil
             with trio.move_on_after(3), suppress(ProtocolError):
                 await send(a, [(b"head", bytes(40_000))] * 4)
                 while True:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F821 (The scripts see the prelude of processes.py.)
 
+import re
 import signal
 
 import pytest
@@ -21,14 +22,14 @@ from support.processes import finish
         (" 04 ", "4"),
         ("eth0, eth1,", "eth0,eth1"),
         ("eth0 eth0", "eth0,eth0"),
-        (["bond0.12", "[2001:DB8::1]", "192.0.2.1"], "bond0.12,2001:db8::1,192.0.2.1"),
+        (["bond0.12", "[2001:DB8::1]", "192.0.2.1/24"], "bond0.12,2001:db8::1/128,192.0.2.0/24"),
     ],
 )
 def test_the_setting_is_read(given, meant):
     assert Config(paths=given).paths == meant
 
 
-@pytest.mark.parametrize("given", [0, 17, -1, True, [], "eth0,2", "10.0.0.0/8", "eth0;eth1", 2.5])
+@pytest.mark.parametrize("given", [0, 17, -1, True, [], "eth0,2", "10.0.0.0/33", "eth0;eth1", 2.5])
 def test_a_bad_setting_is_refused(given):
     with pytest.raises(ConfigError, match="paths"):
         Config(paths=given)
@@ -71,38 +72,51 @@ async def summing(calls):
 def test_the_faster_cable_carries_more_and_the_usual_one_nothing(hosts, settings):
     a, b = hosts.add(2)
     slow, fast = hosts.join(a, b, 50), hosts.join(a, b, 200)
-    succeed(hosts.start_world([a, b], summing, 3, paths=f"{slow},{fast}", **settings))
-    assert a.sent("eth0") < MiB < a.sent(slow) < a.sent(fast) / 2
+    succeed(hosts.start_world([a, b], summing, 3, paths=f"{slow},198.18.2.0/24", **settings))
+    assert a.sent("eth0") < MiB / 2 < a.sent(slow) < a.sent(fast) / 2
 
 
 def test_a_path_that_a_host_lacks_or_cannot_reach_is_left_out_with_a_warning(hosts):
     a, b = hosts.add(2)
     dead, sound = hosts.join(a, b, 1000), hosts.join(a, b, 1000)
     a.unplug(dead)
-    paths = f"absent0,{dead},{sound}"
+    paths = f"198.18.2.1,{dead},{sound}"
     ranks = hosts.start_world([a, b], summing, 1, paths=paths, unreachable_timeout=3)
     first, second = map(finish, ranks)
-    assert first.returncode == second.returncode == 0 and a.sent(sound) > 16 * MiB
-    assert "names absent0" in first.stderr and "path 2 (from 198.18.1.2) is left" in second.stderr
+    assert first.returncode == second.returncode == 0 and b.sent(sound) > 16 * MiB
+    assert all(x in second.stderr for x in ("names 198.18.2.1", "they share 2", "(eth1) is left"))
     (alone,) = hosts.start_world([a], summing, 1, paths="absent0", size=2)
-    assert "interfaces with IPv4 are lo, eth0, eth1, eth2" in finish(alone).stderr
+    assert "lacks. With IPv4 it has lo (127.0.0.1), eth0" in finish(alone).stderr
 
 
-def test_a_cut_cable_raises_on_both_ranks_and_is_named(hosts):
+@pytest.mark.parametrize("fault", ["cut", "reset", "both cut"])
+def test_a_cable_that_fails_raises_on_both_ranks_and_is_named(hosts, fault):
     a, b = hosts.add(2)
     paths = [hosts.join(a, b, 1000) for _ in range(2)]
     ranks = hosts.start_world([a, b], summing, 10**6, paths=",".join(paths), unreachable_timeout=3)
     ranks[0].stdout.readline()
-    a.unplug(paths[1])
+    for path in paths[fault != "both cut" :]:
+        a.unplug(path, "meta l4proto tcp reject with tcp reset" if fault == "reset" else "drop")
     for result in map(finish, ranks):
-        assert "path 2 (from 198.18.2." in result.stderr and "AssertionError" not in result.stderr
+        named = "[12]" if fault == "both cut" else "2"
+        assert re.search(rf"path {named} \(eth{named}\)", result.stderr), result.stderr
+
+
+def test_a_cable_on_which_a_frame_takes_longer_than_the_timeout_is_not_taken_for_cut(hosts):
+    async def main():
+        async with open_world() as comm:
+            print(np.unique(await broadcast(comm, np.full(MiB // 8, comm.rank + 1))))
+
+    a, b = hosts.add(2)
+    ranks = hosts.start_world([a, b], main, paths=hosts.join(a, b, 0.7), unreachable_timeout=2)
+    assert succeed(ranks) == ["[1]"] * 2
 
 
 def test_a_rank_that_computes_for_long_is_not_taken_for_cut(hosts):
     async def main():
         async with open_world() as comm:
             for sleeper in range(2):
-                time.sleep(3 * (comm.rank == sleeper))
+                time.sleep(5 * (comm.rank == sleeper))
                 print(np.unique(await all_reduce(comm, np.ones(4 * MiB))))
 
     ranks = hosts.start_world(hosts.add(2), main, paths=2, unreachable_timeout=2)

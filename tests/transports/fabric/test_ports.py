@@ -12,7 +12,7 @@ from nexus_trio import ConfigError, TransportUnavailable
 def add(tmp_path, monkeypatch):
     def add(device, layer, gids, *, port=1, state="4: ACTIVE", rate=100, interface="none0"):
         files = {"state": state, "link_layer": layer, "rate": f"{rate} Gb/sec (4X EDR)"}
-        files[f"../../device/net/{interface}/mtu"] = 1500
+        files[f"../../device/net/{interface}/dev_port"] = port - 1
         for index, (gid, kind) in enumerate([*gids, ("::", None)]):
             files[f"gids/{index}"] = IPv6Address(gid).exploded
             if kind:

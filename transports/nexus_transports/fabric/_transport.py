@@ -4,7 +4,7 @@ import os
 import pkgutil
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 import trio
 
@@ -96,6 +96,9 @@ class FabricTransport:
         endpoint.connect((await swap(Destination(endpoint.destination))).destination)
         link = FabricLink(endpoint, side, "the peer" if peer is None else f"rank {peer}")
         await swap(Ready())
+        if isinstance(self._fabric, VerbsFabric):
+            await cast(Any, endpoint).try_route()
+            await swap(Ready())
         return link
 
 

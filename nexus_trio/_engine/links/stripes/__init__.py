@@ -9,11 +9,12 @@ waits for another, and keeps a copy until the frame's turn has come.
 **Memory.** The receiver's *reports* say how much it has released, and the sender stays within a
 window of that. So neither end holds more than the window.
 
-**Speed.** They also say how many large frames have come on each path. From that the sender has each
-path's rate and its queue, and gives a frame to the path on which it should arrive first. A slow
-path thus gets a frame only when it would be through with it before the fast ones are.
+**Speed.** They also say how much has come on each path, and take the *usual route*, on which they
+wait behind no data. From them the sender has each path's rate and its queue, and gives a frame to
+the path on which it should arrive first. A slow path thus gets a frame only when it would be
+through with it before the fast ones are.
 
-**Failure.** Twice a second each end reports on every path. One that stays silent while another is
+**Failure.** Twice a second each end reports on every route. One that stays silent while another is
 heard has been cut, and the link fails. A peer that is silent on all may only be computing.
 """
 

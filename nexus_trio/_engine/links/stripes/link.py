@@ -9,7 +9,7 @@ import trio
 from ...._errors import ProtocolError, summarize
 from ...._transport import MAX_HEAD, MAX_PAYLOAD, Link
 from ...frames import Frame
-from .path import LARGE, Path
+from .path import REPORT_AFTER, Path
 
 WINDOW = 16 * 2**20  # Bytes. It fills paths of 10 Gbit/s in all, whose round trip takes 13 ms.
 
@@ -22,11 +22,14 @@ _UNANSWERED = 2  # Rounds of reports, after which it waits for a peer that compu
 
 
 @asynccontextmanager
-async def open_striped_link(links: Mapping[str, Link], patience: float) -> AsyncIterator[Link]:
-    """`links` are by name, in the same order at both ends. One may be silent for `patience`."""
-    link = StripedLink([Path(*each) for each in links.items()])
+async def open_striped_link(
+    usual: Link, paths: Mapping[str, Link], patience: float
+) -> AsyncIterator[Link]:
+    """`usual` carries only reports. `paths` are by name, in the same order at both ends, and each
+    outlasts an outage of `patience` seconds."""
+    link = StripedLink(Path("the usual route", usual), [Path(*each) for each in paths.items()])
     async with trio.open_nursery() as nursery:
-        for path in link.paths:
+        for path in link.routes:
             nursery.start_soon(link.read, path)
             nursery.start_soon(link.write, path)
         nursery.start_soon(link.pulse, patience)
@@ -41,15 +44,16 @@ def _cost(head: bytes, payload: memoryview) -> int:
 class StripedLink:
     """A `Link`, which needs the tasks of `open_striped_link`."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
+    def __init__(self, usual: Path, paths: list[Path]) -> None:
+        self.paths, self.routes = paths, [*paths, usual]
+        self._usual = usual
         self.polled = all(path.link.polled for path in paths)
         self._counts = struct.Struct(f"<{len(paths)}Q")
 
         self._numbered = 0
         self._charged = 0  # The cost of all frames that have been sent,
         self._credited = 0  # and of those that the peer has released.
-        self._has_moved_bulk = False  # Since the last pulse.
+        self._was_busy = False  # Since the last pulse.
         self._has_progressed = False  # Since `wait_writable` last returned.
         self._write_error: Exception | None = None
         self._writer = trio.lowlevel.ParkingLot()
@@ -66,30 +70,30 @@ class StripedLink:
 
     @property
     def backlog(self) -> bool:
-        return any(path.backlog for path in self.paths)
+        return any(path.backlog for path in self.routes)
 
     def send(self, head: bytes, payload: memoryview) -> bool:
         if not self.writable():
             return False
-        size = len(payload)
-        paths = (path for path in self.paths if size < LARGE or path.is_trusted_with_more)
-        path = min(paths, key=lambda path: path.time_to_deliver(size))
+        path = self._best_for(_cost(head, payload))
         if len(head) > MAX_HEAD - _PREFIX.size:
             self._put(path, _LONG_HEAD, b"", memoryview(head))
             head = b""
         self._put(path, _FRAME, head, payload)
-        self._has_moved_bulk |= size >= LARGE
         return True
 
+    def _best_for(self, cost: int) -> Path:
+        return min(self.paths, key=lambda path: (path.is_on_trial, path.time_to_deliver(cost)))
+
     def _put(self, path: Path, kind: int, head: bytes, payload: memoryview) -> None:
-        path.send(_PREFIX.pack(kind, self._numbered) + head, payload)
+        path.send(_PREFIX.pack(kind, self._numbered) + head, payload, cost := _cost(head, payload))
         self._numbered += 1
-        self._charged += _cost(head, payload)
+        self._charged += cost
 
     def writable(self) -> bool:
         if not self._has_room():
             self._take_in()
-        for path in self.paths:
+        for path in self.routes:
             if path.backlog:
                 self._flush(path)
         self._check_writing()
@@ -97,14 +101,14 @@ class StripedLink:
 
     def _has_room(self) -> bool:
         is_in_window = self._charged - self._credited + _LARGEST_COST <= WINDOW
-        return is_in_window and any(path.is_trusted_with_more for path in self.paths)
+        return is_in_window and self._best_for(MAX_PAYLOAD).is_trusted_with_more
 
     def _flush(self, path: Path) -> None:
-        self._report_if_due()
         try:
             path.flush()
         except Exception as error:
-            self._stop_writing(error)
+            self._break(path, error)
+        self._report_if_due()
         if not path.backlog:
             self._note_progress()
 
@@ -112,7 +116,13 @@ class StripedLink:
         self._has_progressed = True
         self._writer.unpark()
 
+    def _break(self, path: Path, error: Exception) -> None:
+        """Reading goes on. The peer may have closed all paths, with frames still to come."""
+        path.trouble = path.trouble or error
+        self._stop_writing(error)
+
     def _stop_writing(self, error: Exception) -> None:
+        error = BrokenPipeError() if isinstance(error, EOFError) else error
         self._write_error = self._write_error or error
         self._note_progress()
 
@@ -159,7 +169,7 @@ class StripedLink:
     def _take_in(self) -> None:
         """All that has come on any path."""
         reports: list[tuple[int, ...]] = []
-        for path in self.paths:
+        for path in self.routes:
             try:
                 while path.end is None and (frame := path.link.peek()) is not None:
                     self._accept(path, *frame, reports)
@@ -187,52 +197,52 @@ class StripedLink:
             return
         if kind not in (_FRAME, _LONG_HEAD) or number < self._next or number in self._held:
             raise ProtocolError(f"frame {number} is malformed, or has come twice")
-        self._received += _cost(head, payload)
+        self._received += (cost := _cost(head, payload))
         if self._received - self._released > WINDOW:
             raise ProtocolError("the peer has sent more than its window")
         self._held[number] = kind, head, memoryview(bytes(payload))
-        if len(payload) >= LARGE:
-            path.arrived += 1
-            self._owes_report = True
+        path.arrived += cost
+        self._owes_report |= path.arrived - path.reported >= REPORT_AFTER
 
     def _end(self, path: Path, error: Exception) -> None:
-        """The others may still bring frames that the peer has sent before it closed them all."""
         path.end = path.end or error
+        self._break(path, error)
         if isinstance(error, ProtocolError):
             self._fail(error)
-        elif all(ends := [each.end for each in self.paths]):
+        elif all(ends := [each.end for each in self.routes]):
             self._fail(next((end for end in ends if end and type(end) is not EOFError), error))
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         self._reader.unpark()
-        self._stop_writing(BrokenPipeError() if isinstance(error, EOFError) else error)
+        self._stop_writing(error)
 
     # Reports
 
-    def _note_report(self, released: int, *counts: int) -> None:
+    def _note_report(self, released: int, *totals: int) -> None:
         self._credited = max(self._credited, min(released, self._charged))
-        for path, count in zip(self.paths, counts, strict=True):
-            path.note_delivered(count)
+        for path, total in zip(self.paths, totals, strict=True):
+            self._was_busy |= path.note_delivered(total)
         self._note_progress()
 
     def _report_if_due(self) -> None:
         if self._owes_report:
-            paths = sorted(self.paths, key=lambda path: path.time_to_deliver(0))
-            self._owes_report = not any(map(self._report_on, paths))
+            self._report_on(self._usual)
 
-    def _report_on(self, path: Path) -> bool:
-        """Return whether it had room."""
-        counts = self._counts.pack(*(each.arrived for each in self.paths))
+    def _report_on(self, path: Path) -> None:
+        """If it has room."""
+        totals = self._counts.pack(*(each.arrived for each in self.paths))
         try:
-            if self._write_error or path.try_send_first(
-                _PREFIX.pack(_REPORT, self._released) + counts
-            ):
-                self._reported = self._released
-                return True
+            is_sent = not self._write_error and path.try_send_first(
+                _PREFIX.pack(_REPORT, self._released) + totals
+            )
         except Exception as error:
-            self._stop_writing(error)
-        return False
+            self._break(path, error)
+            return
+        if is_sent and path is self._usual:
+            self._owes_report, self._reported = False, self._released
+            for each in self.paths:
+                each.reported = each.arrived
 
     # Tasks
 
@@ -241,6 +251,7 @@ class StripedLink:
         while path.end is None:
             try:
                 await path.link.wait_readable()
+                path.is_heard = True  # On a slow path, a whole frame may take a long time.
             except Exception as error:
                 self._end(path, error)
             self._take_in()
@@ -254,7 +265,7 @@ class StripedLink:
             try:
                 await path.link.wait_writable()
             except Exception as error:
-                self._stop_writing(error)
+                self._break(path, error)
             self._flush(path)
 
     @trio.lowlevel.enable_ki_protection
@@ -263,22 +274,24 @@ class StripedLink:
         interval, unanswered = min(_PULSE, patience / 4), 0
         while self._failure is None:
             await trio.sleep(interval)
-            if any(path.is_heard for path in self.paths):
+            if is_peer_awake := any(path.is_heard for path in self.routes):
                 unanswered = 0
-                self._count_silence(interval, patience)
-            if unanswered < _UNANSWERED:
-                unanswered += 1
-                for path in self.paths:
+            for path in self.routes:
+                if path.is_heard:
+                    path.is_heard, path.silence = False, 0.0
+                elif is_peer_awake or path.trouble:
+                    path.silence += interval
+                    self._judge(path, patience)
+                if unanswered < _UNANSWERED:
                     self._report_on(path)
-            if self._has_moved_bulk:
-                self._has_moved_bulk = False
-                for path in self.paths:
-                    path.age()
+                if self._was_busy:
+                    path.age(interval)
+            unanswered, self._was_busy = unanswered + 1, False
 
-    def _count_silence(self, seconds: float, patience: float) -> None:
-        for path in self.paths:
-            path.silence = 0.0 if path.is_heard else path.silence + seconds
-            path.is_heard = False
-            if path.silence >= patience:
-                how = summarize(path.end) if path.end else f"silent for {patience:g} s"
-                self._fail(ConnectionError(f"{path.name} is cut, while others work: {how}"))
+    def _judge(self, path: Path, patience: float) -> None:
+        """TCP doubles its pauses, so after an outage it may rest for as long again."""
+        if path.trouble is not None and path.silence >= patience:
+            self._fail(ConnectionError(f"{path.name} has broken: {summarize(path.trouble)}"))
+        elif path.silence >= 2 * patience:
+            text = f"{path.name} is cut: the peer is awake, but silent on it for {2 * patience:g} s"
+            self._fail(ConnectionError(text))

@@ -9,49 +9,48 @@ from ...._errors import ProtocolError
 from ...._transport import MAX_PAYLOAD, Link
 from ...frames import Frame
 
-LARGE = 32 * 1024  # Bytes of payload. The time that a smaller frame takes says little of the rate.
+REPORT_AFTER = 32 * 1024  # Bytes that have come on one path.
 
 _SAMPLES = 16
 _HOPEFUL_RATE = 1e11  # Bytes a second. It makes a path that has not been measured get a frame.
+_LONGEST_BAN = 50  # Times what a frame takes on it. So trials of a slow path cost 2% of the time.
 
 
 class Path:
-    """Its `name` is for errors.
+    """Its `name` is for errors. It counts frames by their cost in the window.
 
     Attributes:
         queue: Copies of the frames that `link` has had no room for.
-        arrived: How many large frames have come on it.
-        silence: Seconds for which other paths have been heard since this one was.
+        arrived: How much has come on it, of which the peer knows what has been `reported`.
+        silence: Seconds for which it should have been heard, and was not.
         end: Why nothing more can come on it.
+        trouble: That, or why nothing more can be sent on it.
     """
 
     def __init__(self, name: str, link: Link) -> None:
         self.name, self.link = name, link
         self.queue: deque[Frame] = deque()
         self.clogged = trio.lowlevel.ParkingLot()  # Its writer sleeps here.
-        self.arrived = 0
+        self.arrived = self.reported = 0
         self.is_heard = False
         self.silence = 0.0
         self.end: Exception | None = None
-        self._on_the_way: deque[int] = deque()  # The sizes of the large frames that are.
-        self._load = 0  # Their sum.
-        self._delivered = 0  # How many have been reported.
+        self.trouble: Exception | None = None
+        self._sent = self._delivered = 0
         self._busy_since = 0.0
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
         self._rate = _HOPEFUL_RATE
-        self._is_used = False
+        self._left_out = 0.0  # Seconds for which other paths have been busy, since its last sample.
+        self._ban = 1
 
     @property
     def backlog(self) -> bool:
         return bool(self.queue) or self.link.backlog
 
-    def send(self, head: bytes, payload: memoryview) -> None:
-        if len(payload) >= LARGE:
-            if not self._on_the_way:
-                self._busy_since = trio.current_time()
-            self._on_the_way.append(len(payload))
-            self._load += len(payload)
-            self._is_used = True
+    def send(self, head: bytes, payload: memoryview, cost: int) -> None:
+        if self._load < REPORT_AFTER:  # So little may have arrived long ago, without a report.
+            self._busy_since = trio.current_time()
+        self._sent += cost
         if self.queue or not self.link.send(head, payload):
             self.queue.append((head, memoryview(bytes(payload))))
         self._wake_writer()
@@ -73,33 +72,47 @@ class Path:
     # Its speed
 
     @property
+    def _load(self) -> int:
+        return self._sent - self._delivered
+
+    @property
     def is_trusted_with_more(self) -> bool:
-        """Until its rate is known, it gets one more frame at a time for each sample."""
+        """Until its rate is well known, it gets one more frame at a time for each sample."""
         count = len(self._samples)
-        return count == _SAMPLES or self._load <= count * MAX_PAYLOAD
+        return count == _SAMPLES or self._load < (count + 1) * MAX_PAYLOAD
 
-    def time_to_deliver(self, size: int) -> float:
-        return (self._load + size) / self._rate
+    @property
+    def is_on_trial(self) -> bool:
+        """It has had its first frame, and nothing is known of it yet."""
+        return not (self._samples or self.is_trusted_with_more)
 
-    def note_delivered(self, count: int) -> None:
-        """`count` is the peer's `arrived`."""
-        if count > self._delivered + len(self._on_the_way):
+    def time_to_deliver(self, cost: int) -> float:
+        return (self._load + cost) / self._rate
+
+    def note_delivered(self, total: int) -> bool:
+        """`total` is the peer's `arrived`. Return whether it was busy enough to give a sample."""
+        if total > self._sent:
             raise ProtocolError("the peer has reported frames that were never sent")
-        if count > self._delivered:
-            size = sum(self._on_the_way.popleft() for _ in range(count - self._delivered))
-            self._load, self._delivered = self._load - size, count
-            seconds = (now := trio.current_time()) - self._busy_since
-            self._busy_since = now
+        if total <= self._delivered:
+            return False
+        size, was_busy = total - self._delivered, self._load >= 2 * REPORT_AFTER
+        seconds = (now := trio.current_time()) - self._busy_since
+        self._delivered, self._busy_since = total, now
+        if was_busy:
+            # The median, since reports come in bunches, and late if either end has computed.
             self._samples.append(size / max(seconds, 1e-6))
-            self._estimate()
+            self._rate, self._left_out = statistics.median(self._samples), 0.0
+        return was_busy
 
-    def age(self) -> None:
-        """Forget a little if it was left out, so that a path that was slow gets another try."""
-        if self._samples and not self._is_used and not self._load:
-            self._samples.popleft()
-            self._estimate()
-        self._is_used = False
-
-    def _estimate(self) -> None:
-        """The median, since reports come in bunches, and late if either end has computed."""
-        self._rate = statistics.median(self._samples or [_HOPEFUL_RATE])
+    def age(self, seconds: float) -> None:
+        """Other paths have been busy. One that is left out gets a new trial: soon at first, since
+        its sample may have been spoilt by a peer that computed, and then ever more rarely."""
+        self._left_out += seconds
+        if (
+            self._samples
+            and self._load < REPORT_AFTER
+            and self._left_out > self._ban * MAX_PAYLOAD / self._rate
+        ):
+            self._ban = 1 if len(self._samples) == _SAMPLES else min(4 * self._ban, _LONGEST_BAN)
+            self._samples.clear()
+            self._rate = _HOPEFUL_RATE

@@ -8,7 +8,6 @@ immediate data is the number of receives that their sender has ever posted.
 import ctypes
 import errno
 import functools
-import mmap
 import os
 import secrets
 from collections import deque
@@ -50,16 +49,14 @@ class _Destination(NamedTuple):
     pairs: tuple[int, int]
 
 
-def check_visible(devices: set[str]) -> None:
+def visible_devices() -> set[str]:
+    # Before Linux 5.12, a fork would otherwise leave the device with the child's copy of a page.
+    # The binding lacks `ibv_fork_init`, which libibverbs calls at this point if this is set.
+    os.environ.setdefault("RDMAV_FORK_SAFE", "1")
     try:
-        visible = {each.name for each in ibverbs.get_device_list()}
+        return {each.name for each in ibverbs.get_device_list()}
     except (OSError, RuntimeError) as error:
         raise TransportUnavailable(f"libibverbs cannot list the devices: {error}") from error
-    if hidden := ", ".join(sorted(devices - visible)):
-        raise TransportUnavailable(
-            f"libibverbs does not see {hidden}. Install its driver, which Debian has in "
-            "ibverbs-providers, and let a container have /dev/infiniband"
-        )
 
 
 @functools.cache
@@ -104,6 +101,8 @@ class VerbsEndpoint:
         self._sent, self._allowed = 0, DEPTH
         self._posted, self._promised, self._arrived = 0, DEPTH, 0
         self._ready: list[Completion] = []  # What `wait` has taken from the queue.
+        self._has_reached_peer = False
+        self._failure: str | None = None
         _open_endpoints.add(self)
         on_fork(self, _abandon)
 
@@ -122,39 +121,52 @@ class VerbsEndpoint:
                 f"this end has {port}, and the other a port or an address of another kind. Choose "
                 "with NEXUS_TRIO_FABRIC_DEVICE and NEXUS_TRIO_FABRIC_GID_INDEX"
             )
-        route = ibverbs.AHAttr(
-            dgid=peer.gid,
-            sgid_index=port.gid_index,
-            dlid=peer.lid,
-            # Within its subnet, whose prefix begins each GID, InfiniBand goes by the LID alone.
-            is_global=int(not port.is_infiniband or own.gid[:8] != peer.gid[:8]),
-            port_num=port.number,
-            hop_limit=_HOP_LIMIT,
-        )
         self._credits.post_recv([ibverbs.RecvWR() for _ in range(_QUEUE)])
+        # Within its subnet, whose prefix begins each GID, InfiniBand goes by the LID alone.
+        is_global = not (port.is_infiniband and peer.lid and own.gid[:8] == peer.gid[:8])
         for pair, number in zip((self._data, self._credits), peer.pairs, strict=True):
-            pair.modify(
-                QPAttrMask.STATE
-                | QPAttrMask.AV
-                | QPAttrMask.PATH_MTU
-                | QPAttrMask.DEST_QPN
-                | QPAttrMask.RQ_PSN
-                | QPAttrMask.MAX_DEST_RD_ATOMIC
-                | QPAttrMask.MIN_RNR_TIMER,
-                ah_attr=route,
-                qp_state=QPState.RTR,
-                path_mtu=min(own.mtu, peer.mtu),
-                dest_qp_num=number,
-                rq_psn=peer.first_packet,
-                max_dest_rd_atomic=1,
-                min_rnr_timer=_RNR_TIMER,
-            )
+            try:
+                self._aim(pair, number, peer, is_global)
+            except OSError as error:
+                if is_global or error.errno != errno.EINVAL:
+                    raise
+                self._aim(pair, number, peer, True)  # A port with IBV_QPF_GRH_REQUIRED.
             pair.to_rts(own.first_packet, timeout=_TIMEOUT, retry_cnt=_RETRIES, rnr_retry=_RETRIES)
 
+    def _aim(self, pair: Any, number: int, peer: _Destination, is_global: bool) -> None:
+        route = ibverbs.AHAttr(
+            dgid=peer.gid,
+            sgid_index=self._port.gid_index,
+            dlid=peer.lid,
+            is_global=int(is_global),
+            port_num=self._port.number,
+            hop_limit=_HOP_LIMIT,
+        )
+        pair.modify(
+            QPAttrMask.STATE
+            | QPAttrMask.AV
+            | QPAttrMask.PATH_MTU
+            | QPAttrMask.DEST_QPN
+            | QPAttrMask.RQ_PSN
+            | QPAttrMask.MAX_DEST_RD_ATOMIC
+            | QPAttrMask.MIN_RNR_TIMER,
+            ah_attr=route,
+            qp_state=QPState.RTR,
+            path_mtu=min(self._own.mtu, peer.mtu),
+            dest_qp_num=number,
+            rq_psn=peer.first_packet,
+            max_dest_rd_atomic=1,
+            min_rnr_timer=_RNR_TIMER,
+        )
+
+    async def try_route(self) -> None:
+        """Once both ends are connected. That has sent nothing, and so has proved nothing."""
+        self._send_credits()
+        while not self._has_reached_peer:
+            await self.wait()
+            self.poll()
+
     def register(self, frame: memoryview) -> int:
-        # Before Linux 5.12, a fork would leave the device with the child's copy of the pages.
-        assert isinstance(frame.obj, mmap.mmap)
-        frame.obj.madvise(mmap.MADV_DONTFORK)
         address = np.frombuffer(frame, np.uint8).ctypes.data
         try:
             region = self._domain.reg_mr(address, len(frame), ibverbs.AccessFlags.LOCAL_WRITE)
@@ -182,19 +194,28 @@ class VerbsEndpoint:
     def _give_credits(self) -> None:
         """Only once the peer is down to half of them, so that one message carries several."""
         if self._posted > self._promised and self._promised - self._arrived <= DEPTH // 2:
-            self._promised = self._posted
-            how = {"opcode": WROpcode.SEND_WITH_IMM, "send_flags": SendFlags.SIGNALED}
-            self._credits.post_send([ibverbs.SendWR(imm_data=self._posted % _IMMEDIATE, **how)])
+            self._send_credits()
+
+    def _send_credits(self) -> None:
+        self._promised = self._posted
+        how = {"opcode": WROpcode.SEND_WITH_IMM, "send_flags": SendFlags.SIGNALED}
+        self._credits.post_send([ibverbs.SendWR(imm_data=self._posted % _IMMEDIATE, **how)])
 
     def poll(self) -> list[Completion]:
         self._take_completions()
         ready, self._ready = self._ready, []
+        if self._failure is not None and not ready:
+            raise ConnectionError(f"{self._port} reports: {self._failure}")
         return ready
 
-    def _take_completions(self) -> None:
-        for work in self._queue.poll(4 * _QUEUE):
+    def _take_completions(self) -> bool:
+        """Return whether there were any, or a failure."""
+        if self._failure is not None:
+            return True
+        for work in (works := self._queue.poll(4 * _QUEUE)):
             if not work.is_success:  # Most of its other fields are then undefined.
-                raise ConnectionError(f"{self._port} reports: {work.status_str}")
+                self._failure = work.status_str
+                return True
             is_receive = work.opcode == ibverbs.WCOpcode.RECV
             if work.qp_num == self._own.pairs[0]:
                 self._ready.append(Completion(work.wr_id, work.byte_len))
@@ -202,14 +223,16 @@ class VerbsEndpoint:
             elif is_receive:
                 self._credits.post_recv([ibverbs.RecvWR()])
                 self._allowed += (work.imm_data - self._allowed) % _IMMEDIATE
+            else:
+                self._has_reached_peer = True
         self._spend_credits()
         self._give_credits()
+        return bool(works)
 
     async def wait(self) -> None:
         # A request is good for one event, and only for completions that come after it.
         self._queue.req_notify()
-        self._take_completions()
-        if self._ready:
+        if self._take_completions() or self._ready:
             await trio.lowlevel.checkpoint()
             return
         await trio.lowlevel.wait_readable(self._channel.fd)

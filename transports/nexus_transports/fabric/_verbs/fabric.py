@@ -63,17 +63,21 @@ class VerbsFabric:
 def load_verbs(devices: str) -> VerbsFabric:
     """`devices` are names with commas, or none for any. Raises `TransportUnavailable`."""
     ports = find_ports(devices.replace(",", " ").split(), _number(_PORT), _number(_GID_INDEX))
-    fabric = VerbsFabric(ports)
     if importlib.util.find_spec("ibverbs") is None:
         raise TransportUnavailable(
-            f"this host has {fabric.describe()}, but the binding to libibverbs is missing: "
+            f"this host has {ports[0].device}, but the binding to libibverbs is missing: "
             "pip install 'nexus-trio[rdma]'"
         )
     check_room(1)
-    from .endpoint import check_visible
+    from .endpoint import visible_devices
 
-    check_visible({port.device for port in ports})
-    return fabric
+    visible = visible_devices()
+    if not (usable := [port for port in ports if port.device in visible]):
+        raise TransportUnavailable(
+            f"libibverbs does not see {ports[0].device}. Install its driver, which Debian has in "
+            "ibverbs-providers, and let a container have /dev/infiniband"
+        )
+    return VerbsFabric(usable)
 
 
 def _number(variable: str) -> int | None:

@@ -29,5 +29,8 @@ def check_room(links: int) -> None:
 
 
 def _is_exempt() -> bool:
+    """The capability counts only in the first user namespace, which maps every user to itself."""
+    if Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
+        return False
     (mask,) = re.findall(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
     return bool(int(mask, 16) >> _CAP_IPC_LOCK & 1)

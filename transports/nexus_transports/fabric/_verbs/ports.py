@@ -74,12 +74,17 @@ def _with_gids(folder: Path, wanted: int | None) -> Iterator[Port]:
         if gid.is_unspecified or gid == IPv6Address("fe80::"):  # The two forms of an empty entry.
             continue
         if is_infiniband:
-            kind, names = "InfiniBand", [each.name for each in device.glob("device/net/*")]
+            kind, names = "InfiniBand", _ip_interfaces(device, number)
         else:
             kind = _read(folder / f"gid_attrs/types/{index}")
             names = [_read(folder / f"gid_attrs/ndevs/{index}")]
         if is_infiniband or kind == "RoCE v2" or wanted is not None:
             yield Port(device.name, number, index, gid, kind, rate, tuple(names))
+
+
+def _ip_interfaces(device: Path, number: int) -> list[str]:
+    """Those of IP over InfiniBand, which count the device's ports from 0."""
+    return [x.name for x in device.glob("device/net/*") if _read(x / "dev_port") == str(number - 1)]
 
 
 def _read(path: Path) -> str:
