@@ -3,7 +3,8 @@
 libibverbs tells the same, but the binding lacks the call that gives a GID's type.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv6Address
 from pathlib import Path
@@ -13,6 +14,9 @@ import attrs
 from nexus_trio import TransportUnavailable
 
 SYSFS = Path("/sys/class/infiniband")
+
+_EMPTY = ("", IPv6Address("::").exploded, IPv6Address("fe80::").exploded)  # Entries for no GID.
+_LONGEST_GAP = 32  # That addresses which have been removed are taken to leave in a table.
 
 
 @attrs.frozen
@@ -65,14 +69,8 @@ def _with_gids(folder: Path, wanted: int | None) -> Iterator[Port]:
     device, number = folder.parents[1], int(folder.name)
     is_infiniband = _read(folder / "link_layer") == "InfiniBand"
     rate = float(_read(folder / "rate").partition(" ")[0] or 0)
-    if wanted is None and not is_infiniband:
-        indices = sorted(int(each.name) for each in folder.glob("gids/*"))
-    else:
-        indices = [wanted or 0]
-    for index in indices:
-        gid = IPv6Address(_read(folder / f"gids/{index}") or "::")
-        if gid.is_unspecified or gid == IPv6Address("fe80::"):  # The two forms of an empty entry.
-            continue
+    searches = wanted is None and not is_infiniband
+    for index, gid in _read_gids(folder, itertools.count() if searches else [wanted or 0]):
         if is_infiniband:
             kind, names = "InfiniBand", _ip_interfaces(device, number)
         else:
@@ -80,6 +78,16 @@ def _with_gids(folder: Path, wanted: int | None) -> Iterator[Port]:
             names = [_read(folder / f"gid_attrs/ndevs/{index}")]
         if is_infiniband or kind == "RoCE v2" or wanted is not None:
             yield Port(device.name, number, index, gid, kind, rate, tuple(names))
+
+
+def _read_gids(folder: Path, indices: Iterable[int]) -> Iterator[tuple[int, IPv6Address]]:
+    """A table may have a thousand entries, which the kernel fills from its start."""
+    last = 0
+    for index in indices:
+        if (text := _read(folder / f"gids/{index}")) not in _EMPTY:
+            yield (last := index), IPv6Address(text)
+        elif index > last + _LONGEST_GAP:
+            return
 
 
 def _ip_interfaces(device: Path, number: int) -> list[str]:
