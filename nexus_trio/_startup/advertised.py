@@ -1,4 +1,4 @@
-"""Completes the advertised addresses of members that have given only loopback.
+"""The addresses that a rank advertises, and their completion if it has given only loopback.
 
 A host may not know its own address, and learns it from the first call that comes from elsewhere. In
 an elastic world that may be a joiner's, long after each `RankInfo` was passed round.
@@ -8,9 +8,21 @@ from collections.abc import Iterable
 
 import msgspec
 
-from .._addresses import LOOPBACK, join_address
+from .._addresses import LOOPBACK, join_address, split_address
 from .dialing import as_ip, network_address
 from .messages import RankInfo
+
+
+def advertised(setting: str | None, own_address: str, address: str) -> list[str]:
+    """What to tell peers of a listener's `address`, under `Config.advertise`."""
+    if (parts := network_address(address)) is None:
+        return [address]
+    host, port = parts
+    if setting is not None:
+        told = map(split_address, setting.split(","))
+        return [join_address(name, other_port or port) for name, other_port in told]
+    ip = as_ip(host)
+    return [join_address(own_address, port) if ip and ip.is_unspecified else address]
 
 
 def hosts_of(infos: Iterable[RankInfo]) -> dict[str, str]:

@@ -29,11 +29,11 @@ from .._sockets import ends_of, limit_silence, tcp_socket_of
 from .._transport import Link, Traits
 from .._ungrouped import ungrouped
 from .accepting import serve_authenticated
-from .advertised import is_loopback, locate
+from .advertised import advertised, is_loopback, locate
 from .callers import Callers
 from .counter import TaskCounter
 from .descriptors import can_open, describe_shortage, is_shortage
-from .dialing import as_ip, expand, explain, first_to_open, keep_trying, network_address
+from .dialing import expand, explain, first_to_open, keep_trying, network_address
 from .directory import ignore_beacon
 from .endpoints import listen_on_tcp
 from .keeper import keep
@@ -124,7 +124,7 @@ class Mesh:
 
     async def listen(self, host: str, own_address: str) -> dict[str, list[str]]:
         """Start accepting peers on `host`. Return what to tell them, by transport."""
-        addresses = {}
+        addresses, advertise = {}, partial(advertised, self._config.advertise, own_address)
         for name, transport in list(self._transports.items()):
             try:
                 address = await self._listen_once(name, host)
@@ -136,7 +136,7 @@ class Mesh:
                 del self._transports[name]
             else:
                 local = transport.traits.same_host
-                addresses[name] = [address] if local else self._advertised(address, own_address)
+                addresses[name] = [address] if local else advertise(address)
         for name in [name for name in addresses if can_stripe(self._transports[name].traits)]:
             for number, own in find_paths(self._config.paths, host).items():
                 told = addresses[name] if own == host else [await self._on_path(name, host, own)]
@@ -144,7 +144,7 @@ class Mesh:
         # Without a port it still answers on its own host.
         with suppress(OSError):
             if self.monitor is not None and (port := self.monitor.listen(host)):
-                told = self._advertised(join_address(host, port), own_address)
+                told = advertise(join_address(host, port))
                 addresses[MONITOR] = [join_address(split_address(x)[0], port) for x in told]
         return addresses
 
@@ -186,16 +186,6 @@ class Mesh:
             pair.released.set()
         await self._held.wait_for_none()
         self._closing.set()
-
-    def _advertised(self, address: str, own_address: str) -> list[str]:
-        if (parts := network_address(address)) is None:
-            return [address]
-        host, port = parts
-        if self._config.advertise is not None:
-            told = map(split_address, self._config.advertise.split(","))
-            return [join_address(name, other_port or port) for name, other_port in told]
-        ip = as_ip(host)
-        return [join_address(own_address, port) if ip and ip.is_unspecified else address]
 
     # Accepting
 
