@@ -5,7 +5,14 @@ from ._arrays.containers import Builder, has_parts, take_apart
 from ._arrays.dtypes import BYTE, DType, is_numeric, native, parse_dtype, spell_dtype
 from ._arrays.host import NotAnArray, read_bytes
 from ._arrays.journal import JOURNALS
-from ._arrays.registry import REGISTERED, CannotBuild, attributes_of, is_record, set_attributes
+from ._arrays.registry import (
+    REGISTERED,
+    CannotBuild,
+    attributes_of,
+    is_record,
+    set_attributes,
+    slots_of,
+)
 from ._arrays.subclasses import check_scalar, is_instance
 from ._awake import sleep_awake
 from ._engine.causes import Cause, cause_of, clip
@@ -32,6 +39,7 @@ from ._schedule.steps import NOTHING, SCRATCH, Copy, Recv, Reduce, Region, Sched
 from ._shared import is_shared, shared_scratch
 from ._site import has_crashed, new_token, run_blocking
 from ._sockets import address_of_interface
+from ._startup.counter import TaskCounter
 from ._startup.results import keep_result, keeps_results, recall_result
 from ._ungrouped import leaves_of
 from ._unix import UnixSockets
@@ -71,6 +79,7 @@ __all__ = [
     "Send",
     "Step",
     "StreamLink",
+    "TaskCounter",
     "Training",
     "UnixSockets",
     "address_of_interface",
@@ -114,6 +123,7 @@ __all__ = [
     "set_attributes",
     "shared_scratch",
     "sleep_awake",
+    "slots_of",
     "spell_dtype",
     "take_apart",
     "unify_nans",

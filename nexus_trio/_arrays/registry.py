@@ -198,7 +198,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     """Those that ``__post_init__`` has added too, but nothing that is only cached."""
     kind: Any = type(value)
     found = {}
-    for name, slot in _slots(kind).items():
+    for name, slot in slots_of(kind).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
     for name, each in getattr(value, "__dict__", {}).items():
@@ -213,7 +213,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def set_attributes(value: Any, attributes: dict[str, Any]) -> Any:
     """Give it these and no others, even if it is frozen. No property runs. Returns `value`."""
     kind: Any = type(value)
-    slots = _slots(kind)
+    slots = slots_of(kind)
     getattr(value, "__dict__", {}).clear()
     for name, each in attributes.items():
         if name in slots:
@@ -224,7 +224,7 @@ def set_attributes(value: Any, attributes: dict[str, Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: Any) -> dict[str, MemberDescriptorType]:
+def slots_of(kind: Any) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in reversed(kind.__mro__)

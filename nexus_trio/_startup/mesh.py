@@ -137,8 +137,9 @@ class Mesh:
             else:
                 local = transport.traits.same_host
                 addresses[name] = [address] if local else advertise(address)
-        for name in [name for name in addresses if can_stripe(self._transports[name].traits)]:
-            for number, own in find_paths(self._config.paths, host).items():
+        striped = [name for name in addresses if can_stripe(self._transports[name].traits)]
+        for number, own in (find_paths(self._config.paths, host) if striped else {}).items():
+            for name in striped:
                 told = addresses[name] if own == host else [await self._on_path(name, host, own)]
                 addresses[path_key(name, number)] = list(told)
         # Without a port it still answers on its own host.

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from nexus_trio import Member
-from nexus_trio._internal import Closing, Conversation, Mishap, run_blocking
+from nexus_trio._internal import Closing, Conversation, Mishap, TaskCounter, run_blocking
 
 from .messages import (
     CLOSING,
@@ -53,8 +53,7 @@ class Worker:
         self._threads = trio.CapacityLimiter(math.inf)  # The slots are the limit.
         self._members: frozenset[int] = frozenset()
         self._news = trio.lowlevel.ParkingLot()
-        self._holds = 0  # What a drain waits for: watches, and batches with their reports.
-        self._released = trio.lowlevel.ParkingLot()
+        self._holds = TaskCounter()  # A drain waits for watches, and batches with their reports.
         self._calls: set[trio.CancelScope] = set()
         self._has_ended = False
 
@@ -68,8 +67,7 @@ class Worker:
         self._news.unpark_all()
 
     async def wait_idle(self) -> None:
-        while self._holds:
-            await self._released.park()
+        await self._holds.wait_for_none()
 
     def end(self) -> None:
         """Cancel all calls, before a handler can take the pool's end for a failure of its own."""
@@ -90,21 +88,12 @@ class Worker:
                 self._calls.remove(scope)
         raise Closing
 
-    @contextmanager
-    def _hold(self) -> Iterator[None]:
-        self._holds += 1
-        try:
-            yield
-        finally:
-            self._holds -= 1
-            self._released.unpark_all()
-
     async def answer_watch(self, submitter: Conversation) -> None:
         names, capacity = list(self._handlers), self.slots.capacity
         if self.is_closing and not submitter.is_local:
             await submitter.send([names, 0])
             return
-        with self._call(), nullcontext() if submitter.is_local else self._hold():
+        with self._call(), nullcontext() if submitter.is_local else self._holds:
             await submitter.send([names, capacity])
             told: frozenset[int] | None = None
             while submitter.is_local or not self.is_closing:
@@ -126,7 +115,7 @@ class Worker:
                     request = await self._answer_knock(submitter, claim, request)
                 if (self.is_closing and submitter.is_client) or not claim.try_take():
                     return
-                with self._hold():
+                with self._holds:
                     self.running[claim] = time.monotonic()
                     name, rows = request
                     batch = _Batch(self._handlers[name], rows)

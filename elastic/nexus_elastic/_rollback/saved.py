@@ -3,17 +3,15 @@
 To put back what has not changed touches nothing: it may be frozen, or in use by another task.
 """
 
-import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
-from nexus_trio._internal import REGISTERED, take_apart
+from nexus_trio._internal import REGISTERED, slots_of, take_apart
 from nexus_trio.lowlevel import is_tensor
 
 from .._memory import SCALARS, assign, is_array, is_writable
@@ -242,19 +240,8 @@ class Elements(Saved):
 def attributes(value: object) -> dict[str, Any]:
     """Those in its ``__dict__`` and its slots. No property runs."""
     kind: Any = type(value)
-    slots = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
+    slots = {name: getattr(value, name) for name in slots_of(kind) if hasattr(value, name)}
     return slots | getattr(value, "__dict__", {})
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: Any) -> list[str]:
-    return [
-        name
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    ]
 
 
 def _merge_by_key(saved: Any, before: Any, after: Any, are_same: Callable[[Any, Any], bool]) -> Any:

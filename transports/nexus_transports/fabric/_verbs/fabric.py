@@ -29,23 +29,11 @@ class VerbsFabric:
         """
         own = ip_address(own_address.partition("%")[0].removeprefix("::ffff:"))
 
-        def merit(port: Port) -> tuple[bool, bool, bool, bool, float]:
-            ipv4 = port.gid.ipv4_mapped
+        def merit(port: Port) -> tuple[float, ...]:
             if port.is_infiniband:
-                return (
-                    True,
-                    str(own) in map(address_of_interface, port.interfaces),
-                    True,
-                    True,
-                    port.rate,
-                )
-            return (
-                False,
-                own == (ipv4 or port.gid),
-                bool(ipv4),
-                not port.gid.is_link_local,
-                port.rate,
-            )
+                return True, str(own) in map(address_of_interface, port.interfaces), port.rate
+            ipv4, is_routed = port.gid.ipv4_mapped, not port.gid.is_link_local
+            return False, own == (ipv4 or port.gid), bool(ipv4), is_routed, port.rate
 
         return str(max(self._ports.values(), key=merit))
 

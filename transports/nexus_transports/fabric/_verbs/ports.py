@@ -21,7 +21,7 @@ _LONGEST_GAP = 32  # That addresses which have been removed are taken to leave i
 
 @attrs.frozen
 class Port:
-    """A port that is up, with one of its GIDs. `interfaces` are its names in ``ip link``."""
+    """A port that is up, with one of its GIDs. `interfaces` are those of IP over InfiniBand."""
 
     device: str
     number: int
@@ -74,8 +74,7 @@ def _with_gids(folder: Path, wanted: int | None) -> Iterator[Port]:
         if is_infiniband:
             kind, names = "InfiniBand", _ip_interfaces(device, number)
         else:
-            kind = _read(folder / f"gid_attrs/types/{index}")
-            names = [_read(folder / f"gid_attrs/ndevs/{index}")]
+            kind, names = _read(folder / f"gid_attrs/types/{index}"), []
         if is_infiniband or kind == "RoCE v2" or wanted is not None:
             yield Port(device.name, number, index, gid, kind, rate, tuple(names))
 
